@@ -1,0 +1,1 @@
+//! Internal to Laneway: the node agent.

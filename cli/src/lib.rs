@@ -1,0 +1,1 @@
+//! The laneway command, the operator, the agent and laneway-ps.

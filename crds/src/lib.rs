@@ -1,0 +1,1 @@
+//! Internal to Laneway: the custom resources and what is computed from them.

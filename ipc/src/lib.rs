@@ -1,0 +1,1 @@
+//! Internal to Laneway: all that a member and its agent share.

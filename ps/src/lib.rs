@@ -1,0 +1,1 @@
+//! Internal to Laneway: a sharded embedding store, the reference workload.

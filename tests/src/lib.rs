@@ -1,0 +1,1 @@
+//! Internal to Laneway: the simulator and the tests that run real processes.

@@ -1,0 +1,1 @@
+//! Internal to Laneway: lanes, their providers and the workers that drive them.
