@@ -1,1 +1,7 @@
 //! Internal to Laneway: the node agent.
+#![forbid(unsafe_code)]
+
+pub mod csi;
+pub mod discover;
+pub mod node;
+pub mod volume;
