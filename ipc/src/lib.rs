@@ -1,1 +1,17 @@
 //! Internal to Laneway: all that a member and its agent share.
+//!
+//! They talk over a [`socket`] to set things up, and over a pair of [`ring`]s
+//! of [`descriptor`]s to move messages. The messages themselves lie in a
+//! [`Region`] of shared memory, one for each peer. The agent trusts none of it.
+
+pub mod descriptor;
+mod geometry;
+mod memory;
+pub mod message;
+pub mod ring;
+pub mod socket;
+mod spin;
+
+pub use geometry::{Cell, Geometry, HEADER_SIZE, PROBE_SIZE, Region, SlotIndex, SlotSizes};
+pub use memory::SharedMemory;
+pub use spin::default_spin;

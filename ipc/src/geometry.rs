@@ -1,0 +1,189 @@
+//! Where each slot lies in the memory that a member keeps for one peer.
+//!
+//! A slot has two cells, its request and its response. The region is an outbox,
+//! which the member writes, then an inbox, which the peer's lanes write. One
+//! end's outbox is laid out exactly as the other's inbox, so a message goes from
+//! an offset in the one to the same offset in the other.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use serde::{Deserialize, Serialize};
+
+use crate::SharedMemory;
+
+/// Bytes before the body in every cell. Only the libraries read them.
+pub const HEADER_SIZE: usize = 64;
+/// A write of this size takes several packets at any MTU.
+pub const PROBE_SIZE: u32 = 3 * 4096;
+
+const CACHE_LINE: usize = 64;
+const PAGE: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct SlotIndex(pub u32);
+
+impl SlotIndex {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// One place in an outbox, and in the matching inbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cell {
+    Request(SlotIndex),
+    Response(SlotIndex),
+    /// Takes the write that tests a new lane. No library looks at it.
+    Probe,
+}
+
+impl Cell {
+    /// The cell as the immediate data of a write.
+    pub fn to_word(self) -> u32 {
+        match self {
+            Self::Request(slot) => slot.0 << 1,
+            Self::Response(slot) => slot.0 << 1 | 1,
+            Self::Probe => u32::MAX,
+        }
+    }
+
+    pub fn from_word(word: u32) -> Self {
+        match word {
+            u32::MAX => Self::Probe,
+            _ if word & 1 == 0 => Self::Request(SlotIndex(word >> 1)),
+            _ => Self::Response(SlotIndex(word >> 1)),
+        }
+    }
+}
+
+/// The largest bodies of calls in one direction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SlotSizes {
+    pub request: u32,
+    pub response: u32,
+}
+
+/// The slots of a lane set, as one of its ends sees them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Geometry {
+    /// Slots in each direction.
+    pub slots: u32,
+    /// For the calls that this end makes.
+    pub outgoing: SlotSizes,
+    /// For the calls that it serves.
+    pub incoming: SlotSizes,
+}
+
+fn stride(body: u32) -> usize {
+    (HEADER_SIZE + body as usize).next_multiple_of(CACHE_LINE)
+}
+
+impl Geometry {
+    /// The same slots as the other end sees them.
+    pub fn mirrored(self) -> Self {
+        Self { slots: self.slots, outgoing: self.incoming, incoming: self.outgoing }
+    }
+
+    pub fn outbox(self) -> Range<usize> {
+        let cells = self.slots as usize * (stride(self.outgoing.request) + stride(self.incoming.response));
+        0..(PROBE_SIZE as usize + cells).next_multiple_of(PAGE)
+    }
+
+    pub fn inbox(self) -> Range<usize> {
+        let start = self.outbox().end;
+        start..start + self.mirrored().outbox().end
+    }
+
+    pub fn region_size(self) -> usize {
+        self.inbox().end
+    }
+
+    /// The bytes that any one message can take.
+    pub fn largest_message(self) -> usize {
+        let (out, back) = (self.outgoing, self.incoming);
+        HEADER_SIZE + out.request.max(out.response).max(back.request).max(back.response) as usize
+    }
+
+    /// Where a cell that this end writes lies in its region, and so in the peer's inbox.
+    pub fn sent(self, cell: Cell) -> Option<Range<usize>> {
+        let requests = PROBE_SIZE as usize;
+        let responses = requests + self.slots as usize * stride(self.outgoing.request);
+        let (first, slot, body) = match cell {
+            Cell::Request(slot) => (requests, slot, self.outgoing.request),
+            Cell::Response(slot) => (responses, slot, self.incoming.response),
+            Cell::Probe => return Some(0..requests),
+        };
+        let start = (slot.0 < self.slots).then(|| first + slot.index() * stride(body))?;
+        Some(start..start + HEADER_SIZE + body as usize)
+    }
+
+    /// Where a cell that the peer writes lies in this end's region.
+    pub fn received(self, cell: Cell) -> Option<Range<usize>> {
+        let inbox = self.outbox().end;
+        self.mirrored().sent(cell).map(|range| inbox + range.start..inbox + range.end)
+    }
+}
+
+/// The memory of one end of a lane set.
+#[derive(Debug)]
+pub struct Region {
+    pub memory: SharedMemory,
+    pub geometry: Geometry,
+}
+
+impl Region {
+    pub fn create(geometry: Geometry) -> io::Result<(Self, OwnedFd)> {
+        let (memory, fd) = SharedMemory::create("laneway-slots", geometry.region_size())?;
+        Ok((Self { memory, geometry }, fd))
+    }
+
+    pub fn adopt(fd: BorrowedFd<'_>, geometry: Geometry) -> io::Result<Self> {
+        Ok(Self { memory: SharedMemory::adopt(fd, geometry.region_size())?, geometry })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GEOMETRY: Geometry = Geometry {
+        slots: 3,
+        outgoing: SlotSizes { request: 100, response: 70_000 },
+        incoming: SlotSizes { request: 4096, response: 65 },
+    };
+
+    fn cells() -> impl Iterator<Item = Cell> {
+        (0..3).flat_map(|slot| [Cell::Request(SlotIndex(slot)), Cell::Response(SlotIndex(slot))]).chain([Cell::Probe])
+    }
+
+    #[test]
+    fn no_two_cells_overlap_and_each_stays_in_its_box() {
+        let mut all = Vec::new();
+        for cell in cells() {
+            let (sent, received) = (GEOMETRY.sent(cell).unwrap(), GEOMETRY.received(cell).unwrap());
+            assert!(sent.end <= GEOMETRY.outbox().end);
+            assert!(received.start >= GEOMETRY.inbox().start && received.end <= GEOMETRY.region_size());
+            all.extend([sent, received]);
+        }
+        all.sort_by_key(|range| range.start);
+        assert!(all.windows(2).all(|pair| pair[0].end <= pair[1].start));
+    }
+
+    #[test]
+    fn a_cell_keeps_its_offset_from_outbox_to_inbox() {
+        let peer = GEOMETRY.mirrored();
+        for cell in cells() {
+            let (sent, received) = (GEOMETRY.sent(cell).unwrap(), peer.received(cell).unwrap());
+            assert_eq!((sent.start, sent.len()), (received.start - peer.inbox().start, received.len()));
+            assert_eq!(Cell::from_word(cell.to_word()), cell);
+        }
+    }
+
+    #[test]
+    fn a_slot_past_the_last_has_no_place() {
+        assert_eq!(GEOMETRY.sent(Cell::Request(SlotIndex(3))), None);
+        assert_eq!(GEOMETRY.received(Cell::from_word(u32::MAX - 2)), None);
+    }
+}

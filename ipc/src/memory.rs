@@ -1,0 +1,129 @@
+//! A memfd mapped by two processes.
+//!
+//! Its size is sealed, so neither can make the other fault by truncating it.
+//! Who may touch which bytes, and when, is the business of the protocol above:
+//! a slot's cell belongs to one party at a time. A process that breaks that rule
+//! can garble those bytes, so nothing here or above derives an address, a length
+//! or a key from them without copying and checking it first.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+#[derive(Debug)]
+pub struct SharedMemory {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to the process, not to a thread, and lives until drop.
+unsafe impl Send for SharedMemory {}
+// SAFETY: as above; access to a range is made exclusive by the slot protocol.
+unsafe impl Sync for SharedMemory {}
+
+impl SharedMemory {
+    /// Makes zeroed memory. Its pages are allocated here, so that they count
+    /// against the member's cgroup and not the agent's.
+    pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
+        let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+        rustix::io::retry_on_intr(|| fs::fallocate(&fd, FallocateFlags::empty(), 0, len as u64))?;
+        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((Self::map(fd.as_fd(), len)?, fd))
+    }
+
+    /// Maps memory that another process made, if it is sealed at exactly `len` bytes.
+    pub fn adopt(fd: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        let invalid = |text: String| io::Error::new(io::ErrorKind::InvalidInput, text);
+        if !fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK | SealFlags::GROW)) {
+            return Err(invalid("shared memory must be a memfd whose size is sealed".into()));
+        }
+        // A hole in a hugetlb file faults with SIGBUS when the pool is empty.
+        if fs::fstatfs(fd)?.f_type != TMPFS_MAGIC {
+            return Err(invalid("shared memory must be a memfd of ordinary pages".into()));
+        }
+        let size = fs::fstat(fd)?.st_size;
+        if usize::try_from(size) != Ok(len) {
+            return Err(invalid(format!("shared memory has {size} bytes where {len} are expected")));
+        }
+        Self::map(fd, len)
+    }
+
+    fn map(fd: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel picks the address, so no existing mapping is replaced.
+        let base = unsafe { mm::mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0)? };
+        let base = NonNull::new(base.cast()).ok_or_else(|| io::Error::other("mmap gave a null address"))?;
+        Ok(Self { base, len })
+    }
+
+    /// The address of `range`, to register it or to name it to a device.
+    ///
+    /// # Panics
+    /// Like all the accessors, if `range` is not within the memory.
+    pub fn address(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.len, "{range:?} is outside {} bytes", self.len);
+        // SAFETY: `range.start` is within the mapping, as just checked.
+        unsafe { self.base.as_ptr().add(range.start) }
+    }
+
+    /// Lends bytes that, by the slot protocol, nobody is writing.
+    pub fn view(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: the range is mapped for as long as `self` lives, and any byte is a valid `u8`.
+        unsafe { std::slice::from_raw_parts(self.address(&range), range.len()) }
+    }
+
+    /// Lends, for writing, bytes that by the slot protocol are the caller's alone.
+    pub fn fill<T>(&self, range: Range<usize>, write: impl FnOnce(&mut [u8]) -> T) -> T {
+        // SAFETY: as for `view`; the slice does not outlive this call.
+        write(unsafe { std::slice::from_raw_parts_mut(self.address(&range), range.len()) })
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        self.fill(offset..offset + bytes.len(), |place| place.copy_from_slice(bytes));
+    }
+
+    /// The whole memory as words that both processes may touch at any time.
+    pub(crate) fn words(&self) -> &[AtomicU64] {
+        // SAFETY: a mapping is page-aligned and lives as long as `self`, and any bits are a valid `AtomicU64`.
+        unsafe { std::slice::from_raw_parts(self.base.as_ptr().cast(), self.len / size_of::<AtomicU64>()) }
+    }
+}
+
+const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
+
+impl Drop for SharedMemory {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `map` made, and every borrow of it has ended.
+        let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_mappings_see_the_same_bytes_and_the_size_cannot_change() {
+        let (mine, fd) = SharedMemory::create("test", 8192).unwrap();
+        let theirs = SharedMemory::adopt(fd.as_fd(), 8192).unwrap();
+        mine.write(4094, b"lane");
+        assert_eq!(theirs.view(4094..4098), b"lane");
+        assert!(fs::ftruncate(&fd, 4096).is_err());
+    }
+
+    #[test]
+    fn unsealed_or_wrongly_sized_memory_is_refused() {
+        let unsealed = fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
+        fs::ftruncate(&unsealed, 4096).unwrap();
+        assert!(SharedMemory::adopt(unsealed.as_fd(), 4096).unwrap_err().to_string().contains("sealed"));
+
+        let (_memory, fd) = SharedMemory::create("test", 4096).unwrap();
+        assert!(SharedMemory::adopt(fd.as_fd(), 8192).unwrap_err().to_string().contains("4096 bytes"));
+    }
+}

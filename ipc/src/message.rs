@@ -1,0 +1,186 @@
+//! What a member and its agent say over the socket.
+//!
+//! Each side first sends its [`Versions`], whose encoding never changes. The
+//! member then joins. Joining again with the same incarnation and rank is how it
+//! attaches to a restarted agent. New variants go at the end of each enum.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Geometry;
+use crate::descriptor::LinkId;
+
+/// The range of protocol versions that a program speaks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Versions {
+    pub oldest: u16,
+    pub newest: u16,
+}
+
+/// The versions of these messages, the rings and the cells' headers.
+pub const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
+
+impl Versions {
+    /// The newest version in both ranges.
+    pub fn agree(self, other: Self) -> Option<u16> {
+        let newest = self.newest.min(other.newest);
+        (newest >= self.oldest.max(other.oldest)).then_some(newest)
+    }
+}
+
+impl fmt::Display for Versions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} to {}", self.oldest, self.newest)
+    }
+}
+
+/// Tells one run of a member from every other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Incarnation(pub u64);
+
+impl fmt::Display for Incarnation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl std::str::FromStr for Incarnation {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        u64::from_str_radix(text, 16).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Phase {
+    Joining,
+    Ready,
+    Draining,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub role: String,
+    pub rank: u32,
+    pub incarnation: Incarnation,
+}
+
+impl fmt::Display for Identity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.role, self.rank)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Join {
+    pub transport: String,
+    pub incarnation: Incarnation,
+    pub local_rank: u32,
+    pub phase: Phase,
+    /// What an earlier agent granted, when attaching again.
+    pub granted: Option<Grant>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub transport_uid: String,
+    pub role: String,
+    pub rank: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToAgent {
+    /// Comes with the rings' memfd and, where the kernel gives one, the member's pidfd.
+    Join(Join),
+    /// Answers [`ToMember::Attach`], and comes with the region's memfd.
+    Region {
+        link: LinkId,
+    },
+    /// Answers [`ToMember::Attach`] when the region could not be made.
+    NoRegion {
+        link: LinkId,
+        reason: String,
+    },
+    Phase(Phase),
+    /// Asks for a lane set to a peer that is connected on demand, or lets it go.
+    Want {
+        peer: Incarnation,
+        wanted: bool,
+    },
+}
+
+/// What the transport's declaration says to a member. It may change.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    pub request_timeout: Duration,
+    /// The roles that this member's role has lane sets with.
+    pub roles: Vec<PeerRole>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PeerRole {
+    pub name: String,
+    /// How many members it is declared to have.
+    pub size: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Refusal {
+    Denied,
+    RankTaken,
+    LimitExceeded,
+    Unsupported,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ToMember {
+    /// Why the join has not been answered yet.
+    Waiting(String),
+    /// Comes with the member's end of the bell.
+    Joined {
+        grant: Grant,
+        terms: Terms,
+    },
+    /// Ends the membership, at the join or later. The member does not try again.
+    Refused {
+        refusal: Refusal,
+        reason: String,
+    },
+    Terms(Terms),
+    /// A peer is there, or has changed.
+    Present {
+        peer: Identity,
+        phase: Phase,
+        on_demand: bool,
+    },
+    /// Every peer that is there has been named since the join.
+    RosterComplete,
+    Gone {
+        peer: Incarnation,
+    },
+    /// Asks for a new region for a peer. It replaces any earlier one.
+    Attach {
+        link: LinkId,
+        peer: Identity,
+        geometry: Geometry,
+    },
+    /// No lane touches that link's region any more.
+    Detach {
+        link: LinkId,
+    },
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_agree_on_the_newest_that_both_speak() {
+        let range = |oldest, newest| Versions { oldest, newest };
+        assert_eq!(range(1, 3).agree(range(2, 5)), Some(3));
+        assert_eq!(range(1, 1).agree(range(2, 5)), None);
+    }
+}

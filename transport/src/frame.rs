@@ -1,0 +1,170 @@
+//! What two agents say to each other over a lane, between private buffers.
+//!
+//! [`Hello`] is the first frame each way, and begins with the protocol versions.
+//! New fields go at the end of a frame, where older agents ignore them.
+
+use laneway_ipc::SlotIndex;
+use laneway_ipc::message::{Incarnation, Versions};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::provider::{Fault, InboxKey, LaneId, MAX_LANES};
+
+/// No frame is longer.
+pub const MAX_FRAME: usize = 256;
+
+pub const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
+
+/// Counts a lane's rebuilds. Zero comes before the first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Generation(pub u32);
+
+/// For each lane, the newest generation that carries nothing any more.
+pub type Fenced = [Generation; MAX_LANES];
+
+/// Stands for a UID or a digest in a frame of fixed size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint([u8; 16]);
+
+impl Fingerprint {
+    pub fn of(text: &str) -> Self {
+        let hash = Sha256::digest(text);
+        Self(std::array::from_fn(|index| hash[index]))
+    }
+}
+
+/// What both ends of a lane set must agree on, as one of them sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pact {
+    pub transport_uid: Fingerprint,
+    pub lane_set_uid: Fingerprint,
+    pub epoch: u32,
+    pub config_digest: Fingerprint,
+    pub fabric_digest: Fingerprint,
+    pub local: Incarnation,
+    pub remote: Incarnation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hello {
+    pub versions: Versions,
+    pub pact: Pact,
+    pub lane: LaneId,
+    pub generation: Generation,
+    /// Random for each link, so it changes when the sender's agent restarts.
+    pub instance: u64,
+    pub inbox: InboxKey,
+}
+
+impl Hello {
+    /// Refuses a peer that differs from this end, naming the field.
+    pub fn check(&self, peer: &Self) -> Result<(), Fault> {
+        if self.versions.agree(peer.versions).is_none() {
+            return Err(Fault::permanent(format!(
+                "the ends share no protocol version ({} here, {} there): upgrade the older agent",
+                self.versions, peer.versions
+            )));
+        }
+        let (mine, theirs) = (&self.pact, &peer.pact);
+        let fields = [
+            ("transport UID", mine.transport_uid == theirs.transport_uid),
+            ("epoch", mine.epoch == theirs.epoch),
+            ("configDigest", mine.config_digest == theirs.config_digest),
+            ("fabricDigest", mine.fabric_digest == theirs.fabric_digest),
+            ("incarnation", (mine.local, mine.remote) == (theirs.remote, theirs.local)),
+            ("LaneSet UID", mine.lane_set_uid == theirs.lane_set_uid),
+            ("lane", self.lane == peer.lane),
+            ("generation", self.generation == peer.generation),
+        ];
+        match fields.iter().find(|(_, same)| !same) {
+            Some((field, _)) => Err(Fault::passing(format!("refused the other end: its {field} differs"))),
+            None => Ok(()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Frame {
+    Hello(Hello),
+    /// What the sender has fenced. No turn of an earlier span follows it on this
+    /// lane. `drained` adds that it has heard the same on all its open lanes.
+    View {
+        fenced: Fenced,
+        drained: bool,
+    },
+    Resume {
+        slot: SlotIndex,
+        call: u64,
+    },
+    Cancel {
+        slot: SlotIndex,
+        call: u64,
+    },
+    Ping,
+    Pong,
+    /// No turn follows on this lane: one of the two members has left.
+    Bye,
+}
+
+impl Frame {
+    pub fn encode<'a>(&self, buffer: &'a mut [u8; MAX_FRAME]) -> &'a [u8] {
+        postcard::to_slice(self, buffer).expect("the longest frame fits, as a test shows")
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Fault> {
+        postcard::from_bytes(bytes).map_err(|error| Fault::passing(format!("the peer sent a malformed frame: {error}")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hello() -> Hello {
+        let (print, most) = (Fingerprint([0xff; 16]), Incarnation(u64::MAX));
+        Hello {
+            versions: Versions { oldest: u16::MAX, newest: u16::MAX },
+            pact: Pact {
+                transport_uid: print,
+                lane_set_uid: print,
+                epoch: u32::MAX,
+                config_digest: print,
+                fabric_digest: print,
+                local: most,
+                remote: most,
+            },
+            lane: LaneId(u8::MAX),
+            generation: Generation(u32::MAX),
+            instance: u64::MAX,
+            inbox: InboxKey { address: u64::MAX, key: u32::MAX },
+        }
+    }
+
+    #[test]
+    fn the_longest_frames_fit_and_read_back() {
+        for frame in [Frame::Hello(hello()), Frame::View { fenced: [Generation(u32::MAX); MAX_LANES], drained: true }] {
+            assert_eq!(Frame::decode(frame.encode(&mut [0; MAX_FRAME])), Ok(frame));
+        }
+    }
+
+    #[test]
+    fn a_refusal_names_the_field_that_differs() {
+        type Change = fn(&mut Hello);
+        let changes: [(&str, Change); 8] = [
+            ("protocol version", |peer| peer.versions = VERSIONS),
+            ("transport UID", |peer| peer.pact.transport_uid = Fingerprint::of("other")),
+            ("LaneSet UID", |peer| peer.pact.lane_set_uid = Fingerprint::of("other")),
+            ("epoch", |peer| peer.pact.epoch = 1),
+            ("configDigest", |peer| peer.pact.config_digest = Fingerprint::of("other")),
+            ("fabricDigest", |peer| peer.pact.fabric_digest = Fingerprint::of("other")),
+            ("incarnation", |peer| peer.pact.remote = Incarnation(1)),
+            ("generation", |peer| peer.generation = Generation(1)),
+        ];
+        assert_eq!(hello().check(&hello()), Ok(()));
+        for (field, change) in changes {
+            let mut peer = hello();
+            change(&mut peer);
+            assert!(hello().check(&peer).unwrap_err().reason.contains(field), "{field}");
+        }
+    }
+}
