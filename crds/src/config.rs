@@ -1,0 +1,164 @@
+//! `Config`: a Transport's spec once `resolve` has checked it, and the questions asked of it.
+//!
+//! Every answer about a pair of roles or members is the same from either end.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use crate::{Connect, Fabric, Pairing, Role, SelectorOperator};
+
+/// The size of both slots for calls towards a role that the caller's role does not name.
+pub const RETURN_SLOT_SIZE: u32 = 4096;
+
+/// A role needs no further resolving once it has been checked.
+pub type RoleConfig = Role;
+
+/// A valid spec, with sizes in bytes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub roles: Vec<RoleConfig>,
+    pub lanes: u32,
+    pub slots_per_lane: u32,
+    pub request_slot_size: u32,
+    pub response_slot_size: u32,
+    pub request_timeout: Duration,
+    pub fabric: Fabric,
+}
+
+/// How the members of two roles are connected.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Connection {
+    pub pairing: Pairing,
+    pub connect: Connect,
+}
+
+impl Config {
+    pub fn role(&self, name: &str) -> Option<&RoleConfig> {
+        self.roles.iter().find(|role| role.name == name)
+    }
+
+    /// Whether `caller` lists `callee` under connectsTo.
+    pub fn names(&self, caller: &str, callee: &str) -> bool {
+        self.declared(caller, callee).is_some()
+    }
+
+    fn declared(&self, caller: &str, callee: &str) -> Option<Connection> {
+        let to = self.role(caller)?.connects_to.iter().find(|to| to.role == callee)?;
+        Some(Connection { pairing: to.pairing, connect: to.connect })
+    }
+
+    /// The request and response slot sizes for calls in one direction.
+    pub fn slot_sizes(&self, caller_role: &str, callee_role: &str) -> (u32, u32) {
+        if self.names(caller_role, callee_role) {
+            (self.request_slot_size, self.response_slot_size)
+        } else {
+            (RETURN_SLOT_SIZE, RETURN_SLOT_SIZE)
+        }
+    }
+
+    /// How two roles are connected. Where each names the other, both get at least what they asked for.
+    pub fn connection(&self, role_a: &str, role_b: &str) -> Option<Connection> {
+        match (self.declared(role_a, role_b), self.declared(role_b, role_a)) {
+            (Some(x), Some(y)) => {
+                Some(Connection { pairing: x.pairing.min(y.pairing), connect: x.connect.min(y.connect) })
+            }
+            (x, y) => x.or(y),
+        }
+    }
+
+    /// When two members get a lane set, or `None` if they never do.
+    pub fn pairs(&self, role_a: &str, rank_a: u32, role_b: &str, rank_b: u32) -> Option<Connect> {
+        let connection = self.connection(role_a, role_b)?;
+        let paired = match connection.pairing {
+            Pairing::All => true,
+            Pairing::SameLocalRank => self.role(role_a)?.local_rank(rank_a) == self.role(role_b)?.local_rank(rank_b),
+        };
+        (paired && (role_a, rank_a) != (role_b, rank_b)).then_some(connection.connect)
+    }
+
+    /// The lane sets of the whole job once every member has joined and every on-demand pair is in use.
+    /// `None` if a connected role leaves out `replicas`.
+    pub fn expected_lane_sets(&self) -> Option<u64> {
+        let mut ends = 0_u128;
+        for (role, peer, pairing) in self.roles.iter().flat_map(|role| self.peer_roles(role)) {
+            let connected = match pairing {
+                Pairing::All => role.processes_per_pod,
+                Pairing::SameLocalRank => role.processes_per_pod.min(peer.processes_per_pod),
+            };
+            ends += u128::from(role.replicas?) * u128::from(connected) * u128::from(peers(role, peer, pairing)?);
+        }
+        Some(u64::try_from(ends / 2).unwrap_or(u64::MAX))
+    }
+
+    /// The most bytes of slot bodies that a member of this role holds, over all its lane sets.
+    /// `None` if there is no such role, or one that it is connected to leaves out `replicas`.
+    pub fn slot_memory(&self, role: &str) -> Option<u64> {
+        self.peer_roles(self.role(role)?).try_fold(0_u64, |sum, (role, peer, pairing)| {
+            let each = self.slot_memory_per_peer(&role.name, &peer.name);
+            Some(sum.saturating_add(peers(role, peer, pairing)?.saturating_mul(each)))
+        })
+    }
+
+    /// The bytes of slot bodies at each end of one lane set between these roles: both directions' slots.
+    pub fn slot_memory_per_peer(&self, role: &str, peer_role: &str) -> u64 {
+        let (out, back) = (self.slot_sizes(role, peer_role), self.slot_sizes(peer_role, role));
+        let slot: u64 = [out.0, out.1, back.0, back.1].into_iter().map(u64::from).sum();
+        u64::from(self.lanes) * u64::from(self.slots_per_lane) * slot
+    }
+
+    fn peer_roles<'a>(&'a self, role: &'a Role) -> impl Iterator<Item = (&'a Role, &'a Role, Pairing)> {
+        self.roles.iter().filter_map(move |peer| Some((role, peer, self.connection(&role.name, &peer.name)?.pairing)))
+    }
+}
+
+/// How many members of `peer` a connected member of `role` pairs with.
+fn peers(role: &Role, peer: &Role, pairing: Pairing) -> Option<u64> {
+    let all = match pairing {
+        Pairing::All => peer.expected_members()?,
+        Pairing::SameLocalRank => peer.replicas?.into(),
+    };
+    Some(all.saturating_sub((role.name == peer.name).into()))
+}
+
+impl Role {
+    /// Whether a pod with these labels takes the role.
+    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
+        self.selector.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
+            && self.selector.match_expressions.iter().all(|requirement| {
+                let value = labels.get(&requirement.key);
+                let listed = value.is_some_and(|value| requirement.values.contains(value));
+                match requirement.operator {
+                    SelectorOperator::In => listed,
+                    SelectorOperator::NotIn => !listed,
+                    SelectorOperator::Exists => value.is_some(),
+                    SelectorOperator::DoesNotExist => value.is_none(),
+                }
+            })
+    }
+
+    /// `replicas` x `processesPerPod`.
+    pub fn expected_members(&self) -> Option<u64> {
+        Some(u64::from(self.replicas?) * u64::from(self.processes_per_pod))
+    }
+
+    /// A rank's place within its pod.
+    pub fn local_rank(&self, rank: u32) -> u32 {
+        rank % self.processes_per_pod.max(1)
+    }
+}
+
+/// As `kubectl get pods -l` takes it.
+impl std::fmt::Display for crate::Selector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let labels = self.match_labels.iter().map(|(key, value)| format!("{key}={value}"));
+        let expressions = self.match_expressions.iter().map(|requirement| {
+            let (key, values) = (&requirement.key, requirement.values.join(","));
+            match requirement.operator {
+                SelectorOperator::In => format!("{key} in ({values})"),
+                SelectorOperator::NotIn => format!("{key} notin ({values})"),
+                SelectorOperator::Exists => key.clone(),
+                SelectorOperator::DoesNotExist => format!("!{key}"),
+            }
+        });
+        f.pad(&labels.chain(expressions).collect::<Vec<_>>().join(","))
+    }
+}

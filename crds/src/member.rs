@@ -1,0 +1,88 @@
+//! `TransportMember`: one process that has joined a transport, written by its node's agent.
+//!
+//! It has no status subresource, so that joining takes one write.
+
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::End;
+
+/// The most peers that a member may want on demand at once.
+pub const MAX_WANTS: usize = 4096;
+
+/// Who the member is, where it runs and how far along it is.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "laneway.dev",
+    version = "v1alpha1",
+    kind = "TransportMember",
+    namespaced,
+    shortname = "tm",
+    derive = "PartialEq",
+    derive = "Default",
+    category = "laneway",
+    doc = "One process that has joined a Transport. Written by the agent of its node.",
+    printcolumn(name = "Role", type_ = "string", json_path = ".spec.role"),
+    printcolumn(name = "Rank", type_ = "integer", json_path = ".spec.rank"),
+    printcolumn(name = "Phase", type_ = "string", json_path = ".spec.phase"),
+    printcolumn(name = "Pod", type_ = "string", json_path = ".spec.pod"),
+    printcolumn(name = "Node", type_ = "string", json_path = ".spec.node"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(name = "Incarnation", type_ = "string", json_path = ".spec.incarnation", priority = "1")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct TransportMemberSpec {
+    /// The name of the Transport.
+    #[schemars(length(max = 63))]
+    pub transport: String,
+    /// The UID of the Transport, which tells it from an earlier one of the same name.
+    #[schemars(length(max = 64))]
+    pub transport_uid: String,
+    /// The name of the pod.
+    #[schemars(length(max = 253))]
+    pub pod: String,
+    /// The UID of the pod.
+    #[schemars(length(max = 64))]
+    pub pod_uid: String,
+    /// The node that the pod runs on.
+    #[schemars(length(min = 1, max = 253))]
+    pub node: String,
+    /// The role that the pod matched.
+    #[schemars(length(max = 63))]
+    pub role: String,
+    /// The member's number within its role.
+    pub rank: u32,
+    /// Random, and new for each process that takes the rank.
+    #[schemars(length(max = 16), pattern("^[0-9a-f]{16}$"))]
+    pub incarnation: String,
+    /// Joining until the process says that it is ready; Draining once it takes no new calls; Gone when it has ended.
+    #[serde(default)]
+    pub phase: Phase,
+    /// The names of the members that this one wants lanes to, where connect is OnDemand.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = MAX_WANTS), inner(length(max = 253)))]
+    pub wants: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
+pub enum Phase {
+    #[default]
+    Joining,
+    Ready,
+    Draining,
+    Gone,
+}
+
+impl TransportMember {
+    /// This member as an end of a lane set.
+    pub fn end(&self) -> End {
+        End {
+            member: self.metadata.name.clone().unwrap_or_default(),
+            role: self.spec.role.clone(),
+            rank: self.spec.rank,
+            incarnation: self.spec.incarnation.clone(),
+            node: self.spec.node.clone(),
+        }
+    }
+}
