@@ -1,0 +1,283 @@
+# Generated from crds/src by: UPDATE_CRDS=1 cargo test --release -p laneway-crds generated
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: fabricnodes.laneway.dev
+spec:
+  group: laneway.dev
+  names:
+    categories:
+    - laneway
+    kind: FabricNode
+    plural: fabricnodes
+    singular: fabricnode
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[0].status
+      name: RDMA
+      type: string
+    - jsonPath: .status.conditions[0].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.tcpAddress
+      name: TCP
+      type: string
+    - jsonPath: .status.agentVersion
+      name: Agent
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.conditions[0].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: The RDMA ports of the node of the same name. An administrator writes the spec, and the agent the status.
+        properties:
+          spec:
+            default: {}
+            description: An administrator's settings for the node's ports.
+            properties:
+              disabledPorts:
+                description: Ports that no lane may use.
+                items:
+                  description: One port of one device.
+                  properties:
+                    device:
+                      description: The RDMA device, such as mlx5_0.
+                      maxLength: 64
+                      minLength: 1
+                      type: string
+                    port:
+                      description: The port's number, from 1.
+                      format: int32
+                      maximum: 255.0
+                      minimum: 1.0
+                      type: integer
+                  required:
+                  - device
+                  - port
+                  type: object
+                maxItems: 256
+                type: array
+              gidOverrides:
+                description: Ports whose GID index is fixed instead of chosen. An index can move when an address is added again, so prefer the Transport's fabric.devices.subnets.
+                items:
+                  description: The GID index to use on one port.
+                  properties:
+                    device:
+                      description: The RDMA device, such as mlx5_0.
+                      maxLength: 64
+                      minLength: 1
+                      type: string
+                    gidIndex:
+                      description: The index in the port's GID table.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    port:
+                      description: The port's number, from 1.
+                      format: int32
+                      maximum: 255.0
+                      minimum: 1.0
+                      type: integer
+                  required:
+                  - device
+                  - gidIndex
+                  - port
+                  type: object
+                maxItems: 256
+                type: array
+            type: object
+          status:
+            description: What the node's agent found.
+            properties:
+              agentVersion:
+                default: ''
+                description: The version of the agent.
+                maxLength: 64
+                type: string
+              conditions:
+                description: Whether the node has a usable port, and what it waits for if not.
+                items:
+                  description: Condition contains details for one aspect of the current state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              ports:
+                default: []
+                description: Every RDMA port of the node.
+                items:
+                  description: One port, and what default fabric settings would choose on it.
+                  properties:
+                    device:
+                      description: The RDMA device.
+                      maxLength: 64
+                      type: string
+                    gidIndex:
+                      description: The GID that such a Transport uses.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    gids:
+                      default: []
+                      description: The entries of the port's GID table that are in use.
+                      items:
+                        description: An entry of a GID table.
+                        properties:
+                          address:
+                            description: The GID, as an IPv4 or IPv6 address.
+                            maxLength: 64
+                            type: string
+                          index:
+                            description: Its place in the table.
+                            format: int32
+                            maximum: 65535.0
+                            minimum: 0.0
+                            type: integer
+                          interface:
+                            description: The network interface that the address is on.
+                            maxLength: 64
+                            type: string
+                          kind:
+                            description: The kind of RDMA that it serves.
+                            enum:
+                            - InfiniBand
+                            - RoCEv2
+                            - RoCEv1
+                            type: string
+                        required:
+                        - address
+                        - index
+                        - kind
+                        type: object
+                      maxItems: 64
+                      type: array
+                    lid:
+                      default: 0
+                      description: The InfiniBand LID; 0 on Ethernet.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 0.0
+                      type: integer
+                    linkLayer:
+                      description: InfiniBand, or Ethernet for RoCE.
+                      enum:
+                      - InfiniBand
+                      - Ethernet
+                      type: string
+                    numaNode:
+                      description: The NUMA node nearest the device.
+                      format: int64
+                      maximum: 4294967295.0
+                      minimum: 0.0
+                      type: integer
+                    pciAddress:
+                      description: Where the device is on the PCI bus.
+                      maxLength: 64
+                      type: string
+                    pkeys:
+                      default: []
+                      description: The partition keys in the port's table.
+                      items:
+                        description: An entry of a partition table.
+                        properties:
+                          index:
+                            description: Its place in the table.
+                            format: int32
+                            maximum: 65535.0
+                            minimum: 0.0
+                            type: integer
+                          value:
+                            description: The key. The top bit is set for a full member.
+                            format: int32
+                            maximum: 65535.0
+                            minimum: 0.0
+                            type: integer
+                        required:
+                        - index
+                        - value
+                        type: object
+                      maxItems: 256
+                      type: array
+                    port:
+                      description: The port's number, from 1.
+                      format: int32
+                      maximum: 255.0
+                      minimum: 0.0
+                      type: integer
+                    rate:
+                      default: ''
+                      description: The link's speed.
+                      maxLength: 64
+                      type: string
+                    reason:
+                      default: ''
+                      description: Why that GID was chosen, or why the port cannot be used.
+                      maxLength: 1024
+                      type: string
+                    state:
+                      description: The link state, as the kernel names it. Only an active port is used.
+                      maxLength: 64
+                      type: string
+                    usable:
+                      default: false
+                      description: Whether a Transport with default fabric settings can use the port.
+                      type: boolean
+                  required:
+                  - device
+                  - linkLayer
+                  - port
+                  - state
+                  type: object
+                maxItems: 256
+                type: array
+              tcpAddress:
+                description: Where the agent accepts Tcp lanes.
+                maxLength: 128
+                type: string
+            type: object
+        required:
+        - spec
+        title: FabricNode
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
