@@ -1,0 +1,145 @@
+//! The agent's own node: what ports it has, and the two objects that tell the cluster so.
+//!
+//! Reading sysfs, keeping the `FabricNode` and renewing the Lease are separate tasks, so that none can hold up
+//! another. With the API server away the inventory still follows sysfs, under the last spec that was seen.
+
+mod fabric_node;
+mod lease;
+mod status;
+#[cfg(test)]
+mod tests;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::{Api, Client, Resource};
+use laneway_crds::{FabricNodeSpec, PortStatus};
+use tokio::sync::{Mutex, watch};
+use tokio::task::JoinSet;
+
+use crate::discover;
+
+const SCAN_INTERVAL: Duration = Duration::from_secs(2);
+/// A request to an API server that has gone silent is given up in time for the Lease to get more tries.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub name: String,
+    /// The daemons' own namespace, which holds the Lease.
+    pub namespace: String,
+    pub sysfs: PathBuf,
+    /// Where other agents reach this one for `Tcp` lanes.
+    pub tcp_address: Option<String>,
+}
+
+/// What `laneway_crds::select` needs to know of this node.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Inventory {
+    pub ports: Vec<PortStatus>,
+    pub spec: FabricNodeSpec,
+}
+
+/// The tasks end with the last clone. The Lease is then left to expire, so that a quick restart goes unnoticed.
+#[derive(Clone)]
+pub struct Node {
+    shared: Arc<Shared>,
+    _tasks: Arc<JoinSet<()>>,
+}
+
+struct Shared {
+    client: Client,
+    settings: Settings,
+    inventory: watch::Sender<Inventory>,
+    spec_known: watch::Sender<bool>,
+    /// Held during a scan, so that an older reading never replaces a newer one.
+    scanning: Mutex<()>,
+}
+
+impl Node {
+    /// Reads sysfs once before it returns. Needs a tokio runtime.
+    pub fn start(client: Client, settings: Settings) -> Self {
+        let inventory = Inventory { ports: discover::ports(&settings.sysfs), spec: FabricNodeSpec::default() };
+        let shared = Arc::new(Shared {
+            client,
+            settings,
+            inventory: watch::Sender::new(inventory),
+            spec_known: watch::Sender::new(false),
+            scanning: Mutex::new(()),
+        });
+        let mut tasks = JoinSet::new();
+        tasks.spawn(follow_sysfs(Arc::clone(&shared)));
+        tasks.spawn(fabric_node::keep(Arc::clone(&shared)));
+        tasks.spawn(lease::keep(Arc::clone(&shared)));
+        Self { shared, _tasks: Arc::new(tasks) }
+    }
+
+    /// Marked as changed only when a port or the spec has.
+    pub fn inventory(&self) -> watch::Receiver<Inventory> {
+        self.shared.inventory.subscribe()
+    }
+
+    /// Reads sysfs now. A GID's index can move at any time, so each new QP starts from this.
+    pub async fn rescan(&self) -> Inventory {
+        self.shared.scan().await;
+        self.shared.inventory.borrow().clone()
+    }
+
+    /// Waits for the first answer about the `FabricNode`. Until then the inventory knows of no disabled port.
+    pub async fn spec_known(&self) {
+        // The sender lives as long as `self`, so this cannot fail.
+        let _ = self.shared.spec_known.subscribe().wait_for(|known| *known).await;
+    }
+}
+
+async fn follow_sysfs(shared: Arc<Shared>) {
+    loop {
+        tokio::time::sleep(SCAN_INTERVAL).await;
+        shared.scan().await;
+    }
+}
+
+impl Shared {
+    async fn scan(&self) {
+        let _scanning = self.scanning.lock().await;
+        let sysfs = self.settings.sysfs.clone();
+        if let Ok(ports) = tokio::task::spawn_blocking(move || discover::ports(&sysfs)).await {
+            self.inventory.send_if_modified(|inventory| replace(&mut inventory.ports, ports));
+        }
+    }
+
+    fn adopt(&self, spec: FabricNodeSpec) {
+        self.inventory.send_if_modified(|inventory| replace(&mut inventory.spec, spec));
+        self.spec_known.send_replace(true);
+    }
+
+    /// The Node owns what the agent creates, so that it all goes with a node that never comes back.
+    async fn owners(&self) -> anyhow::Result<Option<Vec<OwnerReference>>> {
+        let nodes = Api::<core::Node>::all(self.client.clone());
+        let node = request(nodes.get_opt(&self.settings.name)).await?;
+        Ok(node.and_then(|node| node.owner_ref(&())).map(|owner| vec![owner]))
+    }
+}
+
+async fn request<T>(request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+    match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
+        Ok(answer) => Ok(answer?),
+        Err(_) => anyhow::bail!("the API server gave no answer in {REQUEST_TIMEOUT:?}"),
+    }
+}
+
+/// The HTTP status with which the API server refused a [`request`].
+fn refusal(error: &anyhow::Error) -> Option<u16> {
+    match error.downcast_ref() {
+        Some(kube::Error::Api(status)) => Some(status.code),
+        _ => None,
+    }
+}
+
+/// Whether `new` differed.
+fn replace<T: PartialEq>(old: &mut T, new: T) -> bool {
+    std::mem::replace(old, new) != *old
+}

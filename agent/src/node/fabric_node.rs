@@ -1,0 +1,94 @@
+//! Keeps this node's `FabricNode`: creates it when it is missing, follows its spec, and writes its status on change.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use k8s_openapi::jiff::Timestamp;
+use kube::Api;
+use kube::api::PostParams;
+use kube::runtime::{WatchStreamExt, watcher};
+use laneway_crds::{FabricNode, FabricNodeSpec};
+
+use super::{Shared, refusal, request, status};
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+/// What the API server is known to hold.
+enum Seen {
+    /// Nothing can be written before the watch's next event.
+    Unknown,
+    Missing,
+    Present(Box<FabricNode>),
+}
+
+pub(super) async fn keep(shared: Arc<Shared>) {
+    let name = &shared.settings.name;
+    let api = Api::<FabricNode>::all(shared.client.clone());
+    let only_ours = watcher::Config::default().fields(&format!("metadata.name={name}"));
+    let mut events = pin!(watcher(api.clone(), only_ours).default_backoff());
+    let mut inventory = shared.inventory.subscribe();
+    let (mut seen, mut failing) = (Seen::Unknown, false);
+    let mut listed = None;
+    loop {
+        tokio::select! {
+            Some(event) = events.next() => {
+                let object = match event {
+                    Ok(watcher::Event::Apply(object)) => Some(object),
+                    Ok(watcher::Event::Delete(_)) => None,
+                    Ok(watcher::Event::InitDone) => listed.take(),
+                    Ok(watcher::Event::Init) => {
+                        listed = None;
+                        continue;
+                    }
+                    Ok(watcher::Event::InitApply(object)) => {
+                        listed = Some(object);
+                        continue;
+                    }
+                    Err(error) => {
+                        tracing::warn!("cannot watch FabricNode {name}, and will keep trying: {error}");
+                        continue;
+                    }
+                };
+                shared.adopt(object.as_ref().map(|object| object.spec.clone()).unwrap_or_default());
+                seen = object.map_or(Seen::Missing, |object| Seen::Present(object.into()));
+            }
+            Ok(()) = inventory.changed() => {}
+            () = tokio::time::sleep(RETRY_INTERVAL), if failing => {}
+        }
+        let written = write(&shared, &api, &mut seen).await;
+        if let (Err(error), false) = (&written, failing) {
+            tracing::warn!("cannot write FabricNode {name}, and will keep trying: {error}");
+        }
+        failing = written.is_err();
+    }
+}
+
+async fn write(shared: &Shared, api: &Api<FabricNode>, seen: &mut Seen) -> anyhow::Result<()> {
+    let (name, params) = (&shared.settings.name, PostParams::default());
+    let written = match seen {
+        Seen::Unknown => return Ok(()),
+        Seen::Missing => {
+            let mut object = FabricNode::new(name, FabricNodeSpec::default());
+            object.metadata.owner_references = shared.owners().await?;
+            request(api.create(&params, &object)).await.map(|_| Seen::Unknown)
+        }
+        Seen::Present(object) => {
+            let ports = shared.inventory.borrow().ports.clone();
+            let status = Some(status::wanted(object, ports, &shared.settings, Timestamp::now()));
+            if object.status == status {
+                return Ok(());
+            }
+            let object = FabricNode { status, ..FabricNode::clone(object) };
+            request(api.replace_status(name, &params, &object)).await.map(|object| Seen::Present(object.into()))
+        }
+    };
+    match written {
+        Ok(now) => *seen = now,
+        // Someone else wrote first, and the watch will say what.
+        Err(error) if refusal(&error) == Some(409) => *seen = Seen::Unknown,
+        Err(error) => return Err(error),
+    }
+    Ok(())
+}
