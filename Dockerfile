@@ -1,0 +1,31 @@
+# The image holds laneway, laneway-operator, laneway-agent and laneway-ps.
+#
+# Only the two base stages install packages. To build without them, or with a
+# vendor's verbs libraries, name your own bases in BUILD_IMAGE and RUNTIME_IMAGE.
+ARG BUILD_IMAGE=build-base
+ARG RUNTIME_IMAGE=runtime-base
+
+FROM rust:1.95-slim-bookworm AS build-base
+ARG BUILD_PACKAGES="gcc libc6-dev libclang-dev libibverbs-dev librdmacm-dev pkg-config"
+RUN apt-get update && apt-get install -y --no-install-recommends $BUILD_PACKAGES && rm -rf /var/lib/apt/lists/*
+ENV CARGO_HOME=/cache/cargo CARGO_TARGET_DIR=/cache/target
+
+FROM debian:bookworm-slim AS runtime-base
+ARG RUNTIME_PACKAGES="ibverbs-providers libibverbs1 librdmacm1"
+RUN apt-get update && apt-get install -y --no-install-recommends $RUNTIME_PACKAGES && rm -rf /var/lib/apt/lists/*
+
+FROM ${BUILD_IMAGE} AS build
+WORKDIR /src
+COPY . .
+# The same arguments as "make build", so that its output can serve as the cache.
+RUN --mount=type=cache,id=laneway,target=/cache \
+    cargo build --release --locked --workspace \
+    && cd "${CARGO_TARGET_DIR:-target}/release" \
+    && install -D -t /out laneway laneway-operator laneway-agent laneway-ps
+
+FROM ${RUNTIME_IMAGE}
+LABEL org.opencontainers.image.title=Laneway org.opencontainers.image.licenses=Apache-2.0
+COPY LICENSE /usr/share/doc/laneway/
+COPY --from=build /out/ /usr/local/bin/
+USER 65532:65532
+CMD ["laneway", "--help"]

@@ -1,0 +1,11 @@
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: laneway.dev
+  labels: {{- include "laneway.labels" . | nindent 4 }}
+spec:
+  volumeLifecycleModes: [Ephemeral]
+  # This is how the agent learns which pod a socket belongs to.
+  podInfoOnMount: true
+  attachRequired: false
+  fsGroupPolicy: None

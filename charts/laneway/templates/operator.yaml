@@ -1,0 +1,45 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: laneway-operator
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "laneway.labels" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.operator.replicas }}
+  selector:
+    matchLabels: {{- include "laneway.selector" "operator" | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "laneway.selector" "operator" | nindent 8 }}
+    spec:
+      serviceAccountName: laneway-operator
+      {{- include "laneway.placement" (list . .Values.operator) | nindent 6 }}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: operator
+          {{- include "laneway.image" . | nindent 10 }}
+          command: [laneway-operator]
+          args:
+            {{- $host := .Values.operator.bindAddress }}
+            - {{ printf (ternary "--health-address=[%s]:8080" "--health-address=%s:8080" (contains ":" $host)) $host | quote }}
+          env: {{- include "laneway.env" . | nindent 12 }}
+          ports:
+            - {name: health, containerPort: 8080}
+          livenessProbe:
+            httpGet: {path: /healthz, port: health}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz, port: health}
+            periodSeconds: 3
+            timeoutSeconds: 3
+          resources: {{- toYaml .Values.operator.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
