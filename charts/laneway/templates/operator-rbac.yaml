@@ -7,20 +7,23 @@ metadata:
   labels: {{- include "laneway.labels" . | nindent 4 }}
 rules:
   - apiGroups: [laneway.dev]
-    resources: [transports, fabricnodes]
+    resources: [transports]
     verbs: [get, list, watch]
   - apiGroups: [laneway.dev]
+    resources: [fabricnodes]
+    verbs: [list, watch]
+  - apiGroups: [laneway.dev]
     resources: [transports/status, lanesets/status]
-    verbs: [update, patch]
+    verbs: [update]
   - apiGroups: [laneway.dev]
     resources: [transportmembers]
     verbs: [get, list, watch, delete]
   - apiGroups: [laneway.dev]
     resources: [lanesets]
-    verbs: [get, list, watch, create, update, patch, delete]
+    verbs: [list, watch, create, update, delete]
   - apiGroups: [events.k8s.io]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -29,7 +32,11 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "laneway.labels" . | nindent 4 }}
 rules:
-  # Its own Lease, for leader election, and the agents' Leases, which it only reads.
+  # It lists the agents' Leases, and creates its own for leader election.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
-    verbs: [get, list, watch, create, update]
+    verbs: [list, create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [laneway-operator]
+    verbs: [get, update]
