@@ -1,0 +1,89 @@
+//! Work requests gathered so that one call, and one doorbell, posts them all.
+//!
+//! A chain is empty again after each post, and keeps its allocation.
+
+use std::{io, mem, ptr};
+
+use rdma_sys as sys;
+use rdma_sys::{ibv_send_flags, ibv_wr_opcode};
+
+use super::context::done;
+use super::objects::{Qp, Segment};
+
+#[derive(Clone, Copy)]
+pub(super) enum Operation {
+    Send,
+    WriteWithImmediate { address: u64, key: u32, immediate: u32 },
+}
+
+#[derive(Default)]
+pub(super) struct Chain {
+    sends: Vec<(sys::ibv_send_wr, Segment)>,
+    receives: Vec<(sys::ibv_recv_wr, Segment)>,
+}
+
+// SAFETY: the pointers in the requests are set, and followed, only within one post.
+unsafe impl Send for Chain {}
+
+impl Chain {
+    pub fn send(&mut self, id: u64, operation: Operation, bytes: Segment, signalled: bool) {
+        // SAFETY: a request is integers and raw pointers, so zeros are valid.
+        let mut request: sys::ibv_send_wr = unsafe { mem::zeroed() };
+        request.wr_id = id;
+        // Some devices take a segment of length zero for one of 2 GiB.
+        request.num_sge = (bytes.0.length > 0).into();
+        request.send_flags = if signalled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
+        match operation {
+            Operation::Send => request.opcode = ibv_wr_opcode::IBV_WR_SEND,
+            Operation::WriteWithImmediate { address, key, immediate } => {
+                request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM;
+                request.wr.rdma = sys::rdma_t { remote_addr: address, rkey: key };
+                request.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
+            }
+        }
+        self.sends.push((request, bytes));
+    }
+
+    pub fn receive(&mut self, id: u64, buffer: Segment) {
+        let request = sys::ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: ptr::null_mut(), num_sge: 1 };
+        self.receives.push((request, buffer));
+    }
+
+    /// Posts the sends, inline where they fit.
+    ///
+    /// # Safety
+    /// The registration of every segment must outlive `qp`.
+    pub unsafe fn post_sends(&mut self, qp: &Qp) -> io::Result<()> {
+        let mut first = ptr::null_mut();
+        for (request, Segment(bytes)) in self.sends.iter_mut().rev() {
+            if (1..=qp.inline).contains(&bytes.length) {
+                request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+            }
+            (request.next, request.sg_list) = (first, bytes);
+            first = request;
+        }
+        let mut refused = ptr::null_mut();
+        // SAFETY: the QP is alive, the list points only into `self.sends`, which is untouched until
+        // the call returns, and the caller keeps the segments' memory mapped.
+        let status = if first.is_null() { 0 } else { unsafe { sys::ibv_post_send(qp.raw(), first, &mut refused) } };
+        self.sends.clear();
+        done(status)
+    }
+
+    /// # Safety
+    /// The registration of every buffer must outlive `qp`, and nobody may touch a
+    /// buffer until its completion.
+    pub unsafe fn post_receives(&mut self, qp: &Qp) -> io::Result<()> {
+        let mut first = ptr::null_mut();
+        for (request, Segment(buffer)) in self.receives.iter_mut().rev() {
+            (request.next, request.sg_list) = (first, buffer);
+            first = request;
+        }
+        let mut refused = ptr::null_mut();
+        // SAFETY: the QP is alive, the list points only into `self.receives`, which is untouched until
+        // the call returns, and the caller leaves the buffers to the device.
+        let status = if first.is_null() { 0 } else { unsafe { sys::ibv_post_recv(qp.raw(), first, &mut refused) } };
+        self.receives.clear();
+        done(status)
+    }
+}

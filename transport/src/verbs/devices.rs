@@ -1,0 +1,59 @@
+//! The devices that this process has open.
+//!
+//! One is open only while a lane uses it, because the kernel may wait for that
+//! before it removes a device. One that failed or vanished is never handed out
+//! again: its name then opens a new context.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+use super::cache::Cache;
+use super::context::Context;
+use super::domain::Domain;
+use super::events::{Event, Health, Listener, OnEvent};
+use super::faults;
+use crate::provider::Fault;
+
+pub(super) struct Device {
+    _listener: Listener,
+    pub context: Arc<Context>,
+    pub health: Arc<Health>,
+}
+
+impl Device {
+    fn open(name: &str, on_event: &OnEvent) -> io::Result<Self> {
+        let (context, health) = (Arc::new(Context::open(name)?), Arc::default());
+        let listener = Listener::start(Arc::clone(&context), Arc::clone(&health), Arc::clone(on_event))?;
+        Ok(Self { _listener: listener, context, health })
+    }
+}
+
+#[derive(Clone)]
+pub struct Devices {
+    open: Arc<Cache<String, Device>>,
+    on_event: OnEvent,
+}
+
+impl Devices {
+    /// `on_event` hears of the devices in use. It runs on each one's event thread, and should not block.
+    pub fn new(on_event: impl Fn(Event) + Send + Sync + 'static) -> Self {
+        Self { open: Arc::new(Cache::new()), on_event: Arc::new(on_event) }
+    }
+
+    /// A new domain, for one member. It holds nothing until a lane is opened.
+    pub fn domain(&self) -> Domain {
+        Domain::new(self.clone())
+    }
+
+    pub(super) fn get(&self, name: &str) -> Result<Arc<Device>, Fault> {
+        let usable = |device: &Device| !device.health.is_dead() && !device.context.has_vanished();
+        let open = || Device::open(name, &self.on_event).map_err(|error| faults::opening(name, &error));
+        self.open.get_or_make(name.into(), usable, open)
+    }
+}
+
+impl fmt::Debug for Devices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Devices").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,253 @@
+//! One connected queue pair: what it posts, and what its completions mean.
+//!
+//! A message is one WRITE_WITH_IMM from the outbox, and a frame one SEND from a
+//! private buffer. Both wait in one backlog, which keeps their order and takes
+//! what the send queue has no room for. Either may take any receive at the other
+//! end, so every receive has a frame buffer.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+
+use laneway_ipc::SharedMemory;
+use rdma_sys::ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
+
+use super::attributes::Attributes;
+use super::chain::{Chain, Operation};
+use super::domain::{Attachment, Registration};
+use super::faults;
+use super::objects::{Depths, Entry, Mr, Qp, Segment};
+use super::queue::{Share, Work};
+use super::window::{self, Window};
+use crate::frame::{Frame, MAX_FRAME};
+use crate::provider::{Fault, InboxKey, Outcome, Write};
+
+/// Fields drop in order. The QP is first, so all that it can touch outlives it.
+pub(super) struct Resources {
+    pub qp: Qp,
+    pub depths: Depths,
+    pub share: Share,
+    /// A buffer for each receive, then one for each place in the send queue.
+    pub frames: Arc<SharedMemory>,
+    pub frames_mr: Mr,
+    pub registration: Arc<Registration>,
+    pub _attachment: Arc<Attachment>,
+}
+
+impl Resources {
+    fn buffer(&self, index: usize, len: usize) -> Segment {
+        self.frames_mr.segment(index * MAX_FRAME, len).expect("every request has a buffer")
+    }
+}
+
+enum Request {
+    Write(Operation, Segment),
+    Frame(Frame),
+}
+
+/// A QP in error flushes both its queues, in no order between them, so a flush
+/// can come before the completion that tells the cause. Each queue is in order:
+/// its first failure is the cause, if that queue has it.
+#[derive(Clone, Copy, Debug)]
+enum State {
+    Live,
+    /// A receive was flushed, and a send was posted to bring out the send queue's first failure.
+    Draining,
+    /// A send was flushed. Only entries that are already queued can still tell more.
+    Flushed(Entry),
+    /// The failure has been reported.
+    Failed,
+}
+
+/// A connected queue pair. Dropping it is the fence, and may block: the QP goes
+/// to the error state and is destroyed, after which it touches no memory.
+pub struct Wire(Box<Inner>);
+
+struct Inner {
+    resources: Resources,
+    state: State,
+    peer: Option<InboxKey>,
+    backlog: VecDeque<Request>,
+    window: Window,
+    /// Receives complete in order, so the used buffers are a run that starts here.
+    first_used: u16,
+    used: u16,
+}
+
+impl Wire {
+    /// Posts all the receives. The QP must be in INIT.
+    pub(super) fn new(resources: Resources) -> Result<Self, Fault> {
+        let depths = resources.depths;
+        let mut inner = Inner {
+            resources,
+            state: State::Live,
+            peer: None,
+            backlog: VecDeque::with_capacity(depths.sends.into()),
+            window: Window::new(depths),
+            first_used: 0,
+            used: depths.receives,
+        };
+        inner.post_receives(&mut Chain::default())?;
+        Ok(Self(Box::new(inner)))
+    }
+
+    /// Reads the queue pair's settings back from the device. This may block.
+    pub fn describe(&self) -> Result<Attributes, Fault> {
+        let values = self.qp().query(Attributes::QUERY);
+        let values = values.map_err(|error| Fault::passing(format!("cannot read a queue pair's settings: {error}")))?;
+        Ok(Attributes::read(&values))
+    }
+
+    pub(super) fn qp(&self) -> &Qp {
+        &self.0.resources.qp
+    }
+
+    pub(super) fn share(&self) -> &Share {
+        &self.0.resources.share
+    }
+
+    pub(super) fn inbox(&self) -> InboxKey {
+        let inbox = &self.0.resources.registration.inbox;
+        InboxKey { address: inbox.address, key: inbox.remote_key }
+    }
+
+    pub(super) fn aim(&mut self, key: InboxKey) {
+        self.0.peer = Some(key);
+    }
+
+    pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) -> Option<Outcome> {
+        let bytes = self.0.resources.registration.outbox.segment(offset, len as usize);
+        let (Some(bytes), Some(InboxKey { address, key })) = (bytes, self.0.peer) else {
+            return self.fail(Fault::permanent("a write lay outside the outbox, or came before the peer's key"));
+        };
+        let address = address.wrapping_add(offset as u64);
+        self.0.push(Request::Write(Operation::WriteWithImmediate { address, key, immediate }, bytes));
+        None
+    }
+
+    pub(super) fn send(&mut self, frame: &Frame) {
+        self.0.push(Request::Frame(*frame));
+    }
+
+    /// Posts as much of the backlog as there is room for, and the used receives if they make a chain.
+    pub(super) fn post(&mut self, chain: &mut Chain) -> Option<Outcome> {
+        let State::Live = self.0.state else { return None };
+        let fault = self.0.post_sends(chain).and_then(|()| self.0.post_receives(chain)).err()?;
+        self.fail(fault)
+    }
+
+    pub(super) fn complete(&mut self, work: Work, entry: &Entry, chain: &mut Chain) -> Option<Outcome> {
+        let inner = &mut *self.0;
+        match (entry.status, work, inner.state) {
+            (IBV_WC_SUCCESS, Work::Receive { buffer }, State::Live) => {
+                return inner.received(buffer, entry).map_or_else(|fault| self.fail(fault), Some);
+            }
+            (IBV_WC_SUCCESS, Work::Send { frees }, _) => inner.window.free(frees),
+            (IBV_WC_WR_FLUSH_ERR, Work::Receive { .. }, State::Live) => {
+                inner.state = if inner.drain(chain) { State::Draining } else { State::Flushed(*entry) };
+            }
+            (IBV_WC_WR_FLUSH_ERR, Work::Send { .. }, State::Live | State::Draining) => {
+                inner.state = State::Flushed(*entry);
+            }
+            (IBV_WC_SUCCESS | IBV_WC_WR_FLUSH_ERR, ..) | (.., State::Failed) => {}
+            _ => return self.fail(faults::completion(entry)),
+        }
+        None
+    }
+
+    /// Whether [`Self::settle`] is due once the completion queue is empty.
+    pub(super) fn is_flushed(&self) -> bool {
+        matches!(self.0.state, State::Flushed(_))
+    }
+
+    /// Reports a flush whose cause no completion told. An event may have.
+    pub(super) fn settle(&mut self) -> Option<Outcome> {
+        let State::Flushed(entry) = self.0.state else { return None };
+        self.heed_events().or_else(|| self.fail(faults::completion(&entry)))
+    }
+
+    pub(super) fn heed_events(&mut self) -> Option<Outcome> {
+        let Share { queue, tag } = self.share();
+        let fault = queue.ledger.fault(*tag)?;
+        self.fail(fault)
+    }
+
+    /// Gives an outcome only for the first failure.
+    pub(super) fn fail(&mut self, fault: Fault) -> Option<Outcome> {
+        self.0.backlog.clear();
+        match std::mem::replace(&mut self.0.state, State::Failed) {
+            State::Failed => None,
+            _ => Some(Outcome::Failed(fault)),
+        }
+    }
+}
+
+impl Inner {
+    fn push(&mut self, request: Request) {
+        if let State::Live = self.state {
+            self.backlog.push_back(request);
+        }
+    }
+
+    fn post_sends(&mut self, chain: &mut Chain) -> Result<(), Fault> {
+        let resources = &self.resources;
+        while let Some(request) = self.backlog.front()
+            && let Some(ticket) = self.window.take()
+        {
+            let (operation, bytes) = match request {
+                Request::Write(operation, bytes) => (*operation, *bytes),
+                Request::Frame(frame) => {
+                    let index = usize::from(resources.depths.receives) + usize::from(ticket.place);
+                    let mut scratch = [0; MAX_FRAME];
+                    let encoded = frame.encode(&mut scratch);
+                    resources.frames.write(index * MAX_FRAME, encoded);
+                    (Operation::Send, resources.buffer(index, encoded.len()))
+                }
+            };
+            chain.send(Work::Send { frees: ticket.frees }.id(resources.share.tag), operation, bytes, ticket.frees > 0);
+            self.backlog.pop_front();
+        }
+        // SAFETY: the segments are of the outbox and the frame buffers, which `Resources` drops after the QP.
+        unsafe { chain.post_sends(&resources.qp) }
+            .map_err(|error| Fault::passing(format!("the device refused to send: {error}")))
+    }
+
+    fn post_receives(&mut self, chain: &mut Chain) -> Result<(), Fault> {
+        let resources = &self.resources;
+        if self.used < window::receive_chain(resources.depths) {
+            return Ok(());
+        }
+        for _ in 0..std::mem::take(&mut self.used) {
+            let buffer = self.first_used;
+            self.first_used = if buffer + 1 == resources.depths.receives { 0 } else { buffer + 1 };
+            chain.receive(Work::Receive { buffer }.id(resources.share.tag), resources.buffer(buffer.into(), MAX_FRAME));
+        }
+        // SAFETY: `Resources` drops the frame buffers after the QP, and only `received` reads one,
+        // between its completion and its next posting.
+        unsafe { chain.post_receives(&resources.qp) }
+            .map_err(|error| Fault::passing(format!("the device refused a receive: {error}")))
+    }
+
+    fn received(&mut self, buffer: u16, entry: &Entry) -> Result<Outcome, Fault> {
+        self.used += 1;
+        if let Some(immediate) = entry.immediate {
+            return Ok(Outcome::Written { immediate, len: entry.len });
+        }
+        let start = usize::from(buffer) * MAX_FRAME;
+        Frame::decode(self.resources.frames.view(start..start + MAX_FRAME.min(entry.len as usize))).map(Outcome::Frame)
+    }
+
+    /// Posts an empty send to a QP in error, which flushes it after all the others. Says if that worked.
+    fn drain(&mut self, chain: &mut Chain) -> bool {
+        let resources = &self.resources;
+        chain.send(Work::Send { frees: 0 }.id(resources.share.tag), Operation::Send, resources.buffer(0, 0), true);
+        // SAFETY: the request names no memory.
+        unsafe { chain.post_sends(&resources.qp) }.is_ok()
+    }
+}
+
+impl fmt::Debug for Wire {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Wire").field("qpn", &self.qp().number).field("state", &self.0.state).finish_non_exhaustive()
+    }
+}
