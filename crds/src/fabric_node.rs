@@ -28,12 +28,17 @@ pub const MAX_PKEYS: usize = 256;
     derive = "Default",
     category = "laneway",
     doc = "The RDMA ports of the node of the same name. An administrator writes the spec, and the agent the status.",
-    printcolumn(name = "RDMA", type_ = "string", json_path = ".status.conditions[0].status"),
-    printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[0].reason"),
+    printcolumn(name = "RDMA", type_ = "string", json_path = ".status.conditions[?(@.type==\"RdmaReady\")].status"),
+    printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"RdmaReady\")].reason"),
     printcolumn(name = "TCP", type_ = "string", json_path = ".status.tcpAddress"),
     printcolumn(name = "Agent", type_ = "string", json_path = ".status.agentVersion"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
-    printcolumn(name = "Message", type_ = "string", json_path = ".status.conditions[0].message", priority = "1")
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type==\"RdmaReady\")].message",
+        priority = "1"
+    )
 )]
 #[serde(rename_all = "camelCase")]
 pub struct FabricNodeSpec {

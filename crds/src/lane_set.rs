@@ -8,7 +8,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Generation, MAX_LANES, Provider};
+use crate::{Epoch, Generation, MAX_LANES, Provider, schema};
 
 /// The two ends and the lanes that they should have. Written by the operator.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -46,7 +46,7 @@ use crate::{Epoch, Generation, MAX_LANES, Provider};
 ]))]
 pub struct LaneSetSpec {
     /// The name of the Transport.
-    #[schemars(length(max = 63))]
+    #[schemars(length(max = 63), transform = schema::immutable)]
     pub transport: String,
     /// The UID of the Transport.
     #[schemars(length(max = 64))]
@@ -143,10 +143,9 @@ pub struct LaneSpec {
     /// When the rebuild budget will be full again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub budget_full_at: Option<MicroTime>,
-    /// A hash of the last laneway.dev/rebuild annotation that this lane has answered.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 16))]
-    pub rebuild_request: Option<String>,
+    /// The Transport's status.requestedRebuilds when this generation began. While it is lower, a rebuild is owed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub requested_rebuilds: u32,
 }
 
 impl LaneSpec {

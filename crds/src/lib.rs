@@ -3,6 +3,7 @@
 //! Internal to Laneway: the CRDs are public, these Rust types are not. Nothing here does I/O.
 
 #![forbid(unsafe_code)]
+#![allow(clippy::duplicated_attributes, reason = "printer columns of one type look like duplicates")]
 
 pub mod condition;
 mod config;

@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::End;
+use crate::{End, schema};
 
 /// The most peers that a member may want on demand at once.
 pub const MAX_WANTS: usize = 4096;
@@ -34,7 +34,7 @@ pub const MAX_WANTS: usize = 4096;
 #[serde(rename_all = "camelCase")]
 pub struct TransportMemberSpec {
     /// The name of the Transport.
-    #[schemars(length(max = 63))]
+    #[schemars(length(max = 63), transform = schema::immutable)]
     pub transport: String,
     /// The UID of the Transport, which tells it from an earlier one of the same name.
     #[schemars(length(max = 64))]

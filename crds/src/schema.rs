@@ -13,6 +13,7 @@ use kube::CustomResourceExt;
 use schemars::{Schema, SchemaGenerator, json_schema};
 use serde_json::{Value, json};
 
+pub(crate) use self::check::unknown_field;
 use crate::{FabricNode, Invalid, LaneSet, Transport, TransportMember};
 
 /// A Transport's name is a label's value on its members and lane sets.
@@ -84,6 +85,13 @@ pub(crate) fn keyed_by(key: &'static str) -> impl FnMut(&mut Schema) {
     }
 }
 
+pub(crate) fn immutable(schema: &mut Schema) {
+    schema.insert(
+        "x-kubernetes-validations".into(),
+        json!([{"rule": "self == oldSelf", "message": "cannot be changed"}]),
+    );
+}
+
 pub(crate) fn any_object(_: &mut SchemaGenerator) -> Schema {
     json_schema!({"type": "object", "x-kubernetes-preserve-unknown-fields": true})
 }
@@ -95,5 +103,3 @@ pub(crate) fn check_spec(spec: &Value) -> Result<(), Invalid> {
     });
     check::check("spec", spec, &SCHEMA)
 }
-
-pub(crate) use check::unknown_field;

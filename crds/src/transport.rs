@@ -392,6 +392,13 @@ pub struct TransportStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 16))]
     pub restart_request: Option<String>,
+    /// A hash of the last laneway.dev/rebuild annotation that was acted on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 16))]
+    pub rebuild_request: Option<String>,
+    /// Counts the values that the laneway.dev/rebuild annotation has had.
+    #[serde(default)]
+    pub requested_rebuilds: u32,
     /// Members that have joined.
     #[serde(default)]
     pub members: u32,

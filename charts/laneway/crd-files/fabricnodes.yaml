@@ -14,10 +14,10 @@ spec:
   scope: Cluster
   versions:
   - additionalPrinterColumns:
-    - jsonPath: .status.conditions[0].status
+    - jsonPath: .status.conditions[?(@.type=="RdmaReady")].status
       name: RDMA
       type: string
-    - jsonPath: .status.conditions[0].reason
+    - jsonPath: .status.conditions[?(@.type=="RdmaReady")].reason
       name: Reason
       type: string
     - jsonPath: .status.tcpAddress
@@ -29,7 +29,7 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
-    - jsonPath: .status.conditions[0].message
+    - jsonPath: .status.conditions[?(@.type=="RdmaReady")].message
       name: Message
       priority: 1
       type: string

@@ -163,10 +163,12 @@ spec:
                       description: When the backoff after the last attempt ends.
                       format: date-time
                       type: string
-                    rebuildRequest:
-                      description: A hash of the last laneway.dev/rebuild annotation that this lane has answered.
-                      maxLength: 16
-                      type: string
+                    requestedRebuilds:
+                      description: The Transport's status.requestedRebuilds when this generation began. While it is lower, a rebuild is owed.
+                      format: int64
+                      maximum: 4294967295.0
+                      minimum: 0.0
+                      type: integer
                   required:
                   - generation
                   type: object
@@ -183,6 +185,9 @@ spec:
                 description: The name of the Transport.
                 maxLength: 63
                 type: string
+                x-kubernetes-validations:
+                - message: cannot be changed
+                  rule: self == oldSelf
               transportUid:
                 description: The UID of the Transport.
                 maxLength: 64

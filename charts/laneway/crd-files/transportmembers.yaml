@@ -87,6 +87,9 @@ spec:
                 description: The name of the Transport.
                 maxLength: 63
                 type: string
+                x-kubernetes-validations:
+                - message: cannot be changed
+                  rule: self == oldSelf
               transportUid:
                 description: The UID of the Transport, which tells it from an earlier one of the same name.
                 maxLength: 64

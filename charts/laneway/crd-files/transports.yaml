@@ -467,6 +467,17 @@ spec:
                 maximum: 4294967295.0
                 minimum: 0.0
                 type: integer
+              rebuildRequest:
+                description: A hash of the last laneway.dev/rebuild annotation that was acted on.
+                maxLength: 16
+                type: string
+              requestedRebuilds:
+                default: 0
+                description: Counts the values that the laneway.dev/rebuild annotation has had.
+                format: int64
+                maximum: 4294967295.0
+                minimum: 0.0
+                type: integer
               restartRequest:
                 description: A hash of the last laneway.dev/restart annotation that was acted on.
                 maxLength: 16

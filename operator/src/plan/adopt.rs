@@ -1,0 +1,94 @@
+//! Whether a Transport's spec becomes the one that runs, and whether that takes a new epoch.
+//!
+//! A spec that is refused leaves the epoch, the digests and `active` as they are.
+
+use laneway_crds::{
+    Config, Epoch, REBUILD_ANNOTATION, RESTART_ANNOTATION, Transport, TransportStatus,
+    condition::{self, reason},
+    resolve,
+};
+
+use super::{Job, Notice, Observed, nodes::Nodes};
+
+pub(super) struct Adoption {
+    /// The Transport's status with what was adopted, and the old counts and conditions.
+    pub status: TransportStatus,
+    /// Whether `status` differs from what is stored.
+    pub changed: bool,
+    /// The settings of `status.active`.
+    pub config: Option<Config>,
+    /// The reason and message for not adopting the spec.
+    pub refusal: Option<(&'static str, String)>,
+    pub notices: Vec<Notice>,
+}
+
+pub(super) fn adopt(transport: &Transport, job: &Job, observed: &Observed) -> Adoption {
+    let stored = transport.status.clone().unwrap_or_default();
+    let mut status = stored.clone();
+    let running = transport.active_config().map(|(_, config)| config);
+    let (config, refusal) = match judge(transport, running.as_ref(), job, observed) {
+        Ok(config) => {
+            status.active = Some(transport.spec.clone());
+            (Some(config), None)
+        }
+        Err(refusal) => (running.clone(), Some(refusal)),
+    };
+
+    let mut notices = Vec::new();
+    if let Some(config) = &config {
+        status.config_digest = Some(config.config_digest());
+        status.fabric_digest = Some(config.fabric_digest());
+        // Taking an annotation away asks for nothing.
+        status.restart_request = transport.request(RESTART_ANNOTATION).or(status.restart_request);
+        status.rebuild_request = transport.request(REBUILD_ANNOTATION).or(status.rebuild_request);
+
+        let causes = [
+            (stored.epoch.is_none(), "the Transport is new"),
+            (status.config_digest != stored.config_digest, "lanes or slots changed"),
+            (status.fabric_digest != stored.fabric_digest, "fabric settings changed"),
+            (running.is_none_or(|running| resizes_slots(&running, config)), "the direction of calls changed"),
+            (status.restart_request != stored.restart_request, "a restart was asked for"),
+        ];
+        if let Some((_, cause)) = causes.into_iter().find(|(holds, _)| *holds) {
+            let epoch = stored.epoch.map_or(Epoch::FIRST, Epoch::next);
+            status.epoch = Some(epoch);
+            notices.push(Notice { warning: false, reason: "EpochStarted", note: format!("epoch {epoch}: {cause}") });
+        }
+        if status.rebuild_request != stored.rebuild_request {
+            status.requested_rebuilds = status.requested_rebuilds.saturating_add(1);
+            let note = "rebuilding every lane, one of each lane set at a time".into();
+            notices.push(Notice { warning: false, reason: "RebuildRequested", note });
+        }
+    }
+    Adoption { changed: status != stored, status, config, refusal, notices }
+}
+
+fn judge(
+    transport: &Transport,
+    running: Option<&Config>,
+    job: &Job,
+    observed: &Observed,
+) -> Result<Config, (&'static str, String)> {
+    let config = resolve(&transport.spec).map_err(|invalid| (reason::INVALID_SPEC, invalid.to_string()))?;
+    let Some(running) = running.filter(|running| running.fabric != config.fabric) else { return Ok(config) };
+
+    // Once refused, an edit must work to be adopted. Otherwise it would slip in while a port flaps.
+    let refused = transport.condition(condition::ACCEPTED).is_some_and(|accepted| {
+        accepted.reason == reason::NO_USABLE_PROVIDER && accepted.observed_generation == transport.metadata.generation
+    });
+    let (before, after) = (Nodes::judge(observed, job, &running.fabric), Nodes::judge(observed, job, &config.fabric));
+    let stranded = after.stranded().find(|node| refused || before.is_usable(node));
+    match stranded {
+        Some(node) => Err((reason::NO_USABLE_PROVIDER, format!("with this spec.fabric, {}", after.explain(node)))),
+        None => Ok(config),
+    }
+}
+
+/// Which role names which decides the slot sizes of a direction, yet no digest covers names. Without a new epoch,
+/// the two ends of a lane set could lay out their slots differently.
+fn resizes_slots(old: &Config, new: &Config) -> bool {
+    let mut pairs = new.roles.iter().flat_map(|a| new.roles.iter().map(|b| (&a.name, &b.name)));
+    pairs.any(|(a, b)| {
+        old.connection(a, b).is_some() && new.connection(a, b).is_some() && old.slot_sizes(a, b) != new.slot_sizes(a, b)
+    })
+}

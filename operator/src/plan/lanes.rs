@@ -1,0 +1,112 @@
+//! The upkeep of one wanted lane set: its epoch, its lanes' generations, and the half of a silent agent.
+
+use fastrand::Rng;
+use k8s_openapi::jiff::Timestamp;
+use laneway_crds::{Half, LaneSet, LaneSetSpec, LaneSpec, LaneState, Side};
+
+use super::{Plan, Running, Write, nodes::Nodes};
+use crate::rebuild::{self, Decision};
+
+/// At most one write. What else is due follows when that has been seen.
+pub(super) fn maintain(set: &LaneSet, running: &Running, nodes: &Nodes, now: Timestamp, rng: &mut Rng) -> Plan {
+    if !is_current(set, running) {
+        return Plan { writes: vec![Write::Update(enter_epoch(set, running, nodes))], wake: None };
+    }
+    let mut plan = rebuild(set, running.requested_rebuilds, now, rng);
+    if plan.writes.is_empty() {
+        plan.writes.extend(mark_unknown(set, nodes).map(Write::LaneSetStatus));
+    }
+    plan
+}
+
+pub(super) fn is_current(set: &LaneSet, running: &Running) -> bool {
+    let spec = &set.spec;
+    (spec.epoch, &spec.config_digest, &spec.fabric_digest, spec.lanes.len())
+        == (running.epoch, &running.config_digest, &running.fabric_digest, running.config.lanes as usize)
+}
+
+/// Every lane starts afresh, with a full budget and a generation that it has not had.
+fn enter_epoch(set: &LaneSet, running: &Running, nodes: &Nodes) -> Box<LaneSet> {
+    let old = &set.spec;
+    let listed = &running.config.fabric.providers;
+    let provider = nodes.provider(&old.a.node, &old.b.node).or(listed.first().copied()).unwrap_or(old.provider);
+    let highest = old.lanes.iter().map(|lane| lane.generation).max().unwrap_or_default();
+    let lane = |index| LaneSpec {
+        requested_rebuilds: running.requested_rebuilds,
+        ..LaneSpec::new(old.lanes.get(index).map_or(highest, |lane: &LaneSpec| lane.generation).next())
+    };
+    let spec = LaneSetSpec {
+        epoch: running.epoch,
+        config_digest: running.config_digest.clone(),
+        fabric_digest: running.fabric_digest.clone(),
+        provider,
+        lanes: (0..running.config.lanes as usize).map(lane).collect(),
+        ..old.clone()
+    };
+    Box::new(LaneSet { spec, ..set.clone() })
+}
+
+/// Raises the lanes that are broken or owe a requested rebuild, all in one write.
+pub(super) fn rebuild(set: &LaneSet, requested_rebuilds: u32, now: Timestamp, rng: &mut Rng) -> Plan {
+    let mut plan = Plan::default();
+    let states: Vec<_> = (0..set.spec.lanes.len()).map(|index| set.lane_state(index)).collect();
+    let owes = |index: usize| set.spec.lanes[index].requested_rebuilds < requested_rebuilds;
+    let turn = next_requested(&states, owes);
+    // One draw for the set, so that lanes that break together are retried in one write.
+    let jitter = rng.f64();
+
+    let mut lanes = set.spec.lanes.clone();
+    let mut raised = false;
+    for (index, lane) in lanes.iter_mut().enumerate() {
+        let generation = lane.generation;
+        let broken = Side::BOTH.map(|side| set.report(side, index).filter(|report| report.state.is_broken()));
+        if states[index] == LaneState::Ready {
+            *lane = rebuild::recovered(lane);
+        }
+        if owes(index) && (states[index] != LaneState::Ready || turn == Some(index)) {
+            lane.generation = generation.next();
+            lane.requested_rebuilds = requested_rebuilds;
+        } else if broken.iter().any(Option::is_some) {
+            match rebuild::decide(lane, broken.iter().flatten().any(|report| report.permanent), now, jitter) {
+                Decision::Raise(next) => *lane = next,
+                Decision::Wait { until, exhausted } => {
+                    lane.exhausted |= exhausted;
+                    plan.wake_by(until);
+                }
+            }
+        }
+        raised |= lane.generation != generation;
+    }
+
+    if lanes != set.spec.lanes {
+        let set = Box::new(LaneSet { spec: LaneSetSpec { lanes, ..set.spec.clone() }, ..set.clone() });
+        plan.writes.push(if raised { Write::Rebuild(set) } else { Write::Update(set) });
+    }
+    plan
+}
+
+/// The Ready lane whose requested rebuild may start now. Lanes that carry nothing go first; and the last Ready lane
+/// waits for another to come back, unless all the others have Failed.
+fn next_requested(states: &[LaneState], owes: impl Fn(usize) -> bool) -> Option<usize> {
+    let owing = || (0..states.len()).filter(|index| owes(*index));
+    let ready = states.iter().filter(|state| **state == LaneState::Ready).count();
+    let wait = owing().any(|index| states[index] != LaneState::Ready)
+        || states.contains(&LaneState::Connecting)
+        || (ready == 1 && states.contains(&LaneState::Dirty));
+    owing().next().filter(|_| !wait)
+}
+
+/// Keeps what the agent published, which tells a restarted agent that the generation has been used.
+fn mark_unknown(set: &LaneSet, nodes: &Nodes) -> Option<Box<LaneSet>> {
+    let mut marked: Option<Box<LaneSet>> = None;
+    for side in Side::BOTH {
+        if nodes.is_lost(&set.spec.end(side).node) && set.half(side).is_none_or(|half| half.state != LaneState::Unknown)
+        {
+            let status = marked.get_or_insert_with(|| Box::new(set.clone())).status.get_or_insert_default();
+            let half = status.half_mut(side).get_or_insert_with(|| Half::new(set.spec.epoch, Vec::new()));
+            half.state = LaneState::Unknown;
+            half.lanes.iter_mut().for_each(|lane| lane.state = LaneState::Unknown);
+        }
+    }
+    marked
+}

@@ -1,0 +1,231 @@
+//! A Transport's counts, conditions and events.
+//!
+//! A message says what is missing and what to do. It is built from the view alone, so an unchanged job gives an
+//! unchanged status, which is not written.
+
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+    jiff::Timestamp,
+};
+use kube::ResourceExt;
+use laneway_crds::{
+    Config, LaneSet, LaneState, Phase, Role, Transport,
+    condition::{self, reason},
+};
+
+use super::{Job, Notice, Running, Write, adopt::Adoption, lanes, nodes::Nodes};
+
+/// The state of the lanes that a job should have, with the first example of each trouble.
+#[derive(Default)]
+pub(super) struct Tally<'a> {
+    lanes: u32,
+    ready: u32,
+    failed: u32,
+    first_failed: Option<(&'a LaneSet, usize)>,
+    first_waiting: Option<(&'a LaneSet, usize)>,
+    /// Two nodes that should have a lane set and share no provider.
+    blocked: Option<(&'a str, &'a str)>,
+    fallbacks: u32,
+    first_fallback: Option<&'a LaneSet>,
+}
+
+impl<'a> Tally<'a> {
+    pub fn count(&mut self, set: &'a LaneSet, running: &Running) {
+        self.count_missing(running, None);
+        if !lanes::is_current(set, running) {
+            return;
+        }
+        if running.config.fabric.providers.first() != Some(&set.spec.provider) {
+            self.fallbacks += 1;
+            self.first_fallback.get_or_insert(set);
+        }
+        for index in 0..set.spec.lanes.len() {
+            match set.lane_state(index) {
+                LaneState::Ready => self.ready += 1,
+                LaneState::Failed => {
+                    self.failed += 1;
+                    self.first_failed.get_or_insert((set, index));
+                }
+                _ => self.first_waiting = self.first_waiting.or(Some((set, index))),
+            }
+        }
+    }
+
+    pub fn count_missing(&mut self, running: &Running, blocked: Option<(&'a str, &'a str)>) {
+        self.lanes = self.lanes.saturating_add(running.config.lanes);
+        self.blocked = self.blocked.or(blocked);
+    }
+}
+
+/// A condition's status, reason and message.
+type Finding = (bool, &'static str, String);
+
+/// The write that brings the Transport's status up to date, if it is not.
+pub(super) fn write(
+    transport: &Transport,
+    job: &Job,
+    adoption: &Adoption,
+    nodes: Option<&Nodes>,
+    tally: &Tally,
+    now: Timestamp,
+) -> Option<Write> {
+    let mut status = adoption.status.clone();
+    let count = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
+    status.members = count(job.present().count());
+    status.ready_members = count(job.present().filter(|(_, member)| member.spec.phase == Phase::Ready).count());
+    (status.lanes, status.ready_lanes) = (tally.lanes, tally.ready);
+
+    let accepted = match (&adoption.refusal, status.epoch) {
+        (None, _) => (true, reason::ADOPTED, "the spec is the one that runs".into()),
+        (Some((reason, why)), Some(epoch)) => {
+            (false, *reason, format!("{why}. Epoch {epoch} runs on with the earlier spec"))
+        }
+        (Some((reason, why)), None) => (false, *reason, why.clone()),
+    };
+    let findings = match adoption.config.as_ref().zip(nodes) {
+        Some((config, nodes)) => vec![
+            (condition::READY, ready(transport, job, config, nodes, tally)),
+            (condition::ACCEPTED, accepted),
+            (condition::FALLBACK, fallback(transport, config, nodes, tally)),
+        ],
+        None => vec![(condition::READY, accepted.clone()), (condition::ACCEPTED, accepted)],
+    };
+
+    let mut notices = adoption.notices.clone();
+    status.conditions.clear();
+    for (type_, (holds, reason, message)) in findings {
+        let old = transport.condition(type_);
+        let truth = if holds { "True" } else { "False" };
+        let is_news = old.is_none_or(|old| {
+            old.reason != reason
+                || (type_ == condition::ACCEPTED && old.observed_generation != transport.metadata.generation)
+        });
+        if is_news && let Some(warning) = is_warning(type_, reason) {
+            notices.push(Notice { warning, reason, note: message.clone() });
+        }
+        let since = old.filter(|old| old.status == truth).map_or(Time(now), |old| old.last_transition_time.clone());
+        status.conditions.push(Condition {
+            type_: type_.into(),
+            status: truth.into(),
+            reason: reason.into(),
+            message,
+            observed_generation: transport.metadata.generation,
+            last_transition_time: since,
+        });
+    }
+
+    (transport.status.as_ref() != Some(&status)).then(|| Write::TransportStatus {
+        transport: Box::new(Transport { status: Some(status), ..transport.clone() }),
+        adopts: adoption.changed,
+        notices,
+    })
+}
+
+/// Whether a condition's new reason makes a Warning or a Normal event. `None` if it makes none.
+fn is_warning(type_: &str, why: &str) -> Option<bool> {
+    match (type_, why) {
+        (_, reason::ALL_READY) => Some(false),
+        (condition::ACCEPTED, reason::INVALID_SPEC)
+        | (_, reason::NO_USABLE_PROVIDER | reason::AGENT_LOST | reason::LANES_FAILED | reason::PROVIDER_FALLBACK) => {
+            Some(true)
+        }
+        _ => None,
+    }
+}
+
+/// Of several troubles, tells the one that may be the cause of the others.
+fn ready(transport: &Transport, job: &Job, config: &Config, nodes: &Nodes, tally: &Tally) -> Finding {
+    let see_lanes = || format!("see {}", command("lanes", transport));
+    let example = |(set, index): (&LaneSet, usize)| {
+        let error = set.last_error(index).map(|error| format!(" ({error})")).unwrap_or_default();
+        format!("lane {index} of {} is {}{error}", set.name_any(), set.lane_state(index))
+    };
+
+    if let Some(node) = nodes.lost().next() {
+        let others = others(nodes.lost().count());
+        let message = format!(
+            "the agent of node {node}{others} has stopped renewing its Lease: check the node and its laneway-agent pod"
+        );
+        return (false, reason::AGENT_LOST, message);
+    }
+    if let Some(node) = nodes.stranded().next() {
+        let message = match nodes.stranded().count() {
+            1 => nodes.explain(node),
+            count => format!("{count} nodes can use no listed provider; {}", nodes.explain(node)),
+        };
+        return (false, reason::NO_USABLE_PROVIDER, message);
+    }
+    if let Some((a, b)) = tally.blocked {
+        return (false, reason::NO_USABLE_PROVIDER, nodes.explain_pair(a, b));
+    }
+    if let Some(lane) = tally.first_failed {
+        let (failed, lanes) = (tally.failed, tally.lanes);
+        let message =
+            format!("{failed} of {lanes} lanes have Failed, and are still retried: {}; {}", example(lane), see_lanes());
+        return (false, reason::LANES_FAILED, message);
+    }
+    if let Some(mut message) = missing_members(job, config) {
+        if let Some(node) = nodes.hopeless() {
+            message += &format!(". No node can use a listed provider; {}", nodes.explain(node));
+        }
+        return (false, reason::WAITING_FOR_MEMBERS, message);
+    }
+    let lanes = format!("{} of {} lanes are Ready", tally.ready, tally.lanes);
+    if tally.ready < tally.lanes {
+        let example = tally.first_waiting.map(|lane| format!(": {}", example(lane))).unwrap_or_default();
+        return (false, reason::WAITING_FOR_LANES, format!("{lanes}{example}; {}", see_lanes()));
+    }
+    (true, reason::ALL_READY, format!("every expected member and {lanes}"))
+}
+
+fn missing_members(job: &Job, config: &Config) -> Option<String> {
+    let how_to_join = |role: &Role| {
+        let pods = match role.selector.to_string() {
+            selector if selector.is_empty() => "pods of this namespace".to_owned(),
+            selector => format!("pods matching {selector}"),
+        };
+        format!("start {pods} that mount a csi volume with driver laneway.dev and join")
+    };
+    let mut short = config.roles.iter().filter_map(|role| {
+        let expected = role.expected_members()?;
+        let members = || job.present().filter(|(_, member)| member.spec.role == role.name);
+        let ready = members().filter(|(_, member)| member.spec.phase == Phase::Ready).count() as u64;
+        let advice = || match members().find(|(_, member)| member.spec.phase != Phase::Ready) {
+            Some((name, member)) if members().count() as u64 >= expected => {
+                format!("{name} is {}; see the log of pod {}", member.spec.phase, member.spec.pod)
+            }
+            _ => how_to_join(role),
+        };
+        (ready < expected).then(|| format!("role {} has {ready} of {expected} members Ready: {}", role.name, advice()))
+    });
+    match short.next() {
+        Some(first) => Some(short.take(2).fold(first, |message, next| format!("{message}; {next}"))),
+        None if job.present().next().is_none() => {
+            Some(format!("no member has joined: {}", how_to_join(config.roles.first()?)))
+        }
+        None => None,
+    }
+}
+
+fn fallback(transport: &Transport, config: &Config, nodes: &Nodes, tally: &Tally) -> Finding {
+    let first = config.fabric.providers.first().copied().unwrap_or_default();
+    let Some(set) = tally.first_fallback else {
+        return (false, reason::FIRST_PROVIDER, format!("no lane set uses a provider other than {first}"));
+    };
+    let message = format!(
+        "{} lane set(s) use {} instead of {first}; {}. To choose again, run {}",
+        tally.fallbacks,
+        set.spec.provider,
+        nodes.explain_provider(&set.spec.a.node, &set.spec.b.node, first),
+        command("restart", transport),
+    );
+    (true, reason::PROVIDER_FALLBACK, message)
+}
+
+fn command(verb: &str, transport: &Transport) -> String {
+    format!("laneway {verb} {} -n {}", transport.name_any(), transport.namespace().unwrap_or_default())
+}
+
+fn others(count: usize) -> String {
+    if count > 1 { format!(" (and of {} more)", count - 1) } else { String::new() }
+}

@@ -1,0 +1,103 @@
+//! What the operator has seen of the cluster, grouped by the Transport that each object names.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use kube::ResourceExt;
+use laneway_crds::{End, FabricNode, LaneSet, Phase, Transport, TransportMember};
+
+/// The planner's whole input, but for the time.
+#[derive(Clone, Debug, Default)]
+pub struct Observed {
+    pub jobs: BTreeMap<JobKey, Job>,
+    /// By name.
+    pub nodes: BTreeMap<String, FabricNode>,
+    /// The nodes whose agent has let its Lease expire.
+    pub lost: BTreeSet<String>,
+}
+
+/// A Transport's namespace and name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct JobKey {
+    pub namespace: String,
+    pub name: String,
+}
+
+/// A Transport, and the objects that name it or an earlier one of its name. The maps are by name.
+#[derive(Clone, Debug, Default)]
+pub struct Job {
+    pub transport: Option<Transport>,
+    pub members: BTreeMap<String, TransportMember>,
+    pub lane_sets: BTreeMap<String, LaneSet>,
+}
+
+impl Observed {
+    /// A view of these objects, in which no node is lost.
+    pub fn new(
+        transports: impl IntoIterator<Item = Transport>,
+        members: impl IntoIterator<Item = TransportMember>,
+        lane_sets: impl IntoIterator<Item = LaneSet>,
+        nodes: impl IntoIterator<Item = FabricNode>,
+    ) -> Self {
+        let mut jobs = BTreeMap::<_, Job>::new();
+        for transport in transports {
+            let key = JobKey::new(&transport.metadata, &transport.name_any());
+            jobs.entry(key).or_default().transport = Some(transport);
+        }
+        for member in members {
+            let key = JobKey::new(&member.metadata, &member.spec.transport);
+            jobs.entry(key).or_default().members.insert(member.name_any(), member);
+        }
+        for set in lane_sets {
+            let key = JobKey::new(&set.metadata, &set.spec.transport);
+            jobs.entry(key).or_default().lane_sets.insert(set.name_any(), set);
+        }
+        Self { jobs, nodes: nodes.into_iter().map(|node| (node.name_any(), node)).collect(), lost: BTreeSet::new() }
+    }
+}
+
+impl JobKey {
+    /// The key of the Transport called `transport` in an object's namespace.
+    pub fn new(object: &ObjectMeta, transport: &str) -> Self {
+        Self { namespace: object.namespace.clone().unwrap_or_default(), name: transport.to_owned() }
+    }
+}
+
+impl fmt::Display for JobKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.namespace, self.name)
+    }
+}
+
+impl Job {
+    pub fn is_empty(&self) -> bool {
+        self.transport.is_none() && self.members.is_empty() && self.lane_sets.is_empty()
+    }
+
+    pub(super) fn owns(&self, transport_uid: &str) -> bool {
+        self.transport.as_ref().is_some_and(|transport| transport.metadata.uid.as_deref() == Some(transport_uid))
+    }
+
+    fn counts(&self, member: &TransportMember) -> bool {
+        member.spec.phase != Phase::Gone && self.owns(&member.spec.transport_uid)
+    }
+
+    /// The members that get lane sets, with their names.
+    pub(super) fn present(&self) -> impl Iterator<Item = (&str, &TransportMember)> {
+        self.members.iter().filter(|(_, member)| self.counts(member)).map(|(name, member)| (name.as_str(), member))
+    }
+
+    /// The member of this name, if it is present.
+    pub(super) fn member(&self, name: &str) -> Option<&TransportMember> {
+        self.members.get(name).filter(|member| self.counts(member))
+    }
+
+    /// An end of this lane set whose incarnation is not present.
+    pub(super) fn departed<'a>(&self, set: &'a LaneSet) -> Option<&'a End> {
+        let present = |end: &End| self.member(&end.member).is_some_and(|m| m.spec.incarnation == end.incarnation);
+        [&set.spec.a, &set.spec.b].into_iter().find(|end| !present(end))
+    }
+}
