@@ -105,7 +105,8 @@ fn check_peer(route: &Route, peer: &QpAddress) -> Result<(), Fault> {
     }
 }
 
-/// The global route header of a QP's packets. On RoCE v2 it becomes their IP header.
+/// The global route header of a QP's packets. On RoCE v2 it becomes their IP
+/// header, and the kernel replaces the hop limit with that of its route to the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Grh {
     gid_index: u8,
