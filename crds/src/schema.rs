@@ -54,6 +54,9 @@ fn default_to_empty(root: &mut JSONSchemaProps, field: &str) {
     if let Some(property) = root.properties.as_mut().and_then(|properties| properties.get_mut(field)) {
         property.default = Some(JSON(json!({})));
     }
+    // kubectl checks what is required before the server has applied any default.
+    root.required.iter_mut().for_each(|required| required.retain(|name| name != field));
+    root.required.take_if(|required| required.is_empty());
 }
 
 /// Turns what schemars says of Rust types into what Kubernetes understands.

@@ -273,8 +273,6 @@ spec:
                 maxLength: 128
                 type: string
             type: object
-        required:
-        - spec
         title: FabricNode
         type: object
     served: true
