@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::SlotIndex;
 
 /// Names a member's end of a lane set between the member and its agent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LinkId(pub u32);
 
 impl LinkId {

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Geometry;
 use crate::descriptor::LinkId;
+use crate::{Geometry, SlotSizes};
 
 /// The range of protocol versions that a program speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -123,8 +123,8 @@ pub struct Terms {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerRole {
     pub name: String,
-    /// How many members it is declared to have.
-    pub size: Option<u32>,
+    /// For calls to it.
+    pub slot_sizes: SlotSizes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,0 +1,231 @@
+//! The member's one thread. It talks to the agent, joins again when the agent
+//! restarts, reads the ring when no caller does, and ends what is overdue.
+
+use std::io::{self, ErrorKind as Io};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use laneway_ipc::message::{Incarnation, Join, ToAgent, ToMember, VERSIONS, Versions};
+use laneway_ipc::ring::{Bell, Rings};
+use laneway_ipc::{Region, socket};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
+
+use crate::shared::Shared;
+use crate::state::Channel;
+use crate::{Error, ErrorKind};
+
+/// The pause between attempts to reach an agent that is away.
+const RETRY: Duration = Duration::from_millis(20);
+/// An agent that binds its socket again removes it first, but not for this long.
+const MISSING_SOCKET: Duration = Duration::from_millis(500);
+/// How long a closing member waits for room for its last replies.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub(crate) struct Driver {
+    pub shared: Arc<Shared>,
+    pub path: PathBuf,
+    pub transport: String,
+    pub incarnation: Incarnation,
+    pub local_rank: u32,
+}
+
+/// Why a connection ended.
+enum Ended {
+    /// The agent went away, and another will take its place.
+    Lost(io::Error),
+    /// The membership is over.
+    Closed(Error),
+}
+
+impl From<io::Error> for Ended {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            Io::UnexpectedEof | Io::ConnectionReset | Io::BrokenPipe => Self::Lost(error),
+            Io::InvalidData => Self::Closed(Error::new(ErrorKind::Unsupported, format!("from the agent: {error}"))),
+            _ => Self::Closed(Error::new(ErrorKind::LimitExceeded, format!("cannot talk to the agent: {error}"))),
+        }
+    }
+}
+
+/// How far a connection has got.
+enum Stage {
+    Greeting,
+    Joining(Rings),
+    Joined(Arc<Bell>),
+}
+
+impl Driver {
+    pub fn run(self) {
+        let start = Instant::now();
+        loop {
+            let lost = match socket::connect(&self.path).map(|socket| self.converse(socket.as_fd())) {
+                Ok(Err(Ended::Closed(error))) => break self.shared.with(|state, _| state.close(error)),
+                Ok(Err(Ended::Lost(error))) | Err(error) => error,
+                Ok(Ok(())) => break,
+            };
+            let path = self.path.display();
+            let closed = self.shared.with(|state, now| {
+                state.pump(now);
+                state.on_agent_lost();
+                state.stalled = format!(
+                    "no agent answers at {path} ({lost}); check that the Laneway agent's pod runs on this node"
+                );
+                let hopeless = matches!(lost.kind(), Io::NotFound | Io::NotADirectory | Io::PermissionDenied);
+                if hopeless && state.grant.is_none() && start.elapsed() > MISSING_SOCKET {
+                    let message = format!(
+                        "cannot reach the agent at {path}: {lost}. In a pod, mount a volume with \
+                         `csi: {{driver: laneway.dev}}` at /run/laneway; elsewhere, set LANEWAY_SOCKET"
+                    );
+                    state.close(Error::new(ErrorKind::Denied, message));
+                }
+                state.tick(now);
+                state.closed.is_some()
+            });
+            if closed {
+                break;
+            }
+            std::thread::sleep(RETRY);
+        }
+        self.shared.with(|state, _| state.on_agent_lost());
+    }
+
+    /// Serves one connection, until it ends or the member is closed.
+    fn converse(&self, socket: BorrowedFd<'_>) -> Result<(), Ended> {
+        socket::send(socket, &VERSIONS, &[])?;
+        self.shared.with(|state, _| state.stalled = format!("the agent at {} does not answer", self.path.display()));
+        let mut stage = Stage::Greeting;
+        let mut closing = None;
+        loop {
+            self.spin();
+            let (alarm, closed, backed_up, sending) = self.shared.with(|state, now| {
+                state.pump(now);
+                state.tick(now);
+                while let Some((message, fds)) = state.outbox.front() {
+                    // A dead socket shows when it is read, after the agent's last words.
+                    match socket::send(socket, message, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()) {
+                        Err(error) if error.kind() == Io::WouldBlock => break,
+                        _ => drop(state.outbox.pop_front()),
+                    }
+                }
+                let rings = state.channel.as_ref().map(|channel| &channel.rings);
+                let alarm = if rings.is_none_or(Rings::doze) { state.alarm } else { now };
+                (alarm, state.closed.is_some(), rings.is_some_and(Rings::is_backed_up), !state.outbox.is_empty())
+            });
+            if closed && (!backed_up || closing.get_or_insert_with(Instant::now).elapsed() > LINGER) {
+                return Ok(());
+            }
+            if self.sleep(socket, &stage, sending, self.shared.instant(alarm))? {
+                match self.receive(socket, &mut stage) {
+                    Err(Ended::Lost(error)) if error.kind() == Io::WouldBlock => {}
+                    other => other?,
+                }
+            }
+        }
+    }
+
+    /// Reads the ring for as long as work keeps coming.
+    fn spin(&self) {
+        let mut last = Instant::now();
+        let start = last;
+        // Bounded, so that the socket and the deadlines get their turn under steady load.
+        while last.elapsed() < self.shared.spin && start.elapsed() < Duration::from_millis(5) {
+            let busy = self.shared.with(|state, now| {
+                state.channel.iter().for_each(|channel| channel.rings.rouse());
+                state.pump(now)
+            });
+            if busy {
+                last = Instant::now();
+            } else {
+                (0..64).for_each(|_| std::hint::spin_loop());
+            }
+        }
+    }
+
+    /// Tells whether the socket has something to read.
+    fn sleep(&self, socket: BorrowedFd<'_>, stage: &Stage, sending: bool, until: Option<Instant>) -> io::Result<bool> {
+        let bell = match stage {
+            Stage::Joined(bell) => Some(bell),
+            _ => None,
+        };
+        let kick = self.shared.kick.as_fd();
+        let mut fds = [
+            PollFd::from_borrowed_fd(socket, if sending { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }),
+            PollFd::from_borrowed_fd(kick, PollFlags::IN),
+            PollFd::from_borrowed_fd(bell.map_or(kick, AsFd::as_fd), PollFlags::IN),
+        ];
+        let timeout = until.map(|until| until.saturating_duration_since(Instant::now()).min(Duration::from_secs(3600)));
+        match poll(&mut fds, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref()) {
+            Err(rustix::io::Errno::INTR) => return Ok(false),
+            other => other?,
+        };
+        if !fds[1].revents().is_empty() {
+            let _ = rustix::io::read(kick, &mut [0; 8]);
+        }
+        let readable = !fds[0].revents().difference(PollFlags::OUT).is_empty();
+        if !fds[2].revents().is_empty() && bell.is_some_and(|bell| !bell.silence()) && !readable {
+            // The agent is going; its socket will say whether for good.
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(readable)
+    }
+
+    fn receive(&self, socket: BorrowedFd<'_>, stage: &mut Stage) -> Result<(), Ended> {
+        let read = |error: io::Error| if error.kind() == Io::WouldBlock { Ended::Lost(error) } else { error.into() };
+        if let Stage::Greeting = stage {
+            *stage = Stage::Joining(self.join(socket, socket::receive(socket).map_err(read)?.0)?);
+            return Ok(());
+        }
+        let (message, mut fds) = socket::receive::<ToMember>(socket).map_err(read)?;
+        // Allocating can take a while, so it is done outside the lock.
+        let region = match &message {
+            ToMember::Attach { geometry, .. } => Some(Region::create(*geometry)),
+            _ => None,
+        };
+        self.shared.with(|state, now| {
+            // What the agent put in the ring before it spoke comes first.
+            state.pump(now);
+            match message {
+                ToMember::Waiting(reason) => state.stalled = reason,
+                ToMember::Joined { grant, terms } => {
+                    let (Stage::Joining(rings), Some(bell)) = (std::mem::replace(stage, Stage::Greeting), fds.pop())
+                    else {
+                        return Err(io::Error::new(Io::InvalidData, "an unexpected answer to the join").into());
+                    };
+                    let bell = Arc::new(Bell::from(bell));
+                    *stage = Stage::Joined(bell.clone());
+                    (state.grant, state.terms) = (Some(grant), terms);
+                    state.on_agent_found(Channel { rings, bell });
+                }
+                ToMember::Refused { refusal, reason } => return Err(Ended::Closed(Error::refused(refusal, reason))),
+                ToMember::Terms(terms) => state.terms = terms,
+                ToMember::Present { peer, phase, on_demand } => state.on_present(peer, phase, on_demand),
+                ToMember::RosterComplete => state.on_roster_complete(),
+                ToMember::Gone { peer } => state.on_gone(peer),
+                ToMember::Attach { link, peer, .. } => {
+                    region.into_iter().for_each(|region| state.on_attach(link, &peer, region));
+                }
+                ToMember::Detach { link } => state.on_detach(link),
+            }
+            Ok(())
+        })
+    }
+
+    fn join(&self, socket: BorrowedFd<'_>, theirs: Versions) -> Result<Rings, Ended> {
+        if VERSIONS.agree(theirs).is_none() {
+            let message =
+                format!("this library speaks protocol versions {VERSIONS} and the agent {theirs}: upgrade the older");
+            return Err(Ended::Closed(Error::new(ErrorKind::Unsupported, message)));
+        }
+        let (rings, fd) = Rings::create()?;
+        let (phase, granted) = self.shared.with(|state, _| (state.phase, state.grant.clone()));
+        let (transport, incarnation, local_rank) = (self.transport.clone(), self.incarnation, self.local_rank);
+        // A forked child can keep the socket open, so the agent watches the process itself.
+        let pidfd: Option<OwnedFd> = pidfd_open(getpid(), PidfdFlags::empty()).ok();
+        let fds: Vec<_> = [Some(&fd), pidfd.as_ref()].into_iter().flatten().map(AsFd::as_fd).collect();
+        socket::send(socket, &ToAgent::Join(Join { transport, incarnation, local_rank, phase, granted }), &fds)?;
+        Ok(rings)
+    }
+}

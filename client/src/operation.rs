@@ -1,0 +1,77 @@
+//! Something in progress, to await or to block on.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use crate::Error;
+use crate::shared::Shared;
+use crate::state::{Goal, Ticket, Value};
+
+type Convert<T> = fn(&Arc<Shared>, Value) -> Option<T>;
+
+/// An operation that has started. It goes on whether or not it is polled, and
+/// ends by its deadline. Dropping it cancels it.
+#[must_use = "dropping an operation cancels it"]
+pub struct Operation<T> {
+    shared: Arc<Shared>,
+    ticket: Ticket,
+    convert: Convert<T>,
+    taken: bool,
+}
+
+impl<T> Operation<T> {
+    pub(crate) fn new(shared: &Arc<Shared>, ticket: Ticket, convert: Convert<T>) -> Self {
+        Self { shared: shared.clone(), ticket, convert, taken: false }
+    }
+
+    pub(crate) fn start(shared: &Arc<Shared>, goal: Goal, timeout: Option<Duration>, convert: Convert<T>) -> Self {
+        Self::new(shared, shared.with(|state, now| state.start(goal, timeout, now)), convert)
+    }
+
+    /// Blocks this thread until the operation ends.
+    pub fn wait(mut self) -> Result<T, Error> {
+        self.shared.clone().block_on(|waker| self.poll_with(waker))
+    }
+
+    /// Whether it has ended.
+    pub fn is_done(&self) -> bool {
+        self.shared.with(|state, _| state.is_done(self.ticket))
+    }
+
+    /// Ends it with [`Cancelled`](crate::ErrorKind::Cancelled), unless it has ended.
+    /// A call that has been sent may still run.
+    pub fn cancel(&self) {
+        self.shared.with(|state, _| state.cancel(self.ticket));
+    }
+
+    fn poll_with(&mut self, waker: &Waker) -> Poll<Result<T, Error>> {
+        let result = ready!(self.shared.poll(|state, _| state.poll(self.ticket, waker)));
+        self.taken = true;
+        Poll::Ready(result.map(|value| (self.convert)(&self.shared, value).expect("each goal gives one kind of value")))
+    }
+}
+
+impl<T> Future for Operation<T> {
+    type Output = Result<T, Error>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        self.get_mut().poll_with(context.waker())
+    }
+}
+
+impl<T> Drop for Operation<T> {
+    fn drop(&mut self) {
+        if !self.taken {
+            self.shared.with(|state, now| state.discard(self.ticket, now));
+        }
+    }
+}
+
+impl<T> fmt::Debug for Operation<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").field("done", &self.is_done()).finish()
+    }
+}

@@ -1,0 +1,121 @@
+//! Serving the calls of peers.
+
+use std::fmt;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
+use std::time::Instant;
+
+use crate::calls::{Answer, Incoming, NEVER};
+use crate::shared::Shared;
+use crate::{Error, Peer};
+
+/// The requests to a member, taken from its peers in turn. Iterate over it to
+/// block, or use [`recv`](Self::recv). It ends when the member is closed, or has
+/// drained. A request whose deadline has passed is never given out.
+#[derive(Clone)]
+pub struct Requests {
+    shared: Arc<Shared>,
+}
+
+impl Requests {
+    pub(crate) fn new(shared: Arc<Shared>) -> Self {
+        Self { shared }
+    }
+
+    fn poll(&self, waker: &Waker) -> Poll<Option<Request>> {
+        let next = ready!(self.shared.poll(|state, now| state.poll_request(waker, now)));
+        Poll::Ready(next.map(|(key, identity, incoming)| Request {
+            peer: Peer::new(self.shared.clone(), key, identity),
+            incoming,
+            answered: false,
+        }))
+    }
+
+    /// The next request. Dropping the future loses none.
+    pub async fn recv(&self) -> Option<Request> {
+        poll_fn(|context| self.poll(context.waker())).await
+    }
+}
+
+impl Iterator for Requests {
+    type Item = Request;
+
+    fn next(&mut self) -> Option<Request> {
+        self.shared.block_on(|waker| self.poll(waker))
+    }
+}
+
+impl fmt::Debug for Requests {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Requests")
+    }
+}
+
+/// One call from a peer. Dropping it unanswered fails the call with
+/// [`Remote`](crate::ErrorKind::Remote). Answering never blocks, and an answer to
+/// a caller that has given up or gone is dropped.
+pub struct Request {
+    peer: Peer,
+    incoming: Incoming,
+    answered: bool,
+}
+
+impl Request {
+    /// The operation that the caller named.
+    pub fn op(&self) -> u32 {
+        self.incoming.op
+    }
+
+    /// The body, of no particular alignment.
+    pub fn body(&self) -> &[u8] {
+        &self.incoming.body
+    }
+
+    /// The caller, which may be called back.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// When the caller stops waiting, if it ever does.
+    pub fn deadline(&self) -> Option<Instant> {
+        Some(self.incoming.deadline).filter(|&time| time != NEVER).and_then(|time| self.peer.shared.instant(time))
+    }
+
+    /// Answers with a copy of `body`. If that is too large, both this and the call fail.
+    pub fn reply(self, body: &[u8]) -> Result<(), Error> {
+        self.reply_with(body.len(), |_, reply| reply.copy_from_slice(body))
+    }
+
+    /// Answers with `len` bytes written straight into the slot. `write` gets the
+    /// request's body and the reply's, and must set every byte of the latter.
+    pub fn reply_with(mut self, len: usize, write: impl FnOnce(&[u8], &mut [u8])) -> Result<(), Error> {
+        let mut body = self.peer.shared.with(|state, _| state.reserve(self.peer.key, self.incoming.id, len));
+        body.fill(|reply| write(&self.incoming.body, reply));
+        self.answer(Answer::Reply(body))
+    }
+
+    /// Fails the call with [`Remote`](crate::ErrorKind::Remote). Text beyond the slot size is cut.
+    pub fn fail(mut self, code: u32, text: impl Into<String>) {
+        let _ = self.answer(Answer::Failed { code, text: text.into() });
+    }
+
+    fn answer(&mut self, answer: Answer) -> Result<(), Error> {
+        self.answered = true;
+        self.peer.shared.with(|state, _| state.answer(self.peer.key, self.incoming.id, answer))
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        if !self.answered {
+            let _ = self.answer(Answer::Dropped);
+        }
+    }
+}
+
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Request(op {}, {} bytes, from {})", self.op(), self.body().len(), self.peer)
+    }
+}
