@@ -1,8 +1,19 @@
 //! Internal to Laneway: lanes, their providers and the workers that drive them.
+//!
+//! A [`worker`] runs one [`engine`] for each of its members. An engine has a link
+//! for each peer, a link has lanes, and a [`provider`] gives each lane its wire.
 
+pub mod engine;
 pub mod frame;
+mod lane;
+mod link;
 mod poller;
 pub mod provider;
+mod providers;
 pub mod route;
+pub mod tcp;
 #[cfg(feature = "verbs")]
 pub mod verbs;
+pub mod worker;
+
+pub use providers::Wire;

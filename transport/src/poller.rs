@@ -13,6 +13,7 @@ pub(crate) enum Source {
     /// A socket, by its wire's index.
     Tcp(u32),
     /// A completion channel, by a number of the provider's choosing.
+    #[cfg(feature = "verbs")]
     Verbs(u32),
 }
 
@@ -24,14 +25,22 @@ pub(crate) struct Poller {
 }
 
 impl Poller {
-    pub fn watch(&self, fd: BorrowedFd<'_>, source: Source, flags: EventFlags) -> io::Result<()> {
+    fn token(&self, source: Source) -> EventData {
         let (kind, index) = match source {
             Source::Bell => (1, 0),
             Source::Tcp(index) => (2, index),
+            #[cfg(feature = "verbs")]
             Source::Verbs(index) => (3, index),
         };
-        let token = u64::from(self.seat) << 48 | kind << 32 | u64::from(index);
-        Ok(epoll::add(&self.epoll, fd, EventData::new_u64(token), flags)?)
+        EventData::new_u64(u64::from(self.seat) << 48 | kind << 32 | u64::from(index))
+    }
+
+    pub fn watch(&self, fd: BorrowedFd<'_>, source: Source, flags: EventFlags) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, fd, self.token(source), flags)?)
+    }
+
+    pub fn rewatch(&self, fd: BorrowedFd<'_>, source: Source, flags: EventFlags) -> io::Result<()> {
+        Ok(epoll::modify(&self.epoll, fd, self.token(source), flags)?)
     }
 
     /// Closing is not enough while another thread or process holds the same file.
@@ -45,6 +54,7 @@ impl Poller {
         let source = match (token >> 32) as u16 {
             1 => Source::Bell,
             2 => Source::Tcp(token as u32),
+            #[cfg(feature = "verbs")]
             3 => Source::Verbs(token as u32),
             _ => return None,
         };

@@ -1,0 +1,245 @@
+//! All the links of one member. No I/O and no clock: commands, descriptors and the
+//! time go in; descriptors and reports come out; wires are behind [`Wires`].
+//!
+//! The path of a turn allocates nothing and touches only its own link.
+
+use std::time::{Duration, Instant};
+
+use laneway_ipc::descriptor::{Descriptor, LinkId, Span};
+
+use crate::frame::Generation;
+pub use crate::lane::Timing;
+use crate::link::Link;
+pub use crate::link::LinkSetup;
+use crate::provider::{Completion, Fault, LaneId, Wires};
+
+/// Every link gets a tick this often. Busy ones get more.
+const SWEEP: Duration = Duration::from_millis(200);
+
+#[derive(Debug)]
+pub enum Command<Wire> {
+    /// The id is free, or has been reported [`Report::Detached`].
+    Attach {
+        link: LinkId,
+        setup: LinkSetup,
+    },
+    /// The lane has had no wire, or its last has been reported [`Report::LaneDown`].
+    AddLane {
+        link: LinkId,
+        lane: LaneId,
+        generation: Generation,
+        wire: Wire,
+    },
+    FailLane {
+        link: LinkId,
+        lane: LaneId,
+        fault: Fault,
+    },
+    Detach {
+        link: LinkId,
+    },
+    /// The member has left: tell its peers.
+    Leave,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Report {
+    LaneReady {
+        link: LinkId,
+        lane: LaneId,
+        generation: Generation,
+    },
+    /// The lane has been fenced.
+    LaneDown {
+        link: LinkId,
+        lane: LaneId,
+        generation: Generation,
+        fault: Fault,
+    },
+    PeerLeft {
+        link: LinkId,
+    },
+    /// Nothing touches the link's region any more.
+    Detached {
+        link: LinkId,
+    },
+    /// After [`Command::Leave`]: every peer has heard, or cannot.
+    Parted,
+    /// The member broke the rules, and is no longer listened to.
+    Expelled {
+        reason: String,
+    },
+}
+
+/// What every link works with.
+pub(crate) struct Context<W> {
+    pub wires: W,
+    pub now: Instant,
+    pub timing: Timing,
+    pub to_member: Vec<Descriptor>,
+    pub reports: Vec<Report>,
+    /// Shared by the links, so that a reused link id never meets an old span.
+    spans: u32,
+}
+
+impl<W> Context<W> {
+    pub fn next_span(&mut self) -> Span {
+        self.spans = self.spans.wrapping_add(1);
+        Span(self.spans)
+    }
+}
+
+pub struct Engine<W> {
+    cx: Context<W>,
+    links: Vec<Option<Link>>,
+    /// The links that want quick ticks.
+    watched: Vec<LinkId>,
+    next_tick: Instant,
+    next_sweep: Instant,
+    completions: Vec<Completion>,
+    leaving: bool,
+    expelled: bool,
+}
+
+impl<W: Wires> Engine<W> {
+    pub fn new(wires: W, timing: Timing, now: Instant) -> Self {
+        Self {
+            cx: Context { wires, now, timing, to_member: Vec::new(), reports: Vec::new(), spans: 0 },
+            links: Vec::new(),
+            watched: Vec::new(),
+            next_tick: now,
+            next_sweep: now,
+            completions: Vec::new(),
+            leaving: false,
+            expelled: false,
+        }
+    }
+
+    pub fn wires(&mut self) -> &mut W {
+        &mut self.cx.wires
+    }
+
+    /// For the member's ring, in order.
+    pub fn descriptors(&mut self) -> std::vec::Drain<'_, Descriptor> {
+        self.cx.to_member.drain(..)
+    }
+
+    pub fn reports(&mut self) -> std::vec::Drain<'_, Report> {
+        self.cx.reports.drain(..)
+    }
+
+    /// Runs `step` on a link, if it is there, and keeps an eye on it afterwards.
+    fn with_link(&mut self, id: LinkId, step: impl FnOnce(&mut Link, &mut Context<W>)) {
+        let Some(place) = self.links.get_mut(id.index()) else { return };
+        let Some(link) = place else { return };
+        step(link, &mut self.cx);
+        if link.is_detached() {
+            *place = None;
+            self.watched.retain(|&watched| watched != id);
+            self.cx.reports.push(Report::Detached { link: id });
+        } else if !link.watched && link.is_stirring(self.cx.now) {
+            link.watched = true;
+            if self.watched.is_empty() {
+                self.next_tick = self.cx.now + self.cx.timing.tick();
+            }
+            self.watched.push(id);
+        }
+    }
+
+    pub fn command(&mut self, command: Command<W::Wire>, now: Instant) {
+        self.cx.now = now;
+        match command {
+            Command::Attach { link, setup } => {
+                if self.links.len() <= link.index() {
+                    self.links.resize_with(link.index() + 1, || None);
+                }
+                self.links[link.index()].get_or_insert_with(|| Link::new(link, setup, now));
+            }
+            Command::AddLane { link, lane, generation, wire } => {
+                self.with_link(link, |link, cx| link.add_lane(lane, generation, wire, cx));
+            }
+            Command::FailLane { link, lane, fault } => self.with_link(link, |link, cx| link.fail(lane, fault, cx)),
+            Command::Detach { link } => self.with_link(link, Link::detach),
+            Command::Leave => {
+                self.leaving = true;
+                self.links.iter_mut().flatten().for_each(|link| link.leave(&mut self.cx));
+            }
+        }
+    }
+
+    /// Takes a descriptor from the member, which is not trusted.
+    pub fn submit(&mut self, descriptor: Descriptor, now: Instant) {
+        self.cx.now = now;
+        let mut result = Ok(());
+        match descriptor {
+            _ if self.expelled => {}
+            Descriptor::Turn { link, span, slot, turn } => {
+                self.with_link(link, |link, cx| result = link.submit(span, slot, turn, cx));
+            }
+            _ => result = Err("it sent a descriptor that only an agent may send".into()),
+        }
+        if let Err(reason) = result {
+            self.expel(reason);
+        }
+    }
+
+    pub fn expel(&mut self, reason: String) {
+        if !std::mem::replace(&mut self.expelled, true) {
+            self.cx.reports.push(Report::Expelled { reason });
+        }
+    }
+
+    pub fn is_expelled(&self) -> bool {
+        self.expelled
+    }
+
+    /// Handles completions and timers, and starts what has been posted. True if anything completed.
+    pub fn step(&mut self, now: Instant) -> bool {
+        self.cx.now = now;
+        self.cx.wires.flush();
+        let mut completions = std::mem::take(&mut self.completions);
+        self.cx.wires.poll(&mut completions);
+        let busy = !completions.is_empty();
+        for Completion { wire, outcome } in completions.drain(..) {
+            self.with_link(wire.link, |link, cx| link.complete(wire.lane, outcome, cx));
+        }
+        self.completions = completions;
+
+        self.tick(now);
+        self.cx.wires.flush();
+        if self.leaving && self.links.iter().flatten().all(Link::has_parted) {
+            self.leaving = false;
+            self.cx.reports.push(Report::Parted);
+        }
+        busy
+    }
+
+    fn tick(&mut self, now: Instant) {
+        if !self.watched.is_empty() && now >= self.next_tick {
+            self.next_tick = now + self.cx.timing.tick();
+            self.watched.retain(|id| {
+                let Some(link) = &mut self.links[id.index()] else { return false };
+                link.watched = link.tick(&mut self.cx);
+                link.watched
+            });
+        }
+        if now >= self.next_sweep {
+            self.next_sweep = now + SWEEP;
+            for (link, id) in self.links.iter_mut().zip(0..).filter_map(|(link, id)| Some((link.as_mut()?, id))) {
+                if !link.watched && link.tick(&mut self.cx) {
+                    link.watched = true;
+                    self.watched.push(LinkId(id));
+                }
+            }
+        }
+    }
+
+    /// When [`Self::step`] must be called even if nothing happens.
+    pub fn deadline(&self) -> Option<Instant> {
+        match (self.watched.is_empty(), self.links.is_empty()) {
+            (false, _) => Some(self.next_tick.min(self.next_sweep)),
+            (true, false) => Some(self.next_sweep),
+            (true, true) => None,
+        }
+    }
+}

@@ -1,0 +1,391 @@
+//! One end of a lane set: which lanes carry, and when slots may move.
+//!
+//! When an open lane is lost, a write that was sent before may still be on its
+//! way: on that lane until it is fenced, and on every other lane. So the link goes
+//! Down, and the two ends agree before any slot moves again:
+//!
+//! 1. Each sends a View of what it has fenced on every open lane, behind its last turn.
+//! 2. An end is *drained* once its own fences are confirmed and it has heard that
+//!    same View on every open lane. Nothing older can reach its memory now.
+//! 3. It says so, on every open lane. An end that is drained, and has heard that
+//!    the other is, is Up.
+//!
+//! Views only grow, and an end fences whatever the other has, so they converge. A
+//! new lane changes no View: it joins the others without a pause.
+
+mod heartbeat;
+mod turns;
+
+use std::time::Instant;
+
+use laneway_ipc::descriptor::{Descriptor, LinkId, Span, Turn};
+use laneway_ipc::{Cell, Geometry, PROBE_SIZE, SlotIndex};
+
+use self::turns::{By, Ruling, Turns};
+use crate::engine::{Context, Report};
+use crate::frame::{Fenced, Frame, Generation, Hello, Pact, VERSIONS};
+use crate::lane::{Lane, Live, Pulse, Stage};
+use crate::provider::{Fault, LaneId, MAX_LANES, Outcome, WireId, Wires, Write};
+
+#[derive(Clone, Debug)]
+pub struct LinkSetup {
+    pub pact: Pact,
+    pub geometry: Geometry,
+    pub lanes: u8,
+    /// True at the end that connects last.
+    pub speaks_first: bool,
+    /// Random.
+    pub instance: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Course {
+    Running,
+    /// Our member has left. We wait to hear that all it sent has arrived.
+    Leaving,
+    /// One of the members has left, and both ends know.
+    Parted,
+    /// Every lane is being fenced, and the link will be forgotten.
+    Detaching,
+}
+
+#[derive(Debug)]
+pub(crate) struct Link {
+    id: LinkId,
+    setup: LinkSetup,
+    lanes: Vec<Lane>,
+    course: Course,
+    peer_instance: Option<u64>,
+    heard_bye: bool,
+
+    fenced: Fenced,
+    drained: bool,
+    peer_drained: bool,
+    /// Set while Up.
+    span: Option<Span>,
+    /// The ready lanes.
+    carriers: Vec<LaneId>,
+    turns: Turns,
+    /// When a turn last passed, or the link last went Down.
+    stirred: Instant,
+    /// It is among the engine's links that get quick ticks.
+    pub watched: bool,
+}
+
+impl Link {
+    pub fn new(id: LinkId, setup: LinkSetup, now: Instant) -> Self {
+        Self {
+            id,
+            lanes: (0..usize::from(setup.lanes).min(MAX_LANES)).map(|_| Lane::Absent).collect(),
+            course: Course::Running,
+            peer_instance: None,
+            heard_bye: false,
+            fenced: Fenced::default(),
+            drained: false,
+            peer_drained: false,
+            span: None,
+            carriers: Vec::with_capacity(MAX_LANES),
+            turns: Turns::new(setup.geometry.slots),
+            stirred: now,
+            watched: false,
+            setup,
+        }
+    }
+
+    fn wire(&self, lane: LaneId) -> WireId {
+        WireId { link: self.id, lane }
+    }
+
+    fn lane_ids(&self) -> impl Iterator<Item = LaneId> + use<> {
+        (0..).map(LaneId).take(self.lanes.len())
+    }
+
+    fn broadcast<W: Wires>(&mut self, frame: &Frame, cx: &mut Context<W>) {
+        for lane in self.lane_ids().filter(|lane| self.lanes[lane.index()].open().is_some()) {
+            cx.wires.send(self.wire(lane), frame);
+        }
+    }
+
+    fn view(&self) -> Frame {
+        Frame::View { fenced: self.fenced, drained: self.drained }
+    }
+
+    pub fn has_parted(&self) -> bool {
+        matches!(self.course, Course::Parted | Course::Detaching)
+    }
+
+    pub fn is_detached(&self) -> bool {
+        self.course == Course::Detaching && self.lanes.iter().all(|lane| matches!(lane, Lane::Absent))
+    }
+
+    /// Takes a connected wire for a lane that has none.
+    pub fn add_lane<W: Wires>(&mut self, lane: LaneId, generation: Generation, wire: W::Wire, cx: &mut Context<W>) {
+        let id = self.wire(lane);
+        let Some(place @ Lane::Absent) = self.lanes.get_mut(lane.index()) else { return };
+        let (pact, instance) = (self.setup.pact, self.setup.instance);
+        let hello = Hello { versions: VERSIONS, pact, lane, generation, instance, inbox: cx.wires.add(id, wire) };
+        let mut pulse = Pulse::new(cx.now);
+        if self.setup.speaks_first {
+            cx.wires.send(id, &Frame::Hello(hello));
+            pulse.ask(cx.now);
+        }
+        *place = Lane::Live(Box::new(Live { hello, stage: Stage::AwaitingHello, heard_bye: false, pulse }));
+        if generation <= self.fenced[lane.index()] || self.course != Course::Running {
+            self.fail(lane, Fault::passing("the other end has fenced this generation"), cx);
+        }
+    }
+
+    /// Fences a lane, and goes Down if it was open.
+    pub fn fail<W: Wires>(&mut self, lane: LaneId, fault: Fault, cx: &mut Context<W>) {
+        let before = self.fenced;
+        self.fence(lane, fault, cx);
+        self.reconsider(&before, cx);
+    }
+
+    fn fence<W: Wires>(&mut self, lane: LaneId, fault: Fault, cx: &mut Context<W>) {
+        let Some(live) = self.lanes.get_mut(lane.index()).and_then(Lane::live) else { return };
+        let generation = live.hello.generation;
+        // No turn has passed over a lane that never opened, so its loss disturbs no other.
+        if live.is_open() {
+            self.fenced[lane.index()] = self.fenced[lane.index()].max(generation);
+        }
+        self.lanes[lane.index()] = Lane::Fencing { generation, fault };
+        self.carriers.retain(|&carrier| carrier != lane);
+        cx.wires.fence(self.wire(lane));
+    }
+
+    /// Starts a new agreement if the View is no longer `before`, and takes the next step of it.
+    fn reconsider<W: Wires>(&mut self, before: &Fenced, cx: &mut Context<W>) {
+        if self.fenced != *before {
+            (self.drained, self.peer_drained, self.stirred) = (false, false, cx.now);
+            self.go_down(cx);
+            self.broadcast(&self.view(), cx);
+        }
+        self.advance(cx);
+    }
+
+    fn go_down<W>(&mut self, cx: &mut Context<W>) {
+        if self.span.take().is_some() {
+            cx.to_member.push(Descriptor::Down { link: self.id });
+        }
+    }
+
+    fn is_drained(&self) -> bool {
+        let settled = |lane: &Lane| match lane {
+            Lane::Absent => true,
+            Lane::Fencing { .. } => false,
+            Lane::Live(live) => !live.is_open() || live.stage == Stage::Ready(self.fenced),
+        };
+        !self.carriers.is_empty() && self.lanes.iter().all(settled)
+    }
+
+    fn advance<W: Wires>(&mut self, cx: &mut Context<W>) {
+        let all_said_bye = self.lanes.iter().filter_map(Lane::open).all(|live| live.heard_bye);
+        match self.course {
+            Course::Running if self.heard_bye && all_said_bye => {
+                (self.course, self.span) = (Course::Parted, None);
+                self.broadcast(&Frame::Bye, cx);
+                cx.to_member.push(Descriptor::Left { link: self.id });
+                cx.reports.push(Report::PeerLeft { link: self.id });
+            }
+            Course::Running => {
+                if !self.drained && self.is_drained() {
+                    self.drained = true;
+                    self.broadcast(&self.view(), cx);
+                }
+                if self.span.is_none() && self.drained && self.peer_drained {
+                    let span = *self.span.insert(cx.next_span());
+                    self.turns.reset();
+                    cx.to_member.push(Descriptor::Up { link: self.id, span });
+                }
+            }
+            Course::Leaving if all_said_bye => self.course = Course::Parted,
+            Course::Leaving | Course::Parted | Course::Detaching => {}
+        }
+    }
+
+    /// Tells the peer, behind our member's last turns, that it has left.
+    pub fn leave<W: Wires>(&mut self, cx: &mut Context<W>) {
+        if self.course == Course::Running {
+            (self.course, self.span, self.stirred) = (Course::Leaving, None, cx.now);
+            self.broadcast(&Frame::Bye, cx);
+            for lane in self.lane_ids() {
+                if self.lanes[lane.index()].open().is_none() {
+                    self.fence(lane, Fault::passing("the member has left"), cx);
+                }
+            }
+            self.advance(cx);
+        }
+    }
+
+    pub fn detach<W: Wires>(&mut self, cx: &mut Context<W>) {
+        self.course = Course::Detaching;
+        self.go_down(cx);
+        self.lane_ids().for_each(|lane| self.fence(lane, Fault::passing("the lane set was taken down"), cx));
+    }
+
+    /// Sends a turn of the member's. Fails if the member has broken the rules.
+    pub fn submit<W: Wires>(
+        &mut self,
+        span: Span,
+        slot: SlotIndex,
+        turn: Turn,
+        cx: &mut Context<W>,
+    ) -> Result<(), String> {
+        if self.span != Some(span) {
+            return Ok(());
+        }
+        match self.turns.take(By::Member, slot, turn) {
+            Ruling::Pass => {}
+            Ruling::Drop => return Ok(()),
+            Ruling::OutOfOrder => return Err(format!("it took a turn on slot {} that was not its own", slot.0)),
+        }
+        // A slot keeps to one lane, so a light load uses one and a heavy load all.
+        let lane = self.carriers[slot.index() % self.carriers.len()];
+        let wire = self.wire(lane);
+        let mut write = |cell: Cell, len: u32| {
+            let place = self.setup.geometry.sent(cell).filter(|place| len as usize <= place.len());
+            let place = place.ok_or_else(|| format!("it sent {len} bytes, more than slot {} holds", slot.0))?;
+            cx.wires.write(wire, Write { offset: place.start, len, immediate: cell.to_word() });
+            Ok::<(), String>(())
+        };
+        match turn {
+            Turn::Request { len } => write(Cell::Request(slot), len)?,
+            Turn::Response { len } => write(Cell::Response(slot), len)?,
+            Turn::Resume { call } => cx.wires.send(wire, &Frame::Resume { slot, call }),
+            Turn::Cancel { call } => cx.wires.send(wire, &Frame::Cancel { slot, call }),
+        }
+        if let Lane::Live(live) = &mut self.lanes[lane.index()] {
+            live.pulse.owes_beat = false;
+        }
+        self.stirred = cx.now;
+        Ok(())
+    }
+
+    pub fn complete<W: Wires>(&mut self, lane: LaneId, outcome: Outcome, cx: &mut Context<W>) {
+        let Some(state) = self.lanes.get_mut(lane.index()) else { return };
+        let result = match (state.live(), outcome) {
+            (Some(_), Outcome::Failed(fault)) => Err(fault),
+            (Some(live), Outcome::Written { immediate, len }) => {
+                live.pulse.hear(cx.now);
+                match Cell::from_word(immediate) {
+                    Cell::Request(slot) => self.on_turn(lane, slot, Turn::Request { len }, cx),
+                    Cell::Response(slot) => self.on_turn(lane, slot, Turn::Response { len }, cx),
+                    Cell::Probe => self.on_probe(lane, len, cx),
+                }
+            }
+            (Some(live), Outcome::Frame(frame)) => {
+                live.pulse.hear(cx.now);
+                self.on_frame(lane, &frame, cx)
+            }
+            (None, Outcome::Fenced) => {
+                if let Lane::Fencing { generation, fault } = std::mem::replace(state, Lane::Absent) {
+                    cx.reports.push(Report::LaneDown { link: self.id, lane, generation, fault });
+                }
+                return self.advance(cx);
+            }
+            _ => Ok(()),
+        };
+        if let Err(fault) = result {
+            self.fail(lane, fault, cx);
+        }
+    }
+
+    fn on_turn<W>(&mut self, lane: LaneId, slot: SlotIndex, turn: Turn, cx: &mut Context<W>) -> Result<(), Fault> {
+        // One that was sent before the link went Down is dropped. Its caller will resume it.
+        let Some(span) = self.span else { return Ok(()) };
+        if let Lane::Live(live) = &mut self.lanes[lane.index()] {
+            live.pulse.owes_beat = true;
+        }
+        self.stirred = cx.now;
+        match self.turns.take(By::Peer, slot, turn) {
+            Ruling::Pass => cx.to_member.push(Descriptor::Turn { link: self.id, span, slot, turn }),
+            Ruling::Drop => {}
+            Ruling::OutOfOrder => return Err(out_of_order("a turn")),
+        }
+        Ok(())
+    }
+
+    fn on_frame<W: Wires>(&mut self, lane: LaneId, frame: &Frame, cx: &mut Context<W>) -> Result<(), Fault> {
+        let wire = self.wire(lane);
+        let Some(live) = self.lanes[lane.index()].live() else { return Ok(()) };
+        match (*frame, live.is_open()) {
+            (Frame::Hello(hello), _) => return self.on_hello(lane, &hello, cx),
+            (_, false) => return Err(out_of_order("a frame")),
+            (Frame::View { fenced, drained }, _) => self.on_view(lane, &fenced, drained, cx),
+            (Frame::Resume { slot, call }, _) => return self.on_turn(lane, slot, Turn::Resume { call }, cx),
+            (Frame::Cancel { slot, call }, _) => return self.on_turn(lane, slot, Turn::Cancel { call }, cx),
+            (Frame::Ping, _) => cx.wires.send(wire, &Frame::Pong),
+            (Frame::Pong, _) => live.pulse.answered = true,
+            (Frame::Bye, _) => {
+                (live.heard_bye, self.heard_bye) = (true, true);
+                self.advance(cx);
+            }
+        }
+        Ok(())
+    }
+
+    fn on_hello<W: Wires>(&mut self, lane: LaneId, peer: &Hello, cx: &mut Context<W>) -> Result<(), Fault> {
+        let wire = self.wire(lane);
+        let live = self.lanes[lane.index()].live().filter(|live| live.stage == Stage::AwaitingHello);
+        let live = live.ok_or_else(|| out_of_order("a second Hello"))?;
+        live.hello.check(peer)?;
+        live.stage = Stage::AwaitingProbe;
+        live.pulse.ask(cx.now);
+        if !self.setup.speaks_first {
+            cx.wires.send(wire, &Frame::Hello(live.hello));
+        }
+        cx.wires.aim(wire, peer.inbox);
+        cx.wires.write(wire, Write { offset: 0, len: PROBE_SIZE, immediate: Cell::Probe.to_word() });
+
+        // A restarted agent knows nothing of its predecessor's lanes, so we fence them for it.
+        if self.peer_instance.replace(peer.instance).is_some_and(|known| known != peer.instance) {
+            let before = self.fenced;
+            for other in self.lane_ids().filter(|&other| other != lane) {
+                if self.lanes[other.index()].live().is_some_and(|live| live.stage != Stage::AwaitingHello) {
+                    self.fence(other, Fault::passing("the other end's agent has restarted"), cx);
+                }
+            }
+            self.reconsider(&before, cx);
+        }
+        Ok(())
+    }
+
+    fn on_probe<W: Wires>(&mut self, lane: LaneId, len: u32, cx: &mut Context<W>) -> Result<(), Fault> {
+        let live =
+            self.lanes[lane.index()].live().filter(|live| live.stage == Stage::AwaitingProbe && len == PROBE_SIZE);
+        let live = live.ok_or_else(|| out_of_order("a probe"))?;
+        live.stage = Stage::Open;
+        live.pulse.ask(cx.now);
+        cx.wires.send(self.wire(lane), &self.view());
+        Ok(())
+    }
+
+    fn on_view<W: Wires>(&mut self, lane: LaneId, theirs: &Fenced, drained: bool, cx: &mut Context<W>) {
+        if let Some(live) = self.lanes[lane.index()].live()
+            && std::mem::replace(&mut live.stage, Stage::Ready(*theirs)) == Stage::Open
+        {
+            cx.reports.push(Report::LaneReady { link: self.id, lane, generation: live.hello.generation });
+            // In order, so that both ends send a slot's turns over the same lane.
+            self.carriers.push(lane);
+            self.carriers.sort_unstable();
+        }
+        let before = self.fenced;
+        for other in self.lane_ids() {
+            let newest = theirs[other.index()];
+            self.fenced[other.index()] = self.fenced[other.index()].max(newest);
+            if self.lanes[other.index()].live().is_some_and(|live| live.hello.generation <= newest) {
+                self.fence(other, Fault::passing("the other end has fenced it"), cx);
+            }
+        }
+        self.reconsider(&before, cx);
+        if drained && self.fenced == *theirs {
+            self.peer_drained = true;
+            self.advance(cx);
+        }
+    }
+}
+
+fn out_of_order(what: &str) -> Fault {
+    Fault::passing(format!("the other end sent {what} out of order"))
+}

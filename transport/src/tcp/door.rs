@@ -1,0 +1,137 @@
+//! Making a lane's connection.
+//!
+//! The dialling end publishes the hash of a one-time secret, and presents the
+//! secret. So the port admits only the agent that the `LaneSet` names, and whoever
+//! can read that object learns nothing that opens it.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use rustix::rand::{GetRandomFlags, getrandom};
+use sha2::{Digest, Sha256};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpSocket;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use crate::provider::Fault;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Connections that have yet to present a secret. More wait in the kernel's backlog.
+const MAX_STRANGERS: usize = 512;
+
+pub struct Secret([u8; 32]);
+
+impl Secret {
+    pub fn new() -> io::Result<Self> {
+        let mut bytes = [0; 32];
+        rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
+        Ok(Self(bytes))
+    }
+
+    pub fn hash(&self) -> String {
+        Sha256::digest(self.0).iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+}
+
+pub async fn dial(address: SocketAddr, secret: Secret) -> Result<TcpStream, Fault> {
+    let connect = async {
+        let mut stream = tokio::net::TcpStream::connect(address).await?;
+        stream.write_all(&secret.0).await?;
+        stream.into_std()
+    };
+    let result = timeout(PATIENCE, connect).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+    result.map_err(|error| {
+        Fault::passing(format!("cannot connect to the agent at {address}: {error}; is that port open between nodes?"))
+    })
+}
+
+type Expected = Mutex<HashMap<String, oneshot::Sender<TcpStream>>>;
+
+fn lock(expected: &Expected) -> MutexGuard<'_, HashMap<String, oneshot::Sender<TcpStream>>> {
+    expected.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// An agent's one listening port.
+#[derive(Clone)]
+pub struct Door {
+    address: SocketAddr,
+    expected: Arc<Expected>,
+}
+
+impl Door {
+    /// Listens, and gives the future that admits connections.
+    pub fn open(address: SocketAddr) -> io::Result<(Self, impl Future<Output = ()>)> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        let listener = socket.listen(4096)?;
+        let door = Self { address: listener.local_addr()?, expected: Arc::default() };
+        let expected = door.expected.clone();
+        let serve = async move {
+            let mut strangers = JoinSet::new();
+            loop {
+                tokio::select! {
+                    accepted = listener.accept(), if strangers.len() < MAX_STRANGERS => match accepted {
+                        Ok((stream, _)) => drop(strangers.spawn(timeout(PATIENCE, admit(stream, expected.clone())))),
+                        // Out of file descriptors, most likely.
+                        Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                    },
+                    Some(_) = strangers.join_next() => {}
+                }
+            }
+        };
+        Ok((door, serve))
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// From now until the future is dropped, admits one connection that knows the secret.
+    pub fn expect(&self, hash: String) -> impl Future<Output = Result<TcpStream, Fault>> + use<> {
+        let (sender, receiver) = oneshot::channel();
+        let mut expected = lock(&self.expected);
+        if expected.len() == expected.capacity() {
+            expected.retain(|_, sender| !sender.is_closed());
+        }
+        expected.insert(hash, sender);
+        async { receiver.await.map_err(|_| Fault::passing("another lane has published the same secret")) }
+    }
+}
+
+async fn admit(mut stream: tokio::net::TcpStream, expected: Arc<Expected>) -> io::Result<()> {
+    let mut secret = Secret([0; 32]);
+    stream.read_exact(&mut secret.0).await?;
+    if let Some(sender) = lock(&expected).remove(&secret.hash()) {
+        let _ = sender.send(stream.into_std()?);
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn is_dropped(stream: TcpStream) -> bool {
+        let read = tokio::net::TcpStream::from_std(stream).unwrap().read(&mut [0]).await;
+        matches!(read, Ok(0) | Err(_))
+    }
+
+    #[tokio::test]
+    async fn a_secret_admits_one_connection_and_strangers_are_dropped() {
+        let (door, serve) = Door::open("127.0.0.1:0".parse().unwrap()).unwrap();
+        tokio::spawn(serve);
+        let secret = Secret::new().unwrap();
+        let (again, expected) = (Secret(secret.0), door.expect(secret.hash()));
+
+        assert!(is_dropped(dial(door.address(), Secret::new().unwrap()).await.unwrap()).await);
+        let dialled = dial(door.address(), secret).await.unwrap();
+        assert_eq!(expected.await.unwrap().peer_addr().unwrap(), dialled.local_addr().unwrap());
+        assert!(is_dropped(dial(door.address(), again).await.unwrap()).await);
+    }
+}

@@ -1,0 +1,114 @@
+//! A worker thread, as the control side sees it.
+//!
+//! One worker owns a member's rings, links and wires, so the path of a message
+//! takes no lock. The control side reaches it only by mail.
+
+mod thread;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::Duration;
+
+use laneway_ipc::ring::{Bell, Rings};
+use rustix::event::{EventfdFlags, eventfd};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use crate::engine::{Command, Report, Timing};
+use crate::provider::WireId;
+use crate::providers::Wire;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub timing: Timing,
+    /// How long to poll for more work before sleeping.
+    pub spin: Duration,
+}
+
+enum Mail {
+    Seat { rings: Rings, bell: Bell, reports: UnboundedSender<Report>, lease: Arc<Lease> },
+    Command(Command<Wire>),
+    Reaped(WireId),
+    Unseat,
+}
+
+struct Mailbox {
+    sender: mpsc::Sender<(u16, Mail)>,
+    /// Lets a spinning worker look for mail without a system call.
+    flag: AtomicBool,
+    wake: OwnedFd,
+    taken: Mutex<BTreeSet<u16>>,
+}
+
+impl Mailbox {
+    fn taken(&self) -> MutexGuard<'_, BTreeSet<u16>> {
+        self.taken.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Keeps a seat's number from being given out while any mail for it can be sent.
+struct Lease {
+    seat: u16,
+    mailbox: Arc<Mailbox>,
+}
+
+impl Lease {
+    fn post(&self, mail: Mail) {
+        let _ = self.mailbox.sender.send((self.seat, mail));
+        self.mailbox.flag.store(true, Ordering::Release);
+        let _ = rustix::io::write(&self.mailbox.wake, &1u64.to_ne_bytes());
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.mailbox.taken().remove(&self.seat);
+    }
+}
+
+/// Its threads run until the process ends.
+#[derive(Clone)]
+pub struct Worker(Arc<Mailbox>);
+
+impl Worker {
+    pub fn spawn(name: &str, settings: Settings) -> io::Result<Self> {
+        let (sender, receiver) = mpsc::channel();
+        let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let mailbox = Arc::new(Mailbox { sender, flag: AtomicBool::new(false), wake, taken: Mutex::default() });
+        thread::spawn(name, settings, mailbox.clone(), receiver)?;
+        Ok(Self(mailbox))
+    }
+
+    /// How many members it serves.
+    pub fn load(&self) -> usize {
+        self.0.taken().len()
+    }
+
+    /// Starts serving a member. `None` if every seat is taken.
+    pub fn seat(&self, rings: Rings, bell: Bell) -> Option<(Seat, UnboundedReceiver<Report>)> {
+        let mut taken = self.0.taken();
+        let seat = (0..=u16::MAX).find(|&seat| taken.insert(seat))?;
+        drop(taken);
+        let lease = Arc::new(Lease { seat, mailbox: self.0.clone() });
+        let (reports, receiver) = unbounded_channel();
+        lease.post(Mail::Seat { rings, bell, reports, lease: lease.clone() });
+        Some((Seat(lease), receiver))
+    }
+}
+
+/// A member's place at a worker. Dropping it fences all the member's lanes.
+pub struct Seat(Arc<Lease>);
+
+impl Seat {
+    pub fn command(&self, command: Command<Wire>) {
+        self.0.post(Mail::Command(command));
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.post(Mail::Unseat);
+    }
+}
