@@ -1,7 +1,144 @@
 //! Internal to Laneway: the node agent.
+//!
+//! As a CSI driver it gives each pod a socket. Each connection is a session, which
+//! claims a rank, follows the member's lane sets and hands their wires to a worker.
+//! Stopping the agent says goodbye to nobody: its members attach to the next one.
 #![forbid(unsafe_code)]
 
+mod admit;
+mod agent;
+mod api;
+mod args;
+mod claim;
 pub mod csi;
 pub mod discover;
+mod feed;
+pub mod lanes;
 pub mod node;
+mod open;
+mod session;
 pub mod volume;
+
+use std::fs::{self, File, TryLockError};
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::http::StatusCode;
+use axum::routing::get;
+use laneway_transport::engine::Timing;
+use laneway_transport::tcp::Door;
+use laneway_transport::worker::{self, Worker};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::agent::Agent;
+pub use crate::args::Args;
+use crate::node::Node;
+use crate::volume::Volumes;
+
+/// Runs until SIGTERM or SIGINT.
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate()).context("cannot handle SIGTERM")?;
+    let mut interrupt = signal(SignalKind::interrupt()).context("cannot handle SIGINT")?;
+    tokio::select! {
+        outcome = serve(args) => outcome,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}
+
+async fn serve(args: Args) -> anyhow::Result<()> {
+    // Each lane and member takes file descriptors, and registered memory is locked.
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+    let plugin_dir = csi::plugin_dir(&args.kubelet_dir);
+    lock(&plugin_dir).await.with_context(|| format!("cannot lock {} (--kubelet-dir)", plugin_dir.display()))?;
+    let client = kube::Client::try_default()
+        .await
+        .context("cannot find a cluster: set KUBECONFIG, or run in a pod with a service account")?;
+
+    let door = args.tcp_address.map(|ip| open_door(SocketAddr::new(ip, args.tcp_port))).transpose()?;
+    let settings = node::Settings {
+        name: args.node_name.clone(),
+        namespace: args.namespace.clone(),
+        sysfs: args.sysfs.clone(),
+        tcp_address: door.as_ref().map(|door| door.address().to_string()),
+    };
+    let node = Node::start(client.clone(), settings);
+    let agent = Arc::new(Agent::new(client, args.node_name.clone(), node, spawn_workers(&args)?, door));
+    let (volumes, mut connections) = Volumes::open(&plugin_dir).context("cannot read the volume records")?;
+    tracing::info!(node = args.node_name, version = env!("CARGO_PKG_VERSION"), "started");
+
+    let sessions = async {
+        while let Some(connection) = connections.recv().await {
+            tokio::spawn(session::serve(agent.clone(), connection));
+        }
+    };
+    tokio::select! {
+        outcome = csi::serve(&args.kubelet_dir, &args.node_name, volumes) => outcome,
+        outcome = serve_health(args.health_address, agent.clone()) => outcome,
+        () = claim::orphans::sweep(&agent) => Ok(()),
+        () = sessions => Ok(()),
+    }
+}
+
+/// Waits until no other agent runs on the node. The lock is held until the process ends.
+async fn lock(dir: &Path) -> std::io::Result<()> {
+    fs::create_dir_all(dir)?;
+    let file = File::create(dir.join("agent.lock"))?;
+    for tries in 0_u64.. {
+        match file.try_lock() {
+            Ok(()) => break,
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) if tries == 50 => {
+                tracing::warn!("waiting for this node's other agent to end")
+            }
+            Err(TryLockError::WouldBlock) => {}
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    std::mem::forget(file);
+    Ok(())
+}
+
+fn open_door(address: SocketAddr) -> anyhow::Result<Door> {
+    anyhow::ensure!(
+        !address.ip().is_unspecified(),
+        "--tcp-address must be one that other nodes can dial, not {}",
+        address.ip()
+    );
+    let (door, admit) =
+        Door::open(address).with_context(|| format!("cannot listen on {address} (--tcp-address, --tcp-port)"))?;
+    tokio::spawn(admit);
+    Ok(door)
+}
+
+fn spawn_workers(args: &Args) -> anyhow::Result<Vec<Worker>> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let count = args.workers.map_or((cores / 4).clamp(1, 8), |count| count.get().into());
+    let settings =
+        worker::Settings { timing: Timing { lane_timeout: args.lane_timeout }, spin: laneway_ipc::default_spin() };
+    (0..count)
+        .map(|index| Worker::spawn(&format!("worker{index}"), settings).context("cannot start a worker"))
+        .collect()
+}
+
+/// Ready means that the node's lane sets have been listed once. A later outage of the API server changes nothing.
+async fn serve_health(address: Option<SocketAddr>, agent: Arc<Agent>) -> anyhow::Result<()> {
+    let Some(address) = address else { return std::future::pending().await };
+    let listener = tokio::net::TcpListener::bind(address).await;
+    let listener = listener.with_context(|| format!("cannot listen on {address} (--health-address)"))?;
+    let ready = move || {
+        std::future::ready(match agent.lane_sets.is_synced() {
+            true => (StatusCode::OK, "ok\n"),
+            false => (StatusCode::SERVICE_UNAVAILABLE, "waiting for the API server\n"),
+        })
+    };
+    let routes = axum::Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready));
+    axum::serve(listener, routes).await.context("the health endpoints failed")
+}

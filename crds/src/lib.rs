@@ -27,4 +27,4 @@ pub use names::*;
 pub use resolve::{Invalid, resolve};
 pub use schema::crds;
 pub use transport::*;
-pub use units::{Epoch, Generation, Quantity};
+pub use units::{Epoch, Generation, Quantity, parse_duration};

@@ -114,7 +114,7 @@ impl JsonSchema for Quantity {
 }
 
 /// Reads a duration as Kubernetes writes it: `30s`, `1m30s` or `1.5h`.
-pub(crate) fn parse_duration(mut text: &str) -> Option<Duration> {
+pub fn parse_duration(mut text: &str) -> Option<Duration> {
     let mut nanos = 0_u64;
     loop {
         let (number, rest) = split_number(text);

@@ -1,0 +1,45 @@
+//! The agent's flags.
+
+use std::net::{IpAddr, SocketAddr};
+use std::num::NonZeroU8;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// Laneway's node agent. It finds the cluster by KUBECONFIG, else by its pod's service account.
+#[derive(Clone, Debug, clap::Parser)]
+#[command(name = "laneway-agent", version)]
+pub struct Args {
+    /// The name of this node
+    #[arg(long, env = "NODE_NAME")]
+    pub node_name: String,
+    /// The namespace of Laneway's daemons, which holds their Leases
+    #[arg(long, env = "POD_NAMESPACE")]
+    pub namespace: String,
+    /// The kubelet's root directory
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
+    pub kubelet_dir: PathBuf,
+    /// Where sysfs is mounted
+    #[arg(long, value_name = "DIR", default_value = "/sys")]
+    pub sysfs: PathBuf,
+    /// The address at which other agents reach this one. Without it, the node has no Tcp lanes
+    #[arg(long, value_name = "IP", env = "NODE_IP")]
+    pub tcp_address: Option<IpAddr>,
+    /// The port for Tcp lanes; 0 picks a free one
+    #[arg(long, value_name = "PORT", default_value_t = 7471)]
+    pub tcp_port: u16,
+    /// Serve /healthz and /readyz on this address
+    #[arg(long, value_name = "ADDR")]
+    pub health_address: Option<SocketAddr>,
+    /// Threads that move messages. Each member is served by one [default: one for four cores, at most 8]
+    #[arg(long, value_name = "N")]
+    pub workers: Option<NonZeroU8>,
+    /// How long a lane may stay silent while another to the same peer answers
+    #[arg(long, value_name = "DURATION", env = "LANEWAY_LANE_TIMEOUT", default_value = "20ms", value_parser = lane_timeout)]
+    pub lane_timeout: Duration,
+}
+
+fn lane_timeout(text: &str) -> Result<Duration, String> {
+    let allowed = Duration::from_millis(4)..=Duration::from_secs(600);
+    let timeout = laneway_crds::parse_duration(text).filter(|timeout| allowed.contains(timeout));
+    timeout.ok_or_else(|| "expected a duration from 4ms to 10m, such as 20ms or 5s".into())
+}

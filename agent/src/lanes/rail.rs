@@ -1,0 +1,174 @@
+//! Which port a lane uses.
+//!
+//! End a spreads its lanes over the usable ports, and end b answers each from the
+//! port whose address is nearest. A lane whose port is down waits for it rather than
+//! double up on another, so that a repaired rail is used again without anyone's help.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use laneway_crds::select::{self, Choice, Verdict};
+use laneway_crds::{Fabric, GidKind};
+use laneway_transport::route::{Mode, Route};
+
+use crate::node::Inventory;
+
+/// A device and one of its ports.
+pub type Port = (String, u8);
+
+pub struct Wish<'a> {
+    /// Where the search starts. Both ends work out the same number.
+    pub rotation: usize,
+    /// The port that the lane last had.
+    pub last: Option<&'a Port>,
+    /// The ports that the set's other lanes have, or last had.
+    pub siblings: &'a [Port],
+    /// The other end's GID, at end b.
+    pub peer: Option<Ipv6Addr>,
+    /// No lane has been ready for a while, so any port is better than waiting.
+    pub stranded: bool,
+}
+
+fn is(verdict: &Verdict, (device, port): &Port) -> bool {
+    verdict.device == *device && verdict.port == *port
+}
+
+/// How alike the networks of two GIDs are. Sysfs gives no netmask, so this counts
+/// whole bytes, and leaves out those that usually number hosts.
+fn likeness(one: Ipv6Addr, other: Ipv6Addr) -> usize {
+    let common = |one: &[u8], other: &[u8]| 1 + one.iter().zip(other).take_while(|(one, other)| one == other).count();
+    match (one.to_canonical(), other.to_canonical()) {
+        (IpAddr::V4(one), IpAddr::V4(other)) => common(&one.octets()[..3], &other.octets()),
+        (IpAddr::V6(one), IpAddr::V6(other)) => common(&one.octets()[..8], &other.octets()),
+        _ => 0,
+    }
+}
+
+/// The error says what the lane waits for.
+pub fn choose(inventory: &Inventory, fabric: &Fabric, wish: &Wish<'_>) -> Result<Route, String> {
+    let verdicts = select::ports(&inventory.ports, &inventory.spec, fabric);
+    let usable: Vec<_> = verdicts.iter().filter_map(|verdict| Some((verdict, verdict.choice?))).collect();
+    let sharers = |verdict: &Verdict| wish.siblings.iter().filter(|port| is(verdict, port)).count();
+    let in_turn = usable.iter().cycle().skip(wish.rotation % usable.len().max(1)).take(usable.len());
+    let best = in_turn.min_by_key(|(verdict, choice)| {
+        (std::cmp::Reverse(wish.peer.map(|peer| likeness(choice.gid, peer))), sharers(verdict))
+    });
+    let Some(&(best, choice)) = best else {
+        let reasons: Vec<_> = verdicts.iter().map(describe).collect();
+        return Err(match reasons.is_empty() {
+            true => "waiting for an RDMA device: this node has none".into(),
+            false => format!("waiting for a usable port: {}", reasons.join("; ")),
+        });
+    };
+    let disabled = |verdict: &Verdict| {
+        inventory.spec.disabled_ports.iter().any(|off| off.device == verdict.device && off.port == verdict.port)
+    };
+    let last = wish.last.and_then(|last| verdicts.iter().find(|verdict| is(verdict, last)));
+    match last {
+        Some(last) if last.choice.is_none() && !disabled(last) && sharers(best) > 0 && !wish.stranded => {
+            Err(format!("waiting for its port: {}", describe(last)))
+        }
+        _ => Ok(route(best, choice, fabric)),
+    }
+}
+
+/// Fails if a lane's port, or the address that it chose there, is no longer to be used.
+pub fn check(inventory: &Inventory, fabric: &Fabric, used: &Route) -> Result<(), String> {
+    let port = (used.device.clone(), used.port);
+    let verdicts = select::ports(&inventory.ports, &inventory.spec, fabric);
+    let verdict = verdicts.iter().find(|verdict| is(verdict, &port));
+    let verdict = verdict.ok_or_else(|| format!("{}/{}: the device has gone", port.0, port.1))?;
+    match verdict.choice {
+        None => Err(describe(verdict)),
+        Some(choice) if route(verdict, choice, fabric) != *used => {
+            Err(format!("the GID changed: {}", describe(verdict)))
+        }
+        Some(_) => Ok(()),
+    }
+}
+
+fn describe(verdict: &Verdict) -> String {
+    format!("{}/{}: {}", verdict.device, verdict.port, verdict.reason)
+}
+
+fn route(verdict: &Verdict, choice: Choice, fabric: &Fabric) -> Route {
+    Route {
+        device: verdict.device.clone(),
+        port: verdict.port,
+        mode: match choice.kind {
+            GidKind::InfiniBand => Mode::InfiniBand,
+            GidKind::RoCEv1 => Mode::RoCEv1,
+            GidKind::RoCEv2 => Mode::RoCEv2,
+        },
+        gid_index: choice.gid_index,
+        gid: choice.gid,
+        pkey_index: choice.pkey_index,
+        mtu: fabric.mtu,
+        traffic_class: fabric.traffic_class,
+        service_level: fabric.service_level,
+        hop_limit: fabric.hop_limit,
+        flow_label: fabric.flow_label,
+        ack_timeout: fabric.ack_timeout,
+        retry_count: fabric.retry_count,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use laneway_crds::{Gid, LinkLayer, PortRef, PortStatus};
+
+    use super::*;
+
+    /// Devices `nic0`, `nic1` and so on, with these addresses.
+    fn node(addresses: &[&str]) -> Inventory {
+        let port = |(index, address): (usize, &&str)| PortStatus {
+            device: format!("nic{index}"),
+            port: 1,
+            state: "ACTIVE".into(),
+            link_layer: LinkLayer::Ethernet,
+            gids: vec![Gid { index: 3, address: (*address).into(), kind: GidKind::RoCEv2, interface: None }],
+            ..PortStatus::default()
+        };
+        Inventory { ports: addresses.iter().enumerate().map(port).collect(), ..Inventory::default() }
+    }
+
+    const WISH: Wish<'_> = Wish { rotation: 0, last: None, siblings: &[], peer: None, stranded: false };
+
+    fn device(node: &Inventory, wish: &Wish<'_>) -> Result<String, String> {
+        choose(node, &Fabric::default(), wish).map(|route| route.device)
+    }
+
+    #[test]
+    fn lanes_spread_over_the_ports() {
+        let node = node(&["10.0.0.1", "10.0.0.2", "10.0.0.3"]);
+        assert_eq!(device(&node, &Wish { rotation: 4, ..WISH }).unwrap(), "nic1");
+        assert_eq!(device(&node, &Wish { rotation: 4, siblings: &[("nic1".into(), 1)], ..WISH }).unwrap(), "nic2");
+    }
+
+    #[test]
+    fn the_answer_comes_from_the_same_network_and_a_flat_one_still_spreads() {
+        let peer = Some("::ffff:10.0.1.3".parse().unwrap());
+        assert_eq!(device(&node(&["10.0.0.2", "10.0.1.2"]), &Wish { peer, ..WISH }).unwrap(), "nic1");
+        assert_eq!(device(&node(&["10.0.1.2", "10.0.1.200"]), &Wish { peer, rotation: 1, ..WISH }).unwrap(), "nic1");
+    }
+
+    #[test]
+    fn a_lane_waits_for_its_port_unless_stranded_or_sent_away() {
+        let mut node = node(&["10.0.0.1", "10.0.1.1"]);
+        node.ports[0].state = "DOWN".into();
+        let (last, siblings) = (("nic0".into(), 1), [("nic1".into(), 1)]);
+        let wish = Wish { last: Some(&last), siblings: &siblings, ..WISH };
+        assert!(device(&node, &wish).unwrap_err().contains("nic0/1: the port is DOWN"));
+        assert_eq!(device(&node, &Wish { stranded: true, ..wish }).unwrap(), "nic1");
+        node.spec.disabled_ports.push(PortRef { device: "nic0".into(), port: 1 });
+        assert_eq!(device(&node, &wish).unwrap(), "nic1");
+    }
+
+    #[test]
+    fn an_address_that_moves_to_another_index_spoils_the_route() {
+        let (mut node, fabric) = (node(&["10.0.0.1"]), Fabric::default());
+        let route = choose(&node, &fabric, &WISH).unwrap();
+        assert_eq!(check(&node, &fabric, &route), Ok(()));
+        node.ports[0].gids[0].index = 5;
+        assert!(check(&node, &fabric, &route).unwrap_err().contains("GID changed"));
+    }
+}

@@ -1,0 +1,134 @@
+//! The half of each provider that may block: from an [`Opening`] to a connected wire.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream};
+use std::sync::Arc;
+
+use laneway_crds::{LaneStatus, Provider};
+use laneway_ipc::Region;
+use laneway_transport::provider::Fault;
+use laneway_transport::{Wire, tcp};
+use tokio::sync::oneshot;
+
+use crate::lanes::Opening;
+
+pub fn parse_gid(text: &str) -> Option<Ipv6Addr> {
+    Some(match text.parse().ok()? {
+        IpAddr::V4(address) => address.to_ipv6_mapped(),
+        IpAddr::V6(address) => address,
+    })
+}
+
+/// What one member's lanes are made with.
+#[derive(Clone)]
+pub struct Opener {
+    pub door: Option<tcp::Door>,
+    #[cfg(feature = "verbs")]
+    pub domain: laneway_transport::verbs::Domain,
+}
+
+/// What passes between an attempt and its end while it runs.
+pub struct Exchange<F> {
+    /// Takes what to publish.
+    pub opened: F,
+    /// Gives end b's address to end a.
+    pub answer: oneshot::Receiver<LaneStatus>,
+}
+
+fn incomplete(field: &str) -> Fault {
+    Fault::passing(format!("the other end published no valid {field}"))
+}
+
+impl Opener {
+    pub async fn open(
+        &self,
+        opening: Opening,
+        region: Arc<Region>,
+        exchange: Exchange<impl FnOnce(LaneStatus)>,
+    ) -> Result<Wire, Fault> {
+        match opening.provider {
+            Provider::Verbs => self.open_verbs(opening, region, exchange).await,
+            Provider::Tcp => {
+                let stream = self.open_tcp(opening.peer, exchange).await?;
+                let wire = tcp::Wire::new(stream, region);
+                Ok(Wire::Tcp(Box::new(wire.map_err(|error| Fault::passing(format!("the connection broke: {error}")))?)))
+            }
+        }
+    }
+
+    async fn open_tcp(
+        &self,
+        peer: Option<LaneStatus>,
+        exchange: Exchange<impl FnOnce(LaneStatus)>,
+    ) -> Result<TcpStream, Fault> {
+        let Some(peer) = peer else {
+            let secret =
+                tcp::Secret::new().map_err(|error| Fault::passing(format!("cannot make a secret: {error}")))?;
+            (exchange.opened)(LaneStatus { secret_hash: Some(secret.hash()), ..LaneStatus::default() });
+            let address = exchange.answer.await.ok().and_then(|peer| peer.address?.parse::<SocketAddr>().ok());
+            return tcp::dial(address.ok_or_else(|| incomplete("address"))?, secret).await;
+        };
+        let door =
+            self.door.as_ref().ok_or_else(|| Fault::permanent("this agent was started without --tcp-address"))?;
+        let stream = door.expect(peer.secret_hash.ok_or_else(|| incomplete("secretHash"))?);
+        (exchange.opened)(LaneStatus { address: Some(door.address().to_string()), ..LaneStatus::default() });
+        stream.await
+    }
+
+    #[cfg(not(feature = "verbs"))]
+    async fn open_verbs(
+        &self,
+        _: Opening,
+        _: Arc<Region>,
+        _: Exchange<impl FnOnce(LaneStatus)>,
+    ) -> Result<Wire, Fault> {
+        Err(Fault::permanent("this agent was built without the verbs feature"))
+    }
+
+    #[cfg(feature = "verbs")]
+    async fn open_verbs(
+        &self,
+        opening: Opening,
+        region: Arc<Region>,
+        exchange: Exchange<impl FnOnce(LaneStatus)>,
+    ) -> Result<Wire, Fault> {
+        use laneway_transport::route::QpAddress;
+        use laneway_transport::verbs::Opened;
+
+        async fn blocking<T: Send + 'static>(
+            work: impl FnOnce() -> Result<T, Fault> + Send + 'static,
+        ) -> Result<T, Fault> {
+            tokio::task::spawn_blocking(work).await.map_err(|error| Fault::passing(error.to_string()))?
+        }
+        let connect = async |opened: Opened, peer: Option<LaneStatus>| {
+            let address = peer.and_then(|peer| {
+                let gid = parse_gid(&peer.gid?)?;
+                Some(QpAddress { lid: peer.lid.unwrap_or(0), gid, mtu: peer.mtu?, qpn: peer.qpn?, psn: peer.psn? })
+            });
+            let address = address.ok_or_else(|| incomplete("queue pair"))?;
+            blocking(move || opened.connect(&address).map(|wire| Wire::Verbs(Box::new(wire)))).await
+        };
+
+        let route = opening.route.ok_or_else(|| Fault::passing("no port was chosen"))?;
+        let (domain, device, port) = (self.domain.clone(), route.device.clone(), route.port);
+        let opened = blocking(move || domain.open(&region, &route)).await?;
+        let QpAddress { lid, gid, mtu, qpn, psn } = opened.address();
+        let address = LaneStatus {
+            device: Some(device),
+            port: Some(port),
+            lid: Some(lid).filter(|&lid| lid != 0),
+            gid: Some(gid.to_string()),
+            mtu: Some(mtu),
+            qpn: Some(qpn),
+            psn: Some(psn),
+            ..LaneStatus::default()
+        };
+        if opening.peer.is_some() {
+            let wire = connect(opened, opening.peer).await?;
+            (exchange.opened)(address);
+            Ok(wire)
+        } else {
+            (exchange.opened)(address);
+            connect(opened, exchange.answer.await.ok()).await
+        }
+    }
+}

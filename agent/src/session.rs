@@ -1,0 +1,315 @@
+//! One member, from its connection to its end: carries out what [`Lanes`] decides.
+//!
+//! A session ends in one of three ways. If the member has left or is refused, its
+//! peers are told and its rank is given up. If the agent itself cannot go on, the
+//! socket is only closed, and the library attaches again as it would after a restart.
+
+mod attempts;
+mod join;
+mod line;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kube::api::{Patch, PatchParams};
+use kube::{Api, ResourceExt};
+use laneway_crds::{LaneSet, Transport, TransportMember};
+use laneway_ipc::Region;
+use laneway_ipc::descriptor::LinkId;
+use laneway_ipc::message::{Identity, Refusal, ToAgent, ToMember};
+use laneway_ipc::ring::Bell;
+use laneway_transport::Wire;
+use laneway_transport::engine::{Command, Report};
+use laneway_transport::worker::Seat;
+use serde_json::json;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tracing::{Instrument, debug, info, warn};
+
+use self::attempts::Attempts;
+use self::join::Joined;
+use self::line::Line;
+use crate::agent::Agent;
+use crate::api::in_time;
+use crate::claim::{Claim, Standing};
+use crate::feed::Change;
+use crate::lanes::{Action, Lanes, Publication};
+use crate::volume::{Connection, PodRef};
+
+/// How long a leaving member's last replies get to reach its peers.
+const PARTING: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+enum Ending {
+    Left,
+    Refused(Refusal, String),
+    Dropped(String),
+}
+
+impl From<io::Error> for Ending {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::*;
+        match error.kind() {
+            UnexpectedEof | BrokenPipe | ConnectionReset => Self::Left,
+            InvalidData => Self::Refused(Refusal::Unsupported, format!("the agent cut this member off: {error}")),
+            _ => Self::Dropped(error.to_string()),
+        }
+    }
+}
+
+pub async fn serve(agent: Arc<Agent>, Connection { pod, socket }: Connection) {
+    let span = tracing::info_span!("member", namespace = pod.namespace, pod = pod.name);
+    let session = async {
+        let Ok(mut line) = Line::new(socket) else { return };
+        match join::join(&agent, &pod, &mut line).await {
+            Ok(joined) => attend(&agent, &pod, line, joined).await,
+            Err(ending) => say_goodbye(&mut line, &ending).await,
+        }
+    };
+    session.instrument(span).await;
+}
+
+async fn say_goodbye(line: &mut Line, ending: &Ending) {
+    match ending {
+        Ending::Left => info!("left"),
+        Ending::Dropped(reason) => warn!("closed the connection: {reason}"),
+        Ending::Refused(refusal, reason) => {
+            info!("refused: {reason}");
+            line.refuse(*refusal, reason.clone()).await;
+        }
+    }
+}
+
+async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
+    let Joined { join, rings, registration, claim, active, feeds, transport } = joined;
+    let grant = claim.grant();
+    let me = Identity { role: grant.role.clone(), rank: grant.rank, incarnation: join.incarnation };
+    info!(transport = join.transport, incarnation = %me.incarnation, again = join.granted.is_some(), "joined as {me}");
+
+    let Ok((bell, their_bell)) = Bell::pair() else { return warn!("out of file descriptors") };
+    let Some((seat, reports)) = agent.idlest_worker().and_then(|worker| worker.seat(rings, bell)) else {
+        return warn!("no worker has room");
+    };
+    let mut session = Session {
+        lanes: Lanes::new(me, grant.transport_uid.clone(), active, fastrand::u64(..)),
+        line,
+        seat,
+        reports,
+        regions: BTreeMap::new(),
+        attempts: Attempts::new(agent.opener(), agent.node.clone()),
+        api: Api::namespaced(agent.client.clone(), &pod.namespace),
+        writes: JoinSet::new(),
+        standing: watch::Sender::new(Standing { phase: join.phase, wants: Vec::new() }),
+    };
+    session.line.tell(ToMember::Joined { grant, terms: session.lanes.terms() }, Some(their_bell));
+
+    let standing = session.standing.subscribe();
+    let ending = tokio::select! {
+        Err(ending) = session.run(agent, &claim, transport, feeds.members.subscribe()) => ending,
+        (refusal, reason) = claim.keep(standing) => Ending::Refused(refusal, reason),
+    };
+    if let Ending::Dropped(_) = ending {
+        return say_goodbye(&mut session.line, &ending).await;
+    }
+    registration.mark_leaving();
+    session.seat.command(Command::Leave);
+    say_goodbye(&mut session.line, &ending).await;
+    let parted = async { while session.reports.recv().await.is_some_and(|report| report != Report::Parted) {} };
+    let _ = tokio::time::timeout(PARTING, parted).await;
+    drop(session);
+    if let Err(error) = claim.release().await {
+        warn!(%error, "cannot delete the TransportMember now; it will be swept up");
+    }
+}
+
+struct Session {
+    lanes: Lanes<Wire>,
+    line: Line,
+    seat: Seat,
+    reports: UnboundedReceiver<Report>,
+    regions: BTreeMap<LinkId, Arc<Region>>,
+    attempts: Attempts,
+    api: Api<LaneSet>,
+    writes: JoinSet<(LinkId, Option<String>)>,
+    standing: watch::Sender<Standing>,
+}
+
+impl Session {
+    async fn run(
+        &mut self,
+        agent: &Agent,
+        claim: &Claim,
+        mut transport: UnboundedReceiver<Change<Transport>>,
+        mut members: UnboundedReceiver<Change<TransportMember>>,
+    ) -> Result<std::convert::Infallible, Ending> {
+        // Until then a port that the administrator has disabled looks usable.
+        agent.node.spec_known().await;
+        let (mut sets, mut inventory) = (agent.lane_sets.subscribe(), agent.node.inventory());
+        self.lanes.on_inventory(inventory.borrow_and_update().clone(), Instant::now());
+        let (name, transport_uid, mut seen_self) = (claim.name(), claim.grant().transport_uid, false);
+        loop {
+            self.act();
+            let deadline = self.lanes.deadline();
+            tokio::select! {
+                message = self.line.receive() => self.on_message(message?)?,
+                Some(report) = self.reports.recv() => self.on_report(report)?,
+                Some((attempt, progress)) = self.attempts.next() => self.lanes.on_progress(attempt, progress, Instant::now()),
+                Some(Ok((link, version))) = self.writes.join_next() => {
+                    self.lanes.on_published(link, version.as_deref(), Instant::now());
+                }
+                Some(change) = sets.recv() => match change {
+                    Change::Applied(set) => self.lanes.on_lane_set(set, true, Instant::now()),
+                    Change::Deleted(set) => self.lanes.on_lane_set(set, false, Instant::now()),
+                    Change::Synced => {}
+                },
+                Some(change) = members.recv() => {
+                    // The watch may be behind, so it only prompts the claim to look for itself.
+                    let doubt = match &change {
+                        Change::Applied(member) if member.name_any() == name => {
+                            seen_self = true;
+                            !claim.agrees(member, &self.standing.borrow())
+                        }
+                        Change::Applied(_) => false,
+                        Change::Deleted(member) => member.name_any() == name,
+                        Change::Synced => !seen_self,
+                    };
+                    self.standing.send_if_modified(|_| doubt);
+                    self.on_member(change);
+                }
+                Some(change) = transport.recv() => self.on_transport(change, &transport_uid)?,
+                Ok(()) = inventory.changed() => self.lanes.on_inventory(inventory.borrow_and_update().clone(), Instant::now()),
+                () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {
+                    self.lanes.tick(Instant::now());
+                    self.update_wants();
+                }
+            }
+        }
+    }
+
+    fn on_transport(&mut self, change: Change<Transport>, uid: &str) -> Result<(), Ending> {
+        match change {
+            Change::Applied(transport) if transport.uid().as_deref() == Some(uid) => {
+                transport
+                    .active_config()
+                    .into_iter()
+                    .for_each(|active| self.lanes.on_transport(active, Instant::now()));
+                self.update_wants();
+            }
+            Change::Applied(transport) | Change::Deleted(transport) => {
+                let reason = format!("transport {} has been deleted", transport.name_any());
+                return Err(Ending::Refused(Refusal::Denied, reason));
+            }
+            Change::Synced => {}
+        }
+        Ok(())
+    }
+
+    fn on_member(&mut self, change: Change<TransportMember>) {
+        match change {
+            Change::Applied(member) => self.lanes.on_member(&member, true, Instant::now()),
+            Change::Deleted(member) => self.lanes.on_member(&member, false, Instant::now()),
+            Change::Synced => self.lanes.on_members_synced(Instant::now()),
+        }
+        self.update_wants();
+    }
+
+    fn update_wants(&mut self) {
+        if let Some(wants) = self.lanes.changed_wants() {
+            self.standing.send_if_modified(|standing| std::mem::replace(&mut standing.wants, wants) != standing.wants);
+        }
+    }
+
+    fn on_message(&mut self, (message, fds): (ToAgent, Vec<OwnedFd>)) -> Result<(), Ending> {
+        let broke =
+            |what: &str| Ending::Refused(Refusal::Unsupported, format!("the agent cut this member off: {what}"));
+        match message {
+            ToAgent::Join(_) => return Err(broke("it joined twice")),
+            ToAgent::Region { link } => {
+                let (geometry, fd) = self
+                    .lanes
+                    .awaited_geometry(link)
+                    .zip(fds.first())
+                    .ok_or_else(|| broke("it sent a stray region"))?;
+                let adopted =
+                    Region::adopt(fd.as_fd(), geometry).map(|region| drop(self.regions.insert(link, Arc::new(region))));
+                self.lanes.on_region(
+                    link,
+                    adopted.map_err(|error| format!("its slots cannot be mapped: {error}")),
+                    Instant::now(),
+                );
+            }
+            ToAgent::NoRegion { link, reason } => self.lanes.on_region(link, Err(reason), Instant::now()),
+            ToAgent::Phase(phase) => {
+                self.standing.send_if_modified(|standing| {
+                    phase > standing.phase && std::mem::replace(&mut standing.phase, phase) != phase
+                });
+            }
+            ToAgent::Want { peer, wanted } => {
+                self.lanes.on_want(peer, wanted);
+                self.update_wants();
+            }
+        }
+        Ok(())
+    }
+
+    fn on_report(&mut self, report: Report) -> Result<(), Ending> {
+        match &report {
+            Report::Expelled { reason } => {
+                return Err(Ending::Refused(Refusal::Unsupported, format!("the agent cut this member off: {reason}")));
+            }
+            Report::LaneDown { link, lane, generation, fault } => {
+                if let Some(lane_set) = self.lanes.running_lane_set(*link) {
+                    info!(lane_set, lane = lane.0, generation = generation.0, "fenced a lane: {fault}");
+                }
+            }
+            other => debug!(?other),
+        }
+        self.lanes.on_report(report, Instant::now());
+        Ok(())
+    }
+
+    fn act(&mut self) {
+        while let Some(action) = self.lanes.next_action() {
+            match action {
+                Action::Tell(message) => self.line.tell(message, None),
+                Action::Command(command) => self.seat.command(command),
+                Action::Open(opening) => {
+                    if let Some(region) = self.regions.get(&opening.attempt.wire.link) {
+                        self.attempts.start(opening, region.clone());
+                    }
+                }
+                Action::Connect(attempt, peer) => self.attempts.answer(attempt, peer),
+                Action::Abort(attempt) => self.attempts.abort(attempt),
+                Action::Publish(publication) => {
+                    drop(self.writes.spawn(publish(self.api.clone(), publication).in_current_span()))
+                }
+                Action::Release(link) => drop(self.regions.remove(&link)),
+            }
+        }
+    }
+}
+
+/// Writes one half and nothing else. It needs no resourceVersion, since a half names
+/// the epoch and generations that it is about; so the two ends never conflict.
+async fn publish(
+    api: Api<LaneSet>,
+    Publication { link, name, uid, side, half }: Publication,
+) -> (LinkId, Option<String>) {
+    let patch = json!([
+        {"op": "test", "path": "/metadata/uid", "value": uid},
+        {"op": "add", "path": format!("/status/{}", side.field()), "value": half},
+    ]);
+    let written = async {
+        let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
+        in_time(api.patch_status(&name, &PatchParams::default(), &patch)).await
+    };
+    let written = written.await.inspect_err(|error| match crate::api::refusal(error) {
+        Some(401 | 403) => warn!(lane_set = name, %error, "cannot publish"),
+        _ => debug!(lane_set = name, %error, "cannot publish"),
+    });
+    (link, written.ok().map(|set| set.resource_version().unwrap_or_default()))
+}

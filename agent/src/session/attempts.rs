@@ -1,0 +1,75 @@
+//! The tasks that open one member's wires.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use laneway_crds::LaneStatus;
+use laneway_ipc::Region;
+use laneway_transport::Wire;
+use laneway_transport::provider::WireId;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use crate::lanes::{Attempt, Opening, Progress};
+use crate::node::Node;
+use crate::open::{Exchange, Opener};
+
+struct Running {
+    answer: Option<oneshot::Sender<LaneStatus>>,
+    /// Dropping it ends the task.
+    _task: JoinSet<()>,
+}
+
+pub struct Attempts {
+    opener: Opener,
+    node: Node,
+    /// The newest attempt of each lane.
+    running: BTreeMap<WireId, Running>,
+    sender: UnboundedSender<(Attempt, Progress<Wire>)>,
+    progress: UnboundedReceiver<(Attempt, Progress<Wire>)>,
+}
+
+impl Attempts {
+    pub fn new(opener: Opener, node: Node) -> Self {
+        let (sender, progress) = unbounded_channel();
+        Self { opener, node, running: BTreeMap::new(), sender, progress }
+    }
+
+    pub fn start(&mut self, opening: Opening, region: Arc<Region>) {
+        let (opener, node, sender, attempt) =
+            (self.opener.clone(), self.node.clone(), self.sender.clone(), opening.attempt);
+        let (answer, answered) = oneshot::channel();
+        let mut task = JoinSet::new();
+        task.spawn(async move {
+            let report = |progress| drop(sender.send((attempt, progress)));
+            let exchange = Exchange { opened: |address| report(Progress::Opened(address)), answer: answered };
+            let on_device = opening.route.is_some();
+            match opener.open(opening, region, exchange).await {
+                Ok(wire) => report(Progress::Connected(wire)),
+                Err(fault) => {
+                    // The GID may have moved since the last scan, and the next attempt should know.
+                    if on_device {
+                        node.rescan().await;
+                    }
+                    report(Progress::Failed(fault));
+                }
+            }
+        });
+        self.running.insert(attempt.wire, Running { answer: Some(answer), _task: task });
+    }
+
+    pub fn answer(&mut self, attempt: Attempt, peer: LaneStatus) {
+        if let Some(answer) = self.running.get_mut(&attempt.wire).and_then(|running| running.answer.take()) {
+            let _ = answer.send(peer);
+        }
+    }
+
+    pub fn abort(&mut self, attempt: Attempt) {
+        self.running.remove(&attempt.wire);
+    }
+
+    pub async fn next(&mut self) -> Option<(Attempt, Progress<Wire>)> {
+        self.progress.recv().await
+    }
+}

@@ -1,0 +1,100 @@
+//! The socket to one member, and the process behind it.
+//!
+//! The agent never waits for a member: what it has to say is queued, and a member
+//! that lets too much pile up is cut off.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use laneway_ipc::message::{Refusal, ToMember, VERSIONS, Versions};
+use laneway_ipc::socket;
+use serde::de::DeserializeOwned;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// Enough for every peer of the largest transport to come and go while the member is stopped.
+const MAX_QUEUED: usize = 1 << 17;
+
+pub struct Line {
+    socket: AsyncFd<OwnedFd>,
+    /// Readable once the process has ended, even if a child of its holds the socket.
+    process: Option<AsyncFd<OwnedFd>>,
+    queue: VecDeque<(ToMember, Option<OwnedFd>)>,
+}
+
+#[allow(deprecated, reason = "its successor is unsafe for the sake of types that may close their descriptor")]
+fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    AsyncFd::with_interest(fd, interest)
+}
+
+impl Line {
+    pub fn new(socket: OwnedFd) -> io::Result<Self> {
+        Ok(Self {
+            socket: register(socket, Interest::READABLE | Interest::WRITABLE)?,
+            process: None,
+            queue: VecDeque::new(),
+        })
+    }
+
+    /// Swaps versions. On a mismatch it is the library that reports it.
+    pub async fn greet(&mut self) -> io::Result<()> {
+        socket::send(self.socket.as_fd(), &VERSIONS, &[])?;
+        let (theirs, _) = self.receive::<Versions>().await?;
+        VERSIONS.agree(theirs).map(drop).ok_or_else(|| {
+            io::Error::new(io::ErrorKind::InvalidData, format!("the library speaks protocol versions {theirs}"))
+        })
+    }
+
+    /// A member that sends something else as its pidfd only makes itself look dead, or immortal.
+    pub fn watch_process(&mut self, pidfd: Option<OwnedFd>) {
+        self.process = pidfd.and_then(|pidfd| register(pidfd, Interest::READABLE).ok());
+    }
+
+    pub fn tell(&mut self, message: ToMember, fd: Option<OwnedFd>) {
+        self.queue.push_back((message, fd));
+    }
+
+    async fn flush(socket: &AsyncFd<OwnedFd>, queue: &mut VecDeque<(ToMember, Option<OwnedFd>)>) -> io::Result<()> {
+        while let Some((message, fd)) = queue.front() {
+            let fds: Vec<_> = fd.iter().map(AsFd::as_fd).collect();
+            socket.async_io(Interest::WRITABLE, |socket| socket::send(socket.as_fd(), message, &fds)).await?;
+            queue.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Sends what is queued while it waits for a message. It is safe to cancel. The
+    /// end of the member's process is [`io::ErrorKind::UnexpectedEof`].
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<(T, Vec<OwnedFd>)> {
+        if self.queue.len() > MAX_QUEUED {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "it does not read its socket"));
+        }
+        let sending = async {
+            match Self::flush(&self.socket, &mut self.queue).await {
+                Ok(()) => std::future::pending().await,
+                Err(error) => error,
+            }
+        };
+        let ended = async {
+            match &self.process {
+                Some(process) => drop(process.readable().await),
+                None => std::future::pending().await,
+            }
+        };
+        tokio::select! {
+            biased;
+            error = sending => Err(error),
+            message = self.socket.async_io(Interest::READABLE, |socket| socket::receive(socket.as_fd())) => message,
+            () = ended => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
+
+    /// Says the last word, ahead of all that is queued.
+    pub async fn refuse(&mut self, refusal: Refusal, mut reason: String) {
+        reason.truncate(reason.floor_char_boundary(4096));
+        self.queue = [(ToMember::Refused { refusal, reason }, None)].into();
+        let _ = tokio::time::timeout(Duration::from_secs(1), Self::flush(&self.socket, &mut self.queue)).await;
+    }
+}
