@@ -1,1 +1,84 @@
-//! The laneway command, the operator, the agent and laneway-ps.
+//! The `laneway` command, and the entry points of Laneway's other programs. Internal to Laneway: the commands
+//! are public, this library is not.
+
+mod child;
+mod cluster;
+mod demo;
+pub mod dev;
+mod lanes;
+mod output;
+mod rebuild;
+mod restart;
+mod status;
+mod validate;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, FromArgMatches, Parser};
+use tracing_subscriber::EnvFilter;
+
+/// RDMA connections for the pods of a Kubernetes job.
+#[derive(Parser)]
+#[command(name = "laneway", version)]
+enum Command {
+    /// Show transports: epoch, conditions, members and lanes
+    Status(status::Args),
+    /// Show each lane: its ends, generation, state and last error
+    Lanes(lanes::Args),
+    /// Rebuild every lane of a transport
+    Rebuild(rebuild::Args),
+    /// Begin a new epoch of a transport
+    Restart(restart::Args),
+    /// Check manifests offline, and show their digests and sizes
+    Validate(validate::Args),
+    /// Run the operator and agents on this machine, with no cluster
+    Dev(dev::Args),
+    /// Run a parameter-server job, break its lanes, and check every value
+    Demo,
+    #[command(name = child::SUBCOMMAND, hide = true)]
+    Tether(child::Args),
+}
+
+/// The `laneway` command, under the name by which the user called it.
+pub fn command(name: &'static str) -> ExitCode {
+    let matches = Command::command().bin_name(name).get_matches();
+    exit(match Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()) {
+        Command::Status(args) => block_on(status::run(args)),
+        Command::Lanes(args) => block_on(lanes::run(args)),
+        Command::Rebuild(args) => block_on(rebuild::run(args)),
+        Command::Restart(args) => block_on(restart::run(args)),
+        Command::Validate(args) => validate::run(&args),
+        Command::Dev(args) => block_on(dev::run(args)),
+        Command::Demo => block_on(demo::run()),
+        Command::Tether(args) => child::run(args),
+    })
+}
+
+/// Runs a daemon, with its log on standard error.
+pub fn daemon(run: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+    let filter = EnvFilter::builder().with_default_directive(tracing::Level::INFO.into()).from_env_lossy();
+    let ansi = std::io::stderr().is_terminal();
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr).with_ansi(ansi).init();
+
+    // The control side waits on the API server, and needs no thread for each of a large node's cores.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    exit(runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run)))
+}
+
+/// Reports a program's result.
+pub fn exit(result: anyhow::Result<()>) -> ExitCode {
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Runs on the main thread alone, which `child` relies on.
+fn block_on(run: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(run)
+}

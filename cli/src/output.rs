@@ -1,0 +1,66 @@
+//! How commands print. Nothing here panics when its reader has gone, as `println!` does.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+
+use anyhow::Context;
+use k8s_openapi::jiff::Timestamp;
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    Json,
+}
+
+/// The reader of standard output has gone, which ends a command quietly.
+#[derive(Debug)]
+pub struct Closed;
+
+impl Display for Closed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("standard output is closed")
+    }
+}
+
+impl std::error::Error for Closed {}
+
+/// Prints a line on standard output.
+pub fn print(text: impl Display) -> anyhow::Result<()> {
+    match writeln!(io::stdout().lock(), "{text}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(Closed.into()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+/// Prints a line on standard error.
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr().lock(), "{text}");
+}
+
+/// Aligned columns in kubectl's manner, one line for the header and one for each row.
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let mut table = comfy_table::Table::new();
+    table.load_style(comfy_table::presets::NOTHING).set_header(header);
+    for row in rows {
+        // Errors and conditions come from other machines: they may break neither the layout nor the terminal.
+        table.add_row(row.iter().map(|cell| cell.replace(char::is_control, " ")));
+    }
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 3));
+    }
+    table.trim_fmt()
+}
+
+/// The time since `then`, in its largest fitting unit.
+pub fn age(then: Timestamp) -> String {
+    match (Timestamp::now().as_second() - then.as_second()).max(0) {
+        seconds @ ..120 => format!("{seconds}s"),
+        seconds @ ..7_200 => format!("{}m", seconds / 60),
+        seconds @ ..172_800 => format!("{}h", seconds / 3_600),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// `value`, or a dash.
+pub fn or_dash(value: Option<impl Display>) -> String {
+    value.map_or_else(|| "-".into(), |value| value.to_string())
+}

@@ -1,0 +1,159 @@
+//! `laneway status`: each transport's epoch, conditions, members and lanes.
+//!
+//! Lanes are counted from the lane sets themselves, so the counts hold while the operator is away.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::ResourceExt;
+use laneway_crds::{Epoch, LaneState, Phase, Provider, Transport, TransportStatus, condition};
+use serde::Serialize;
+
+use crate::cluster::{Query, Snapshot};
+use crate::lanes;
+use crate::output::{self, or_dash};
+
+pub type Args = Query;
+
+/// The most members or lanes that the text shows of one transport.
+const MAX_ROWS: usize = 32;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Status {
+    namespace: String,
+    name: String,
+    ready: bool,
+    epoch: Option<Epoch>,
+    config_digest: Option<String>,
+    fabric_digest: Option<String>,
+    conditions: Vec<Condition>,
+    members: Vec<Member>,
+    providers: Vec<Provider>,
+    lanes: usize,
+    ready_lanes: usize,
+    #[serde(skip)]
+    not_ready: Vec<lanes::Lane>,
+}
+
+#[derive(Serialize)]
+struct Member {
+    role: String,
+    rank: u32,
+    phase: Phase,
+    pod: String,
+    node: String,
+    incarnation: String,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let mut shown = BTreeMap::new();
+    let mut shown_json = String::new();
+    args.observe(|snapshot| {
+        let all: Vec<_> = snapshot.transports.iter().map(|transport| Status::new(transport, snapshot)).collect();
+        if args.output.is_some() {
+            let json = serde_json::to_string_pretty(&all)?;
+            return if std::mem::replace(&mut shown_json, json) == shown_json {
+                Ok(())
+            } else {
+                output::print(&shown_json)
+            };
+        }
+        let now: BTreeMap<_, _> = all.iter().map(|status| (status.title(), status.text())).collect();
+        for title in shown.keys().filter(|title| !now.contains_key(*title)) {
+            output::print(format_args!("{title} is deleted\n"))?;
+        }
+        for (title, text) in now.iter().filter(|(title, text)| shown.get(*title) != Some(*text)) {
+            output::print(format_args!("{title}\n{text}"))?;
+        }
+        shown = now;
+        Ok(())
+    })
+    .await
+}
+
+impl Status {
+    fn new(transport: &Transport, snapshot: &Snapshot) -> Self {
+        let uid = transport.uid().unwrap_or_default();
+        let members = snapshot.members.iter().map(|member| member.spec.clone());
+        let members = members.filter(|member| member.transport_uid == uid).map(|member| Member {
+            role: member.role,
+            rank: member.rank,
+            phase: member.phase,
+            pod: member.pod,
+            node: member.node,
+            incarnation: member.incarnation,
+        });
+        let mut members: Vec<_> = members.collect();
+        members.sort_by(|a, b| (&a.role, a.rank).cmp(&(&b.role, b.rank)));
+
+        let all = lanes::of(snapshot.lane_sets.iter().map(AsRef::as_ref).filter(|set| set.spec.transport_uid == uid));
+        let mut providers: Vec<_> = all.iter().map(|lane| lane.provider).collect();
+        providers.sort();
+        providers.dedup();
+        let lanes = all.len();
+        let not_ready: Vec<_> = all.into_iter().filter(|lane| lane.state != LaneState::Ready).collect();
+
+        let TransportStatus { epoch, config_digest, fabric_digest, conditions, .. } =
+            transport.status.clone().unwrap_or_default();
+        Self {
+            namespace: transport.namespace().unwrap_or_default(),
+            name: transport.name_any(),
+            ready: transport.condition(condition::READY).is_some_and(|ready| ready.status == "True"),
+            epoch,
+            config_digest,
+            fabric_digest,
+            conditions,
+            members,
+            providers,
+            lanes,
+            ready_lanes: lanes - not_ready.len(),
+            not_ready,
+        }
+    }
+
+    fn title(&self) -> String {
+        format!("transport {}/{}", self.namespace, self.name)
+    }
+
+    fn text(&self) -> String {
+        let ready_members = self.members.iter().filter(|member| member.phase == Phase::Ready).count();
+        let providers: Vec<_> = self.providers.iter().map(Provider::to_string).collect();
+        let mut parts = vec![
+            [
+                format!("epoch         {}", or_dash(self.epoch)),
+                format!("configDigest  {}", or_dash(self.config_digest.as_ref())),
+                format!("fabricDigest  {}", or_dash(self.fabric_digest.as_ref())),
+                format!("members       {ready_members} of {} Ready", self.members.len()),
+                format!("lanes         {} of {} Ready", self.ready_lanes, self.lanes),
+                format!("providers     {}", or_dash((!providers.is_empty()).then(|| providers.join(", ")))),
+            ]
+            .join("\n"),
+        ];
+        parts.push(if self.conditions.is_empty() {
+            "The operator has not reported on this transport: is it running?".into()
+        } else {
+            let rows = self.conditions.iter().cloned().map(|c| vec![c.type_, c.status, c.reason, c.message]);
+            output::table(&["CONDITION", "STATUS", "REASON", "MESSAGE"], rows)
+        });
+        if !self.members.is_empty() {
+            let mut members: Vec<_> = self.members.iter().collect();
+            members.sort_by_key(|member| member.phase == Phase::Ready);
+            let row = |m: &&Member| {
+                vec![format!("{}-{}", m.role, m.rank), m.phase.to_string(), m.pod.clone(), m.node.clone()]
+            };
+            let table = output::table(&["MEMBER", "PHASE", "POD", "NODE"], members.iter().take(MAX_ROWS).map(row));
+            parts.push(table + &more(members.len(), "kubectl get tm"));
+        }
+        if !self.not_ready.is_empty() {
+            let table = lanes::table(&self.not_ready[..self.not_ready.len().min(MAX_ROWS)]);
+            parts.push(table + &more(self.not_ready.len(), "laneway lanes"));
+        }
+        let text = parts.join("\n\n");
+        text.lines().map(|line| if line.is_empty() { "\n".into() } else { format!("  {line}\n") }).collect()
+    }
+}
+
+fn more(rows: usize, command: &str) -> String {
+    if rows > MAX_ROWS { format!("\nand {} more: see `{command}`", rows - MAX_ROWS) } else { String::new() }
+}
