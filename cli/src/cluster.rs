@@ -164,7 +164,8 @@ impl Cluster {
         while let Some(batch) = changes.next().await {
             match batch.into_iter().collect::<Result<(), _>>() {
                 Err(error) if !std::mem::replace(&mut failing, true) => {
-                    output::note(format_args!("The watch of {} broke, and is being resumed: {error}", self.server));
+                    let cause = anyhow::Error::new(error).root_cause().to_string();
+                    output::note(format_args!("The watch of {} broke, and is being resumed: {cause}", self.server));
                 }
                 Err(_) => {}
                 Ok(()) => failing = false,

@@ -124,7 +124,7 @@ impl Spec {
             if let Some(crash) = crash {
                 // Whoever is waiting on this daemon tells the user, as part of its own failure.
                 if report.receiver_count() <= 1 {
-                    output::note(format_args!("{crash}\nstarting it again in {backoff:?}"));
+                    output::note(format_args!("{crash}\nstarting it again in {} ms", backoff.as_millis()));
                 }
                 report.send_replace(crash);
                 if let Ok(None) = tokio::time::timeout(backoff, orders.recv()).await {

@@ -32,15 +32,27 @@ pub struct Kind {
 
 pub fn all() -> Vec<Kind> {
     let crds = laneway_crds::crds();
+    let pod_columns = columns(&[("Status", ".status.phase"), ("Node", ".spec.nodeName")]);
+    let event_columns = columns(&[("Type", ".type"), ("Reason", ".reason"), ("Message", ".note")]);
     vec![
-        Kind { has_status: true, short_names: vec!["po".into()], ..Kind::of::<Pod>() },
+        Kind { has_status: true, short_names: vec!["po".into()], columns: pod_columns, ..Kind::of::<Pod>() },
         Kind::of::<Lease>(),
-        Kind::of::<Event>(),
+        Kind { columns: event_columns, ..Kind::of::<Event>() },
         Kind::of::<Transport>().defined_in(&crds),
         Kind::of::<TransportMember>().defined_in(&crds),
         Kind::of::<LaneSet>().defined_in(&crds),
         Kind::of::<FabricNode>().defined_in(&crds),
     ]
+}
+
+fn columns(paths: &[(&str, &str)]) -> Vec<CustomResourceColumnDefinition> {
+    let column = |&(name, path): &(&str, &str)| CustomResourceColumnDefinition {
+        name: name.into(),
+        json_path: path.into(),
+        type_: "string".into(),
+        ..CustomResourceColumnDefinition::default()
+    };
+    paths.iter().map(column).collect()
 }
 
 impl Kind {
