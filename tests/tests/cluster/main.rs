@@ -1,0 +1,4 @@
+//! Tests that need the lab: a real API server, guests or nodes. `make test` puts their tools on PATH.
+
+mod conformance;
+mod manifests;

@@ -1,0 +1,22 @@
+//! Tests that run Laneway's own programs on this machine, and need no cluster.
+
+mod cli;
+mod demo;
+mod dev;
+mod ps;
+
+/// The transport `job`, over Tcp: `trainers` pods that call one shard. `extra` is further fields of its spec.
+fn job(trainers: u32, extra: &str) -> String {
+    format!(
+        "apiVersion: laneway.dev/v1alpha1
+kind: Transport
+metadata: {{name: job}}
+spec:
+  roles:
+    - {{name: ps, selector: {{matchLabels: {{app: ps}}}}, replicas: 1}}
+    - {{name: trainer, selector: {{matchLabels: {{app: trainer}}}}, replicas: {trainers}, connectsTo: [{{role: ps}}]}}
+  fabric: {{providers: [Tcp]}}
+  {extra}
+"
+    )
+}
