@@ -1,9 +1,11 @@
 //! Tests that run Laneway's own programs on this machine, and need no cluster.
 
+mod calls;
 mod cli;
 mod demo;
 mod dev;
 mod ps;
+mod rig;
 
 /// The transport `job`, over Tcp: `trainers` pods that call one shard. `extra` is further fields of its spec.
 fn job(trainers: u32, extra: &str) -> String {
