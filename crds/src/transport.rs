@@ -54,7 +54,7 @@ pub(crate) const MAX_FLOW_LABEL: u32 = (1 << 20) - 1;
     "message": "lanes x slotsPerLane must be at most 4096",
 }]))]
 pub struct TransportSpec {
-    /// The kinds of process in the job. A pod takes the first role whose selector it matches.
+    /// The kinds of process in the job. A pod must match the selector of exactly one.
     #[schemars(length(min = 1, max = MAX_ROLES), transform = schema::keyed_by("name"))]
     #[schemars(extend("x-kubernetes-validations" = [{
         "rule": "self.all(r, !has(r.connectsTo) || r.connectsTo.all(c, self.exists(x, x.name == c.role)))",
@@ -277,7 +277,7 @@ pub struct Fabric {
     /// The service level; on RoCE, the VLAN priority.
     #[schemars(range(max = 15))]
     pub service_level: u8,
-    /// The hop limit (TTL) of routed packets.
+    /// The hop limit of routed packets. On RoCE v2 the kernel uses its route's TTL instead.
     #[schemars(range(min = 1))]
     pub hop_limit: u8,
     /// The flow label of the packets.

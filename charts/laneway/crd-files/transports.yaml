@@ -120,7 +120,7 @@ spec:
                     type: integer
                   hopLimit:
                     default: 64
-                    description: The hop limit (TTL) of routed packets.
+                    description: The hop limit of routed packets. On RoCE v2 the kernel uses its route's TTL instead.
                     format: int32
                     maximum: 255.0
                     minimum: 1.0
@@ -228,7 +228,7 @@ spec:
                 - message: must be a size from 64 to 64Mi, such as 4096, 16Ki or 1Mi
                   rule: 'type(self) == int ? self >= 64 && self <= 67108864 : self.matches(''^[0-9.]+([kMG]|[KMG]i|[eE][0-9])?$'') && isQuantity(self) && quantity(self).isGreaterThan(quantity(''63'')) && !quantity(self).isGreaterThan(quantity(''64Mi''))'
               roles:
-                description: The kinds of process in the job. A pod takes the first role whose selector it matches.
+                description: The kinds of process in the job. A pod must match the selector of exactly one.
                 items:
                   description: One kind of process in the job.
                   properties:
