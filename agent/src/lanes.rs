@@ -36,6 +36,9 @@ pub struct Attempt {
 #[derive(Clone, Debug)]
 pub struct Opening {
     pub attempt: Attempt,
+    /// With the lane, these three are its identity.
+    pub lane_set_uid: String,
+    pub epoch: Epoch,
     pub generation: Generation,
     pub provider: Provider,
     /// For `Verbs`.

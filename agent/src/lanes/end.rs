@@ -354,7 +354,8 @@ impl End {
         lane.port = lane.route.as_ref().map(|route| (route.device.clone(), route.port));
         let attempt = Attempt { wire: WireId { link: self.link, lane: lane.id }, serial: cx.next_serial() };
         let (generation, route) = (lane.status.generation, lane.route.clone());
-        cx.act(Action::Open(Opening { attempt, generation, provider, route, peer: peer.cloned() }));
+        let (lane_set_uid, epoch, peer) = (self.uid.clone(), self.epoch, peer.cloned());
+        cx.act(Action::Open(Opening { attempt, lane_set_uid, epoch, generation, provider, route, peer }));
         lane.stage = Stage::Opening(attempt);
     }
 

@@ -24,7 +24,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 pub use self::callee::{Answer, Incoming};
 use self::{callee::Callee, caller::Caller, header::Header};
-use crate::Error;
+use crate::{Error, ErrorKind};
 
 /// Microseconds on a clock of the member's own.
 pub type Micros = u64;
@@ -32,6 +32,10 @@ pub const NEVER: Micros = Micros::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CallId(pub u64);
+
+pub fn peer_gone(peer: &dyn std::fmt::Display) -> Error {
+    Error::new(ErrorKind::PeerGone, format!("{peer} has left, crashed or been replaced; ask for the peer again"))
+}
 
 /// A shorter body is copied out of its cell, which costs less than lending it.
 const LEND_FROM: usize = 1024;

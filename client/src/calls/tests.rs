@@ -1,7 +1,6 @@
 use laneway_ipc::{Geometry, SlotSizes};
 
 use super::*;
-use crate::ErrorKind;
 
 /// Two conversations, and a stand-in for the agents between them.
 struct Pair {

@@ -10,8 +10,8 @@ use laneway_ipc::descriptor::{Descriptor, LinkId};
 use laneway_ipc::message::{Identity, Incarnation, Phase, ToAgent};
 
 use super::{Channel, State, Ticket};
-use crate::calls::{Answer, Body, CallId, Conversation, Incoming, Micros, NEVER};
-use crate::{Error, ErrorKind};
+use crate::Error;
+use crate::calls::{Answer, Body, CallId, Conversation, Incoming, Micros, NEVER, peer_gone};
 
 /// An on-demand lane set is let go after between one and two of these without a call.
 const IDLE: Micros = 60_000_000;
@@ -54,10 +54,6 @@ pub(crate) enum Change {
 pub(super) struct Subscriber {
     queue: VecDeque<(Change, PeerKey, Arc<Identity>)>,
     pub waker: Option<Waker>,
-}
-
-pub(super) fn gone(peer: &Identity) -> Error {
-    Error::new(ErrorKind::PeerGone, format!("{peer} has left, crashed or been replaced; ask for the peer again"))
 }
 
 impl State {
@@ -144,7 +140,7 @@ impl State {
         if let Some(link) = peer.conversation.link() {
             self.by_link.remove(&link);
         }
-        peer.conversation.end(&gone(&peer.identity), &mut self.effects);
+        peer.conversation.end(&peer_gone(&peer.identity), &mut self.effects);
         self.announce(Change::Gone, key, &peer.identity);
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use laneway_ipc::message::{Identity, Incarnation};
 
 use super::{PeerKey, State, micros};
-use crate::calls::{CallId, Delivery, Micros, NEVER};
+use crate::calls::{CallId, Delivery, Micros, NEVER, peer_gone};
 use crate::{Error, ErrorKind};
 
 slotmap::new_key_type! {
@@ -73,7 +73,7 @@ impl State {
                 let id = peer.conversation.call(ticket, op, parts, wait.deadline, now, &mut self.effects);
                 wait.goal = Goal::Call(key, Some(id));
             }
-            None => self.finish(ticket, Err(self.closed.clone().unwrap_or_else(|| super::peers::gone(identity)))),
+            None => self.finish(ticket, Err(self.closed.clone().unwrap_or_else(|| peer_gone(identity)))),
         }
         ticket
     }

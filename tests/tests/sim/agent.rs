@@ -1,0 +1,258 @@
+//! One member's session: the shipped lane control and engine, joined by queues as
+//! the control side and a worker are.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use kube::ResourceExt;
+use laneway_agent::lanes::{Action, Attempt, Lanes, Opening, Progress, Publication};
+use laneway_crds::{LaneStatus, member_name};
+use laneway_ipc::Region;
+use laneway_ipc::descriptor::LinkId;
+use laneway_transport::engine::{Command, Engine, Report, Timing};
+use laneway_transport::provider::{Completion, Fault, Outcome};
+
+use crate::api::{Object, TRANSPORT_UID};
+use crate::fabric::{Device, Qpn};
+use crate::trace;
+use crate::world::{MS, Process, Queue, SECOND, Time, World};
+
+pub struct Agent {
+    /// `None` once the member has left.
+    lanes: Option<Lanes<Qpn>>,
+    pub engine: Engine<Device>,
+    pub regions: BTreeMap<LinkId, Arc<Region>>,
+    /// The queue pairs that the engine does not have yet, by their attempts' serials.
+    opening: BTreeMap<u64, Qpn>,
+    /// What arrived for those.
+    early: BTreeMap<Qpn, Vec<Outcome>>,
+    /// When the control side and the worker will next be woken.
+    alarms: [Option<Time>; 2],
+}
+
+impl World {
+    pub fn start_agent(&mut self, index: usize) {
+        let (member, now) = (&self.members[index], self.instant());
+        let active = self.api.transport.active_config().unwrap();
+        let mut lanes = Lanes::new(member.identity.clone(), TRANSPORT_UID.into(), active, self.rng.u64(..));
+        lanes.on_inventory(self.fabric.inventory(member.node, self.now), now);
+        let engine = Engine::new(Device::default(), Timing { lane_timeout: self.lane_timeout }, now);
+        let (regions, opening, early) = Default::default();
+        self.agents.insert(index, Agent { lanes: Some(lanes), engine, regions, opening, early, alarms: [None; 2] });
+        self.list(Process::Agent(index));
+        self.send(Process::Agent(index), Queue::Members, MS, move |world| {
+            world.control(index, Lanes::on_members_synced)
+        });
+    }
+
+    /// Its queue pairs may outlive it for a moment.
+    pub fn kill_agent(&mut self, index: usize) {
+        self.agents.remove(&index);
+        self.kill(Process::Agent(index));
+        let (count, delay) = (self.fabric.pairs.len(), self.delay(5 * MS));
+        self.after(delay, move |world| {
+            world.fabric.pairs[..count]
+                .iter_mut()
+                .filter(|pair| pair.owner == index)
+                .for_each(|pair| pair.region = None);
+        });
+    }
+
+    /// The agent sees that its member's process has ended.
+    pub fn see_member_leave(&mut self, index: usize) {
+        let Some(agent) = self.agents.get_mut(&index) else { return self.release_rank(index) };
+        agent.lanes = None;
+        self.send(Process::Agent(index), Queue::Commands, 100, move |world| {
+            world.drain(Process::Agent(index), Queue::Ring);
+            world.work(index, |engine, now| engine.command(Command::Leave, now));
+        });
+        self.after(5 * SECOND, move |world| world.release_rank(index));
+    }
+
+    fn release_rank(&mut self, index: usize) {
+        self.kill_agent(index);
+        let identity = &self.members[index].identity;
+        let name = member_name("job", &identity.role, identity.rank);
+        if self.api.members.get(&name).is_some_and(|it| it.spec.incarnation == identity.incarnation.to_string()) {
+            self.delete_member(&name);
+        }
+    }
+
+    pub fn in_agent(&mut self, index: usize, delay: Time, step: impl FnOnce(&mut Self) + 'static) {
+        self.within(Process::Agent(index), delay, step);
+    }
+
+    pub fn agent_sees(&mut self, index: usize, object: Object, exists: bool) {
+        self.control(index, |lanes, now| match object {
+            Object::Transport(transport) => {
+                transport.active_config().into_iter().for_each(|it| lanes.on_transport(it, now))
+            }
+            Object::Member(member) => lanes.on_member(&member, exists, now),
+            Object::LaneSet(set) => lanes.on_lane_set(set, exists, now),
+        });
+    }
+
+    /// A step of the control side.
+    pub fn control(&mut self, index: usize, step: impl FnOnce(&mut Lanes<Qpn>, std::time::Instant)) {
+        let now = self.instant();
+        let Some(lanes) = self.agents.get_mut(&index).and_then(|agent| agent.lanes.as_mut()) else { return };
+        step(lanes, now);
+        let (actions, deadline) = (std::iter::from_fn(|| lanes.next_action()).collect::<Vec<_>>(), lanes.deadline());
+        actions.into_iter().for_each(|action| self.act(index, action));
+        self.set_alarm(index, 0, deadline, move |world| world.control(index, Lanes::tick));
+    }
+
+    fn set_alarm(
+        &mut self,
+        index: usize,
+        which: usize,
+        at: Option<std::time::Instant>,
+        ring: impl FnOnce(&mut Self) + 'static,
+    ) {
+        let Some(delay) = at.map(|at| self.until(at)) else { return };
+        let (time, alarm) = (self.now + delay, &mut self.agents.get_mut(&index).unwrap().alarms[which]);
+        if alarm.is_none_or(|alarm| time < alarm) {
+            *alarm = Some(time);
+            self.in_agent(index, delay, move |world| {
+                if world.agents.get_mut(&index).unwrap().alarms[which].take_if(|alarm| *alarm == time).is_some() {
+                    ring(world);
+                }
+            });
+        }
+    }
+
+    fn act(&mut self, index: usize, action: Action<Qpn>) {
+        let agent = self.agents.get_mut(&index).unwrap();
+        match action {
+            Action::Tell(message) => self.tell_library(index, message),
+            Action::Command(command) => {
+                if let Command::AddLane { wire, .. } = &command {
+                    agent.opening.retain(|_, qpn| qpn != wire);
+                }
+                self.send(Process::Agent(index), Queue::Commands, 100, move |world| world.command(index, command));
+            }
+            Action::Open(opening) => self.open(index, opening),
+            Action::Connect(attempt, peer) => {
+                self.fabric.connect(agent.opening[&attempt.serial], peer.qpn.unwrap());
+                let (qpn, delay) = (agent.opening[&attempt.serial], self.delay(500));
+                self.progress(index, delay, attempt, Progress::Connected(qpn));
+            }
+            Action::Abort(attempt) => {
+                agent.opening.remove(&attempt.serial).into_iter().for_each(|qpn| self.fabric.pair(qpn).region = None);
+            }
+            Action::Publish(publication) => self.publish(index, publication),
+            Action::Release(link) => {
+                let region = agent.regions.remove(&link);
+                let mut held = self.fabric.pairs.iter().filter_map(|pair| pair.region.as_ref());
+                let reachable = region.is_some_and(|region| held.any(|held| Arc::ptr_eq(held, &region)));
+                assert!(!reachable, "no late touch: a region was given back while a queue pair could reach it");
+            }
+        }
+    }
+
+    fn open(&mut self, index: usize, opening: Opening) {
+        let Opening { attempt, lane_set_uid, epoch, generation, route, peer, .. } = opening;
+        let (delay, route) = (self.delay(500), route.unwrap());
+        if !self.calm && self.one_in(40) {
+            return self.progress(index, delay, attempt, Progress::Failed(Fault::passing("no queue pair to be had")));
+        }
+        let agent = self.agents.get_mut(&index).unwrap();
+        let port = (self.members[index].node, usize::from(route.device == "nic1"));
+        let identity = (lane_set_uid, epoch.0, attempt.wire.lane.0, generation.0);
+        let qpn = self.fabric.open(index, port, identity, agent.regions[&attempt.wire.link].clone());
+        agent.opening.insert(attempt.serial, qpn);
+        let (device, gid) = (Some(route.device), Some(route.gid.to_string()));
+        let address = LaneStatus { device, port: Some(1), gid, qpn: Some(qpn), ..LaneStatus::default() };
+        let connected = peer.map(|peer| self.fabric.connect(qpn, peer.qpn.unwrap())).is_some();
+        self.in_agent(index, delay, move |world| {
+            world.control(index, |lanes, now| lanes.on_progress(attempt, Progress::Opened(address), now));
+            if connected {
+                let delay = world.delay(500);
+                world.progress(index, delay, attempt, Progress::Connected(qpn));
+            }
+        });
+    }
+
+    fn progress(&mut self, index: usize, delay: Time, attempt: Attempt, progress: Progress<Qpn>) {
+        self.in_agent(index, delay, move |world| {
+            world.control(index, |lanes, now| lanes.on_progress(attempt, progress, now))
+        });
+    }
+
+    fn publish(&mut self, index: usize, Publication { link, name, uid, side, half }: Publication) {
+        trace!(
+            self,
+            "agent {index}: {name} {side:?} {:?}",
+            half.lanes.iter().map(|it| (it.generation.0, it.state)).collect::<Vec<_>>()
+        );
+        let write = move |world: &mut Self| {
+            let mut set = (**world.api.lane_sets.get(&name).filter(|set| set.uid() == Some(uid))?).clone();
+            *set.status.get_or_insert_default().half_mut(side) = Some(half);
+            world.store_lane_set(set);
+            world.api.lane_sets[&name].resource_version()
+        };
+        self.request(Process::Agent(index), write, move |world, version| {
+            world.control(index, |lanes, now| lanes.on_published(link, version.as_deref(), now));
+        });
+    }
+
+    fn command(&mut self, index: usize, command: Command<Qpn>) {
+        let added = if let Command::AddLane { wire, .. } = command { Some(wire) } else { None };
+        self.work(index, |engine, now| engine.command(command, now));
+        let early = added.and_then(|qpn| Some((qpn, self.agents.get_mut(&index)?.early.remove(&qpn)?)));
+        early
+            .into_iter()
+            .for_each(|(qpn, outcomes)| outcomes.into_iter().for_each(|outcome| self.deliver(qpn, outcome)));
+    }
+
+    pub fn deliver(&mut self, qpn: Qpn, outcome: Outcome) {
+        let owner = self.fabric.pair(qpn).owner;
+        let Some(agent) = self.agents.get_mut(&owner) else { return };
+        match agent.engine.wires().wires.iter().find(|(_, wired)| **wired == qpn) {
+            Some((&wire, _)) => self.complete(owner, Completion { wire, outcome }),
+            None => agent.early.entry(qpn).or_default().push(outcome),
+        }
+    }
+
+    pub fn complete(&mut self, index: usize, completion: Completion) {
+        let completions = &mut self.agents.get_mut(&index).unwrap().engine.wires().completions;
+        completions.push_back(completion);
+        if completions.len() == 1 {
+            let delay = self.delay(30);
+            self.in_agent(index, delay, move |world| world.wake_worker(index));
+        }
+    }
+
+    fn wake_worker(&mut self, index: usize) {
+        self.work(index, |_, _| {});
+    }
+
+    /// A step of the worker.
+    pub fn work(&mut self, index: usize, step: impl FnOnce(&mut Engine<Device>, std::time::Instant)) {
+        let now = self.instant();
+        let Some(Agent { engine, .. }) = self.agents.get_mut(&index) else { return };
+        step(engine, now);
+        engine.step(now);
+        let (descriptors, reports): (Vec<_>, Vec<_>) = (engine.descriptors().collect(), engine.reports().collect());
+        let (posted, deadline) = (std::mem::take(&mut engine.wires().posted), engine.deadline());
+
+        posted.into_iter().for_each(|(qpn, work)| self.post(qpn, work));
+        descriptors.into_iter().for_each(|descriptor| self.ring_library(index, descriptor));
+        for report in reports {
+            trace!(self, "engine {index}: {report:?}");
+            match &report {
+                Report::Expelled { reason } => panic!("an honest member was expelled: {reason}"),
+                Report::LaneDown { fault, .. } => {
+                    assert!(!fault.reason.contains("out of order") && !fault.reason.contains("differs"), "{fault}");
+                    self.count("lane fenced");
+                }
+                Report::Parted => self.in_agent(index, MS, move |world| world.release_rank(index)),
+                _ => {}
+            }
+            self.send(Process::Agent(index), Queue::Reports, 100, move |world| {
+                world.control(index, |lanes, now| lanes.on_report(report, now));
+            });
+        }
+        self.set_alarm(index, 1, deadline, move |world| world.wake_worker(index));
+    }
+}

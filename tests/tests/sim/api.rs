@@ -1,0 +1,168 @@
+//! The API server: objects with versions, and watches that lag.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use kube::ResourceExt;
+use kube::api::ObjectMeta;
+use laneway_crds::{LaneSet, LaneState, Transport, TransportMember, TransportSpec};
+use serde_json::json;
+
+use crate::world::{MS, Process, Queue, Time, World};
+
+pub const TRANSPORT_UID: &str = "transport-uid";
+/// No slot is smaller, so that no body is too large for any epoch.
+pub const LARGEST_BODY: usize = 1500;
+
+#[derive(Clone)]
+pub enum Object {
+    Transport(Arc<Transport>),
+    Member(Arc<TransportMember>),
+    LaneSet(Arc<LaneSet>),
+}
+
+pub struct Api {
+    pub transport: Arc<Transport>,
+    pub members: BTreeMap<String, Arc<TransportMember>>,
+    pub lane_sets: BTreeMap<String, Arc<LaneSet>>,
+    pub away_until: Time,
+    version: u64,
+}
+
+/// A mesh, so that every member calls and serves every other.
+pub fn random_spec(rng: &mut Rng) -> TransportSpec {
+    let role = json!({"name": "node", "selector": {"matchLabels": {"app": "node"}}, "connectsTo": [{"role": "node"}]});
+    let spec = json!({
+        "roles": [role],
+        "lanes": rng.u32(1..=3),
+        "slotsPerLane": rng.u32(1..=3),
+        "requestSlotSize": rng.usize(LARGEST_BODY..2000),
+        "responseSlotSize": rng.usize(LARGEST_BODY..2000),
+        "fabric": {"trafficClass": rng.u8(..2)},
+    });
+    serde_json::from_value(spec).unwrap()
+}
+
+pub fn metadata(name: &str) -> ObjectMeta {
+    ObjectMeta { name: Some(name.into()), namespace: Some("default".into()), ..ObjectMeta::default() }
+}
+
+impl Api {
+    pub fn new(rng: &mut Rng) -> Self {
+        let metadata = ObjectMeta { uid: Some(TRANSPORT_UID.into()), generation: Some(1), ..metadata("job") };
+        let transport = Arc::new(Transport { metadata, spec: random_spec(rng), status: None });
+        Self { transport, members: BTreeMap::new(), lane_sets: BTreeMap::new(), away_until: 0, version: 0 }
+    }
+
+    pub fn lanes(&self) -> usize {
+        self.lane_sets.values().map(|set| set.spec.lanes.len()).sum()
+    }
+
+    pub fn is_at_rest(&self, members: usize) -> bool {
+        let Some(status) = &self.transport.status else { return false };
+        let is_ready = |set: &Arc<LaneSet>| {
+            let settled = |lane: usize| set.spec.lanes[lane].requested_rebuilds == status.requested_rebuilds;
+            Some(set.spec.epoch) == status.epoch
+                && (0..set.spec.lanes.len()).all(|lane| settled(lane) && set.lane_state(lane) == LaneState::Ready)
+        };
+        status.active.as_ref() == Some(&self.transport.spec)
+            && (self.members.len(), self.lane_sets.len()) == (members, members * (members - 1) / 2)
+            && self.lane_sets.values().all(is_ready)
+            && status.ready_lanes as usize == self.lanes()
+    }
+
+    fn stamp(&mut self, metadata: &mut ObjectMeta) {
+        self.version += 1;
+        metadata.resource_version = Some(self.version.to_string());
+        metadata.uid.get_or_insert_with(|| format!("uid-{}", self.version));
+    }
+}
+
+impl World {
+    pub fn store_transport(&mut self, mut transport: Transport) {
+        self.api.stamp(&mut transport.metadata);
+        self.api.transport = Arc::new(transport);
+        self.announce(&Object::Transport(self.api.transport.clone()), true);
+    }
+
+    pub fn store_member(&mut self, mut member: TransportMember) {
+        member.metadata.uid = self.api.members.get(&member.name_any()).and_then(|stored| stored.uid());
+        self.api.stamp(&mut member.metadata);
+        let member = Arc::new(member);
+        self.api.members.insert(member.name_any(), member.clone());
+        self.announce(&Object::Member(member), true);
+    }
+
+    pub fn store_lane_set(&mut self, mut set: LaneSet) {
+        if let Some(before) = self.api.lane_sets.get(&set.name_any()) {
+            let mut lanes = before.spec.lanes.iter().zip(&set.spec.lanes);
+            assert!(
+                before.spec.epoch <= set.spec.epoch
+                    && lanes.all(|(before, after)| before.generation <= after.generation)
+            );
+        }
+        self.api.stamp(&mut set.metadata);
+        let set = Arc::new(set);
+        self.api.lane_sets.insert(set.name_any(), set.clone());
+        self.announce(&Object::LaneSet(set), true);
+    }
+
+    pub fn delete_member(&mut self, name: &str) {
+        if let Some(member) = self.api.members.remove(name) {
+            self.announce(&Object::Member(member), false);
+        }
+    }
+
+    pub fn delete_lane_set(&mut self, name: &str) {
+        if let Some(set) = self.api.lane_sets.remove(name) {
+            self.announce(&Object::LaneSet(set), false);
+        }
+    }
+
+    fn announce(&mut self, object: &Object, exists: bool) {
+        let operators = (0..self.operators.len()).map(Process::Operator);
+        for watcher in operators.chain(self.agents.keys().copied().map(Process::Agent)).collect::<Vec<_>>() {
+            self.show(watcher, object.clone(), exists);
+        }
+    }
+
+    /// Starts a process's watches.
+    pub fn list(&mut self, watcher: Process) {
+        let members = self.api.members.values().cloned().map(Object::Member);
+        let sets = self.api.lane_sets.values().cloned().map(Object::LaneSet);
+        for object in members.chain(sets).chain([Object::Transport(self.api.transport.clone())]).collect::<Vec<_>>() {
+            self.show(watcher, object, true);
+        }
+    }
+
+    fn show(&mut self, watcher: Process, object: Object, exists: bool) {
+        let queue = match object {
+            Object::Transport(_) => Queue::Transports,
+            Object::Member(_) => Queue::Members,
+            Object::LaneSet(_) => Queue::LaneSets,
+        };
+        self.send(watcher, queue, 5 * MS, move |world| match watcher {
+            Process::Operator(index) => world.operator_sees(index, object, exists),
+            Process::Agent(index) | Process::Library(index) => world.agent_sees(index, object, exists),
+        });
+    }
+
+    /// A request takes effect some time after it is made, even if its maker has died
+    /// since. It may fail without effect, or take effect and be reported as failed.
+    pub fn request<T: 'static>(
+        &mut self,
+        by: Process,
+        effect: impl FnOnce(&mut Self) -> Option<T> + 'static,
+        answer: impl FnOnce(&mut Self, Option<T>) + 'static,
+    ) {
+        let outcome = std::rc::Rc::new(std::cell::Cell::new(None));
+        let (result, there, back) = (outcome.clone(), self.delay(2 * MS), self.delay(2 * MS));
+        self.after(there, move |world| {
+            if world.now >= world.api.away_until {
+                result.set(effect(world).filter(|_| world.calm || !world.one_in(30)));
+            }
+        });
+        self.within(by, there + back, move |world| answer(world, outcome.take()));
+    }
+}

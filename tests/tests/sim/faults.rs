@@ -1,0 +1,186 @@
+//! What goes wrong, and when.
+
+use kube::ResourceExt;
+use laneway_crds::{LaneState, REBUILD_ANNOTATION, RESTART_ANNOTATION, Side, Transport};
+use laneway_transport::provider::{Fault, Outcome};
+
+use crate::api::random_spec;
+use crate::fabric::Qpn;
+use crate::trace;
+use crate::world::{MS, Process, Queue, SECOND, Time, World};
+
+type Injection = fn(&mut World) -> Option<()>;
+
+/// Each with its weight.
+const FAULTS: [(&str, u32, Injection); 15] = [
+    ("fault: completion error", 8, World::fail_queue_pair),
+    ("fault: silent loss", 4, World::cut_queue_pair),
+    ("fault: slow lane", 8, World::slow_queue_pair),
+    ("fault: port down", 2, World::flap_port),
+    ("fault: agent killed", 3, World::crash_agent),
+    ("fault: process stopped", 3, World::stop_process),
+    ("fault: member restarted", 1, World::restart_member),
+    ("fault: operator restarted", 1, World::restart_operator),
+    ("fault: API server away", 1, World::take_api_away),
+    ("fault: spec edited", 2, World::edit_spec),
+    ("fault: restart asked", 1, |world| world.annotate(RESTART_ANNOTATION)),
+    ("fault: rebuild asked", 1, |world| world.annotate(REBUILD_ANNOTATION)),
+    ("fault: LaneSet deleted", 1, World::delete_some_lane_set),
+    ("fault: half marked Unknown", 1, World::mark_unknown),
+    ("fault: half erased", 1, World::erase_half),
+];
+
+impl World {
+    /// Calls come in bursts, and faults fall in the thick of them. Gives the time of the last.
+    pub fn schedule_storm(&mut self) -> Time {
+        let mut start = 0;
+        for _ in 0..self.rng.u32(2..8) {
+            start += self.rng.u64(..150 * MS);
+            let length = self.rng.u64(MS..10 * MS);
+            for _ in 0..self.rng.u32(5..40) {
+                let delay = start + self.rng.u64(..length);
+                self.after(delay, |world| {
+                    if let Some(index) = world.some_member() {
+                        world.within(Process::Library(index), 0, move |world| world.call_someone(index));
+                    }
+                });
+            }
+            for _ in 0..self.rng.u32(..5) {
+                // Some come later, into the recovery from the others.
+                let reach = if self.one_in(3) { 50 * MS } else { length };
+                let delay = start + self.rng.u64(..reach);
+                self.after(delay, Self::inject);
+            }
+        }
+        start + 50 * MS
+    }
+
+    fn inject(&mut self) {
+        let weighted = FAULTS.iter().flat_map(|fault| std::iter::repeat_n(fault, fault.1 as usize));
+        let &(name, _, inject) = self.rng.choice(weighted.collect::<Vec<_>>()).unwrap();
+        trace!(self, "{name}");
+        if inject(self).is_some() {
+            self.count(name);
+        }
+    }
+
+    fn some_member(&mut self) -> Option<usize> {
+        self.rng.choice((0..self.members.len()).filter(|&index| self.members[index].alive).collect::<Vec<_>>())
+    }
+
+    fn some_queue_pair(&mut self) -> Option<Qpn> {
+        let live = (0..).zip(&self.fabric.pairs).filter(|(_, pair)| pair.region.is_some());
+        self.rng.choice(live.map(|(qpn, _)| qpn).collect::<Vec<_>>())
+    }
+
+    /// Mostly brief, but sometimes longer than any timeout.
+    fn outage(&mut self) -> Time {
+        if self.one_in(6) { self.rng.u64(..8 * SECOND) } else { self.rng.u64(..60 * MS) }
+    }
+
+    /// What it had sent is still on its way.
+    fn fail_queue_pair(&mut self) -> Option<()> {
+        let qpn = self.some_queue_pair()?;
+        self.deliver(qpn, Outcome::Failed(Fault::passing("flushed")));
+        Some(())
+    }
+
+    /// One direction only, so that data can arrive while its acknowledgement is lost.
+    fn cut_queue_pair(&mut self) -> Option<()> {
+        self.some_queue_pair().map(|qpn| self.cut(qpn))
+    }
+
+    fn slow_queue_pair(&mut self) -> Option<()> {
+        let qpn = self.some_queue_pair()?;
+        self.fabric.pair(qpn).slowness = self.rng.u64(..10 * MS);
+        Some(())
+    }
+
+    fn flap_port(&mut self) -> Option<()> {
+        let (index, outage) = (self.some_member()?, self.outage());
+        let node = self.members[index].node;
+        self.fabric.down_until.insert((node, self.rng.usize(..2)), self.now + outage);
+        for delay in [0, outage] {
+            self.after(delay, move |world| {
+                let on_node = world.agents.keys().copied().filter(|&index| world.members[index].node == node);
+                for index in on_node.collect::<Vec<_>>() {
+                    let inventory = world.fabric.inventory(node, world.now);
+                    world.send(Process::Agent(index), Queue::Inventory, 5 * MS, move |world| {
+                        world.control(index, |lanes, now| lanes.on_inventory(inventory, now));
+                    });
+                }
+            });
+        }
+        Some(())
+    }
+
+    fn crash_agent(&mut self) -> Option<()> {
+        let (index, downtime) = (self.some_member().filter(|index| self.agents.contains_key(index))?, self.outage());
+        self.kill_agent(index);
+        self.lose_agent(index, downtime);
+        Some(())
+    }
+
+    fn stop_process(&mut self) -> Option<()> {
+        let (index, duration) = (self.some_member()?, self.outage());
+        let process = self.rng.choice([Process::Agent(index), Process::Library(index), Process::Operator(0)])?;
+        self.stop(process, duration);
+        Some(())
+    }
+
+    fn restart_member(&mut self) -> Option<()> {
+        let (index, downtime) = (self.some_member()?, self.rng.u64(..20 * MS));
+        let node = self.members[index].node;
+        self.kill_member(index);
+        self.after(downtime, move |world| world.start_member(node));
+        Some(())
+    }
+
+    fn restart_operator(&mut self) -> Option<()> {
+        self.kill(Process::Operator(0));
+        self.start_operator(0);
+        Some(())
+    }
+
+    fn take_api_away(&mut self) -> Option<()> {
+        self.api.away_until = self.now + self.outage();
+        Some(())
+    }
+
+    fn edit_spec(&mut self) -> Option<()> {
+        let mut transport = Transport { spec: random_spec(&mut self.rng), ..(*self.api.transport).clone() };
+        *transport.metadata.generation.as_mut()? += 1;
+        self.store_transport(transport);
+        Some(())
+    }
+
+    fn annotate(&mut self, key: &str) -> Option<()> {
+        let mut transport = (*self.api.transport).clone();
+        transport.annotations_mut().insert(key.into(), self.now.to_string());
+        self.store_transport(transport);
+        Some(())
+    }
+
+    fn delete_some_lane_set(&mut self) -> Option<()> {
+        let name = self.rng.choice(self.api.lane_sets.keys())?.clone();
+        self.delete_lane_set(&name);
+        Some(())
+    }
+
+    /// As the operator does when a Lease expires.
+    fn mark_unknown(&mut self) -> Option<()> {
+        let mut set = (**self.rng.choice(self.api.lane_sets.values())?).clone();
+        let half = set.status.as_mut()?.half_mut(self.rng.choice(Side::BOTH)?).as_mut()?;
+        half.state = LaneState::Unknown;
+        half.lanes.iter_mut().for_each(|lane| lane.state = LaneState::Unknown);
+        self.store_lane_set(set);
+        Some(())
+    }
+
+    fn erase_half(&mut self) -> Option<()> {
+        let mut set = (**self.rng.choice(self.api.lane_sets.values())?).clone();
+        set.status.as_mut()?.half_mut(self.rng.choice(Side::BOTH)?).take()?;
+        self.store_lane_set(set);
+        Some(())
+    }
+}

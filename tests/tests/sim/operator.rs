@@ -1,0 +1,119 @@
+//! The shipped planner, on a stale view. Two may run at once, as if both led.
+
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use laneway_crds::{FabricNode, FabricNodeSpec, FabricNodeStatus, LaneSet, Transport};
+use laneway_operator::plan::{self, JobKey, Kind, Observed, Write};
+
+use crate::api::Object;
+use crate::trace;
+use crate::world::{MS, Process, Time, World};
+
+pub struct Operator {
+    observed: Observed,
+    /// When it will plan next.
+    due: Option<Time>,
+}
+
+impl World {
+    pub fn start_operator(&mut self, index: usize) {
+        let node = |node: usize| FabricNode {
+            status: Some(FabricNodeStatus {
+                ports: self.fabric.inventory(node, Time::MAX).ports,
+                ..Default::default()
+            }),
+            ..FabricNode::new(&format!("n{node}"), FabricNodeSpec::default())
+        };
+        let operator = Operator { observed: Observed::new([], [], [], (0..3).map(node)), due: None };
+        self.operators.splice(index..self.operators.len().min(index + 1), [operator]);
+        self.list(Process::Operator(index));
+    }
+
+    pub fn operator_sees(&mut self, index: usize, object: Object, exists: bool) {
+        let key = JobKey::new(&self.api.transport.metadata, "job");
+        let job = self.operators[index].observed.jobs.entry(key).or_default();
+        match (object, exists) {
+            (Object::Transport(transport), _) => job.transport = Some((*transport).clone()),
+            (Object::Member(member), true) => drop(job.members.insert(member.name_any(), (*member).clone())),
+            (Object::Member(member), false) => drop(job.members.remove(&member.name_any())),
+            (Object::LaneSet(set), true) => drop(job.lane_sets.insert(set.name_any(), (*set).clone())),
+            (Object::LaneSet(set), false) => drop(job.lane_sets.remove(&set.name_any())),
+        }
+        let delay = self.delay(8 * MS);
+        self.plan_after(index, delay);
+    }
+
+    fn plan_after(&mut self, index: usize, delay: Time) {
+        let time = self.now + delay;
+        if self.operators[index].due.is_none_or(|due| time < due) {
+            self.operators[index].due = Some(time);
+            self.within(Process::Operator(index), delay, move |world| {
+                if world.operators[index].due.take_if(|due| *due == time).is_some() {
+                    world.plan(index);
+                }
+            });
+        }
+    }
+
+    fn plan(&mut self, index: usize) {
+        let now = Timestamp::from_microsecond(self.now.cast_signed()).unwrap();
+        let plan = plan::all(&self.operators[index].observed, now, &mut self.rng);
+        for write in plan.writes {
+            self.request(
+                Process::Operator(index),
+                |world| world.apply(write),
+                move |world, done| {
+                    if done.is_none() {
+                        world.plan_after(index, 200 * MS);
+                    }
+                },
+            );
+        }
+        if let Some(wake) = plan.wake {
+            self.plan_after(index, (wake.as_microsecond().cast_unsigned() + 1).saturating_sub(self.now));
+        }
+    }
+
+    fn apply(&mut self, write: Write) -> Option<()> {
+        let (kind, target) = write.target();
+        let name = target.name.clone().unwrap();
+        let stored = match kind {
+            Kind::Transport => Some(&self.api.transport.metadata),
+            Kind::Member => self.api.members.get(&name).map(|member| &member.metadata),
+            Kind::LaneSet => self.api.lane_sets.get(&name).map(|set| &set.metadata),
+        };
+        if stored.map(|stored| &stored.resource_version)
+            != (!matches!(write, Write::Create(_))).then_some(&target.resource_version)
+        {
+            return None;
+        }
+        let stored_set = |world: &Self| (*world.api.lane_sets[&name]).clone();
+        match write {
+            Write::TransportStatus { transport, .. } => {
+                self.store_transport(Transport { status: transport.status, ..(*self.api.transport).clone() });
+            }
+            Write::Create(set) => self.store_lane_set(*set),
+            Write::Rebuild(set) | Write::Update(set) => {
+                trace!(
+                    self,
+                    "operator: {name} epoch {} {:?}",
+                    set.spec.epoch,
+                    set.spec.lanes.iter().map(|lane| lane.generation.0).collect::<Vec<_>>()
+                );
+                self.store_lane_set(LaneSet { spec: set.spec, ..stored_set(self) });
+            }
+            Write::LaneSetStatus(set) => self.store_lane_set(LaneSet { status: set.status, ..stored_set(self) }),
+            Write::Delete(deletion) => {
+                if let Some(guard) = &deletion.unless
+                    && (guard.is_transport(&self.api.transport)
+                        || self.api.members.values().any(|it| guard.is_member(it)))
+                {
+                    return None;
+                }
+                assert_eq!(kind, Kind::LaneSet, "the operator deleted a live transport's member");
+                self.delete_lane_set(&name);
+            }
+        }
+        Some(())
+    }
+}
