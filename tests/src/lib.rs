@@ -3,6 +3,7 @@
 pub mod api;
 pub mod dev;
 pub mod image;
+pub mod nodes;
 pub mod wait;
 
 use std::ffi::OsStr;
