@@ -2,6 +2,8 @@
 
 pub mod api;
 pub mod dev;
+pub mod faults;
+pub mod guests;
 pub mod image;
 pub mod nodes;
 pub mod wait;

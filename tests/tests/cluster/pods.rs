@@ -1,0 +1,305 @@
+//! The image, the chart and the example on two real nodes, from `helm install` to `helm uninstall`.
+//!
+//! Starting the cluster is most of the cost, so the steps share one. Each is named for what it shows.
+
+use std::collections::BTreeSet;
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use laneway_crds::LaneSet;
+use laneway_tests::nodes::{NODES, Nodes};
+use laneway_tests::{Outcome, command, image, repository, wait};
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::Command;
+
+const EXAMPLE: &str = "examples/parameter-server.yaml";
+const WORKLOADS: [&str; 2] = ["statefulset/ps", "job/trainer"];
+const CRDS: usize = 4;
+/// Starting and stopping pods takes minutes on a busy machine.
+const PATIENCE: Duration = Duration::from_mins(6);
+const TIMEOUT: &str = "--timeout=5m";
+
+#[tokio::test]
+async fn pods_run_the_example_through_restarts_and_upgrades_and_leave_nothing_behind() {
+    let nodes = Nodes::start(&image::get().await.archive()).await;
+    let cluster = Cluster { nodes, scratch: TempDir::new().unwrap() };
+    let start = Instant::now();
+    macro_rules! steps {
+        ($($step:ident),*) => {$(
+            eprintln!("{:>4} s: {}", start.elapsed().as_secs(), stringify!($step));
+            $step(&cluster).await;
+        )*};
+    }
+    steps!(
+        the_chart_installs_an_agent_on_each_node,
+        the_example_finishes_checked_in_a_restricted_namespace,
+        restarting_the_agents_under_load_fails_no_call,
+        an_upgrade_updates_the_crds,
+        deleting_the_transport_before_its_pods_leaves_nothing,
+        deleting_the_transport_after_its_pods_leaves_nothing,
+        the_daemons_were_forbidden_nothing,
+        uninstalling_keeps_the_crds
+    );
+}
+
+async fn the_chart_installs_an_agent_on_each_node(cluster: &Cluster) {
+    cluster.helm(&["install", "laneway", "charts/laneway", "--create-namespace"]).await;
+    wait::until("each agent to report", async || {
+        let addresses = cluster.kubectl(&["get", "fabricnodes", "-o=jsonpath={.items[*].status.tcpAddress}"]).await;
+        ensure!(addresses == "10.200.0.11:7471 10.200.0.12:7471", "their addresses are {addresses:?}");
+        Ok(())
+    })
+    .await;
+}
+
+async fn the_example_finishes_checked_in_a_restricted_namespace(cluster: &Cluster) {
+    cluster.kubectl(&["create", "namespace", "tenant"]).await;
+    cluster.kubectl(&["label", "namespace", "tenant", "pod-security.kubernetes.io/enforce=restricted"]).await;
+    wait::until("the namespace to refuse an unconfined pod", async || {
+        let run = ["-n=tenant", "run", "unconfined", "--image=none", "--dry-run=server"];
+        let outcome = Outcome::of(&mut cluster.nodes.kubectl(&run)).await;
+        ensure!(outcome.stderr.contains("violates PodSecurity \"restricted"), "{outcome}");
+        Ok(())
+    })
+    .await;
+
+    // The job is short, so only a watch is sure to see its lanes.
+    let mut watch = cluster.nodes.kubectl(&["-n=tenant", "get", "lanes", "--watch"]);
+    let mut watch = watch.stdout(Stdio::piped()).spawn().unwrap();
+    let mut rows = BufReader::new(watch.stdout.take().unwrap()).lines();
+    cluster.kubectl(&["apply", "-f", EXAMPLE]).await;
+    let mut ready = BTreeSet::new();
+    wait::within(PATIENCE, "`kubectl get lanes` to show every lane set Ready", async || {
+        let row = rows.next_line().await?.context("kubectl has ended")?;
+        if let [name, "Tcp", "1", _, "Ready", _, "Ready", _] = row.split_whitespace().collect::<Vec<_>>()[..] {
+            ready.insert(name.to_owned());
+        }
+        ensure!(ready.len() == 4, "it has shown {ready:?}, and last {row}");
+        Ok(())
+    })
+    .await;
+    cluster.trainers_finish_checked().await;
+}
+
+async fn restarting_the_agents_under_load_fails_no_call(cluster: &Cluster) {
+    cluster.kubectl(&["delete", "job/trainer", "--cascade=foreground"]).await;
+    cluster.apply_endless_example().await;
+    let before = cluster.ready_lane_sets().await;
+    assert!(before.iter().any(|set| set.spec.a.node != set.spec.b.node), "no lane crosses the network");
+    cluster.trainers_progress().await;
+    let agents = ["-n=laneway", "get", "pods", "-l=app.kubernetes.io/component=agent", "-o=name"];
+    let old_agents = cluster.kubectl(&agents).await;
+    // Their logs go with them.
+    the_daemons_were_forbidden_nothing(cluster).await;
+
+    cluster.kubectl(&["-n=laneway", "rollout", "restart", "daemonset/laneway-agent"]).await;
+    cluster.kubectl(&["-n=laneway", "rollout", "status", "daemonset/laneway-agent", TIMEOUT]).await;
+    let new_agents = cluster.kubectl(&agents).await;
+    assert!(old_agents.lines().all(|old| !new_agents.contains(old)), "{old_agents} became {new_agents}");
+    wait::within(PATIENCE, "every lane to be rebuilt", async || {
+        for (old, new) in before.iter().zip(cluster.ready_lane_sets().await) {
+            assert_eq!(old.metadata.uid, new.metadata.uid, "a member did not outlive its agent");
+            let raised = old.spec.lanes.iter().zip(&new.spec.lanes).all(|(old, new)| new.generation > old.generation);
+            ensure!(raised, "{:?}", new.spec);
+        }
+        Ok(())
+    })
+    .await;
+    cluster.trainers_progress().await;
+
+    for pod in cluster.trainers().await {
+        // The pod may end before kubectl has its answer. The job's result tells whether this worked.
+        Outcome::of(&mut cluster.nodes.kubectl(&["-n=tenant", "exec", &pod, "--", "touch", "/dev/shm/stop"])).await;
+    }
+    cluster.trainers_finish_checked().await;
+    let restarts = "-o=jsonpath={.items[*].status.containerStatuses[*].restartCount}";
+    assert_eq!(cluster.kubectl(&["get", "pods", "-l=app=ps", restarts]).await, "0 0");
+}
+
+async fn an_upgrade_updates_the_crds(cluster: &Cluster) {
+    let chart = cluster.scratch.path().join("chart");
+    Outcome::of(command("cp").arg("-r").arg(repository("charts/laneway")).arg(&chart)).await.success();
+    let crd = chart.join("crd-files/transports.yaml");
+    let text = std::fs::read_to_string(&crd).unwrap();
+    let field = text.lines().find(|line| line.trim() == "requestTimeout:").unwrap();
+    let newer = format!("{} {{type: string}}\n{field}", field.replace("requestTimeout", "addedLater"));
+    std::fs::write(&crd, text.replacen(field, &newer, 1)).unwrap();
+
+    let patch = r#"--patch={"spec": {"addedLater": "kept"}}"#;
+    let stored = "-o=jsonpath={.spec.addedLater}";
+    let set_field = ["patch", "transport/embeddings", "--type=merge", patch, "--dry-run=server", stored];
+    assert_eq!(cluster.kubectl(&set_field).await, "");
+    cluster.helm(&["upgrade", "laneway", chart.to_str().unwrap()]).await;
+    wait::until("the new field to be kept", async || {
+        ensure!(cluster.kubectl(&set_field).await == "kept", "it is dropped");
+        Ok(())
+    })
+    .await;
+}
+
+async fn deleting_the_transport_before_its_pods_leaves_nothing(cluster: &Cluster) {
+    cluster.kubectl(&["delete", "job/trainer", "--cascade=foreground"]).await;
+    cluster.apply_endless_example().await;
+    cluster.ready_lane_sets().await;
+
+    cluster.kubectl(&["delete", "transport/embeddings"]).await;
+    cluster.no_objects("transports,transportmembers,lanesets").await;
+    wait::until("a trainer to be told why it ends", async || {
+        let logs = cluster.kubectl(&["logs", "-l=app=trainer"]).await;
+        // It may hear first that the shards have gone, which they have for the same reason.
+        ensure!(logs.contains("has been deleted") || logs.contains("has left"), "{logs}");
+        Ok(())
+    })
+    .await;
+    cluster.kubectl(&[&["delete"], &WORKLOADS[..]].concat()).await;
+    cluster.nothing_is_left().await;
+}
+
+async fn deleting_the_transport_after_its_pods_leaves_nothing(cluster: &Cluster) {
+    cluster.apply_endless_example().await;
+    cluster.ready_lane_sets().await;
+    let traces = cluster.traces_on_nodes().await;
+    let count = |part| traces.matches(part).count();
+    assert!(count("/agent.sock") == 4 && count("laneway.dev/volumes/") == 4 && count("memfd:") > 0, "{traces}");
+
+    cluster.kubectl(&[&["delete"], &WORKLOADS[..]].concat()).await;
+    cluster.no_objects("pods,transportmembers,lanesets").await;
+    cluster.kubectl(&["delete", "transport/embeddings"]).await;
+    cluster.nothing_is_left().await;
+}
+
+async fn the_daemons_were_forbidden_nothing(cluster: &Cluster) {
+    let daemons = "-l=app.kubernetes.io/name=laneway";
+    let restarts = "-o=jsonpath={.items[*].status.containerStatuses[*].restartCount}";
+    assert_eq!(cluster.kubectl(&["-n=laneway", "get", "pods", daemons, restarts]).await, "0 0 0");
+    let logs = cluster.kubectl(&["-n=laneway", "logs", daemons, "--tail=-1", "--prefix"]).await;
+    assert!(logs.contains("joined as") && logs.contains("leading"), "these are not the daemons' logs: {logs}");
+    assert!(!logs.to_lowercase().contains("forbidden") && !logs.contains("panicked"), "{logs}");
+}
+
+async fn uninstalling_keeps_the_crds(cluster: &Cluster) {
+    cluster.kubectl(&["apply", "-f", "tests/manifests/good/plain.yaml"]).await;
+    cluster.helm(&["uninstall", "laneway"]).await;
+    let installed = "daemonsets,deployments,csidrivers,clusterroles,clusterrolebindings";
+    assert_eq!(cluster.kubectl(&["get", installed, "-A", "-l=app.kubernetes.io/name=laneway", "-o=name"]).await, "");
+    assert_eq!(cluster.kubectl(&["get", "crds", "-o=name"]).await.matches(".laneway.dev").count(), CRDS);
+    assert_eq!(cluster.kubectl(&["get", "transports", "-o=name"]).await.lines().count(), 1);
+}
+
+struct Cluster {
+    nodes: Nodes,
+    scratch: TempDir,
+}
+
+async fn run(mut command: Command) -> String {
+    Outcome::within(PATIENCE, &mut command).await.success()
+}
+
+impl Cluster {
+    /// In the tenant's namespace, unless `args` name another.
+    async fn kubectl(&self, args: &[&str]) -> String {
+        run(self.nodes.kubectl(&[&["-n=tenant"], args].concat())).await
+    }
+
+    async fn helm(&self, args: &[&str]) {
+        run(self.nodes.helm(&[args, &["--namespace=laneway", "--wait", TIMEOUT]].concat())).await;
+    }
+
+    /// The example, with trainers that run until /dev/shm/stop exists and whose deadlines outlast any restart.
+    async fn apply_endless_example(&self) {
+        let example = std::fs::read_to_string(repository(EXAMPLE)).unwrap();
+        let endless = example.replace("--duration=10s", "--until-file=/dev/shm/stop, --timeout=5m, --depth=2");
+        assert_ne!(endless, example);
+        let path = self.scratch.path().join("endless.yaml");
+        std::fs::write(&path, endless).unwrap();
+        self.kubectl(&["apply", "-f", path.to_str().unwrap()]).await;
+    }
+
+    async fn trainers(&self) -> Vec<String> {
+        let pods = self.kubectl(&["get", "pods", "-l=app=trainer", "-o=name"]).await;
+        assert_eq!(pods.lines().count(), 2, "{pods}");
+        pods.lines().map(Into::into).collect()
+    }
+
+    /// Waits until each trainer's count of rounds rises.
+    async fn trainers_progress(&self) {
+        for pod in self.trainers().await {
+            let mut first = None;
+            wait::until("more rounds", async || {
+                let line = self.kubectl(&["logs", &pod, "--tail=1"]).await;
+                let rounds = line.strip_prefix("progress: ").and_then(|rest| rest.split(' ').next());
+                let rounds: u64 = rounds.with_context(|| format!("{pod} says {line}"))?.parse()?;
+                ensure!(rounds > *first.get_or_insert(rounds), "{pod} is still at {rounds}");
+                Ok(())
+            })
+            .await;
+        }
+    }
+
+    async fn trainers_finish_checked(&self) {
+        wait::within(PATIENCE, "the job to complete", async || {
+            let conditions = self.kubectl(&["get", "job/trainer", "-o=jsonpath={.status.conditions[*].type}"]).await;
+            assert!(!conditions.contains("Fail"), "the job has failed");
+            ensure!(conditions.contains("Complete"), "its conditions are {conditions:?}");
+            Ok(())
+        })
+        .await;
+        for pod in self.trainers().await {
+            let line = self.kubectl(&["logs", &pod, "--tail=1"]).await;
+            assert!(line.starts_with("checked ") && !line.starts_with("checked 0 "), "{pod} ends: {line}");
+        }
+    }
+
+    /// Waits for the example's four lane sets, and gives them in the order of their names.
+    async fn ready_lane_sets(&self) -> Vec<LaneSet> {
+        wait::within(PATIENCE, "every lane to be Ready", async || {
+            let mut list: serde_json::Value = serde_json::from_str(&self.kubectl(&["get", "lanes", "-o=json"]).await)?;
+            let sets: Vec<LaneSet> = serde_json::from_value(list["items"].take())?;
+            ensure!(sets.len() == 4, "there are {} lane sets", sets.len());
+            for set in &sets {
+                let ready =
+                    (0..set.spec.lanes.len()).all(|lane| set.lane_state(lane) == laneway_crds::LaneState::Ready);
+                ensure!(ready, "{}", serde_json::to_string(set)?);
+            }
+            Ok(sets)
+        })
+        .await
+    }
+
+    async fn no_objects(&self, kinds: &str) {
+        wait::within(PATIENCE, &format!("the {kinds} to go"), async || {
+            let left = self.kubectl(&["get", kinds, "-o=name"]).await;
+            ensure!(left.is_empty(), "{left}");
+            Ok(())
+        })
+        .await;
+    }
+
+    /// One line for each of the pods' sockets and volume records, and for what the agents hold on their behalf.
+    async fn traces_on_nodes(&self) -> String {
+        let script = r#"
+            find /var/lib/kubelet/pods -ignore_readdir_race -name agent.sock || echo "the pods are changing"
+            find /var/lib/kubelet/plugins/laneway.dev/volumes -mindepth 1
+            agent=$(dirname "$(grep -lsx laneway-agent /proc/[0-9]*/comm)")
+            awk '/memfd:/' "$agent/maps"
+            awk '$5 == "0005" && $8 ~ /agent.sock/ {print "a bound socket"}' "$agent/net/unix"
+            awk '$4 == "01" && $2 ~ /:1D2F$/ {print "a connection to port 7471"}' "$agent/net/tcp""#;
+        let mut traces = String::new();
+        for node in NODES {
+            traces += &run(self.nodes.shell(node, script)).await;
+        }
+        traces
+    }
+
+    async fn nothing_is_left(&self) {
+        self.no_objects("pods,transports,transportmembers,lanesets").await;
+        wait::until("the nodes to be clean", async || {
+            let traces = self.traces_on_nodes().await;
+            ensure!(traces.is_empty(), "{traces}");
+            Ok(())
+        })
+        .await;
+    }
+}
