@@ -8,9 +8,12 @@
 //! Turns belong to a [`Span`]: the time from one Up to the next Down. At each Up
 //! all slots are idle again, and a turn of an earlier span is dropped.
 
+mod words;
+
 use serde::{Deserialize, Serialize};
 
 use crate::SlotIndex;
+use crate::bulk::{Export, Status, Token, Transfer, TransferId};
 
 /// Names a member's end of a lane set between the member and its agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -48,54 +51,35 @@ pub enum Descriptor {
     Down { link: LinkId },
     /// From the agent: the peer has left, and all that it sent has been delivered.
     Left { link: LinkId },
-}
 
-/// The words of a ring entry that are in use; the rest are reserved.
-pub(crate) type Words = [u64; 3];
-
-fn pack(high: u32, low: u32) -> u64 {
-    u64::from(high) << 32 | u64::from(low)
-}
-
-#[expect(clippy::cast_possible_truncation, reason = "takes the halves of a word")]
-fn unpack(word: u64) -> (u32, u32) {
-    ((word >> 32) as u32, word as u32)
+    /// From the member. The agent ends it with [`Self::Ended`], unless the link is detached first.
+    Transfer(Transfer),
+    /// From the member: end a transfer early, by force if need be.
+    Stop { link: LinkId, id: TransferId },
+    /// From the agent: nothing touches the transfer's memory any more. `touched` if any of it moved.
+    Ended { link: LinkId, id: TransferId, status: Status, touched: bool },
+    /// From the member.
+    Export(Export),
+    /// From the member: end an export, by force if need be. It also answers an [`Self::Ask`] with no.
+    Revoke(Token),
+    /// From the agent: no peer can touch the export's memory any more.
+    Revoked(Token),
+    /// From the agent: a peer wants an export that it has not been told of.
+    Ask(Token),
 }
 
 impl Descriptor {
-    pub fn link(self) -> LinkId {
-        let (Self::Turn { link, .. } | Self::Up { link, .. } | Self::Down { link } | Self::Left { link }) = self;
-        link
-    }
-
-    pub(crate) fn encode(self) -> Words {
-        let (kind, span, slot, value) = match self {
-            Self::Turn { span, slot, turn, .. } => match turn {
-                Turn::Request { len } => (1, span.0, slot.0, len.into()),
-                Turn::Response { len } => (2, span.0, slot.0, len.into()),
-                Turn::Resume { call } => (3, span.0, slot.0, call),
-                Turn::Cancel { call } => (4, span.0, slot.0, call),
-            },
-            Self::Up { span, .. } => (5, span.0, 0, 0),
-            Self::Down { .. } => (6, 0, 0, 0),
-            Self::Left { .. } => (7, 0, 0, 0),
-        };
-        [pack(kind, self.link().0), pack(span, slot), value]
-    }
-
-    pub(crate) fn decode([first, second, value]: Words) -> Option<Self> {
-        let ((kind, link), (span, slot)) = (unpack(first), unpack(second));
-        let (link, span, slot) = (LinkId(link), Span(span), SlotIndex(slot));
-        let turn = match kind {
-            1 => Turn::Request { len: value.try_into().ok()? },
-            2 => Turn::Response { len: value.try_into().ok()? },
-            3 => Turn::Resume { call: value },
-            4 => Turn::Cancel { call: value },
-            5 => return Some(Self::Up { link, span }),
-            6 => return Some(Self::Down { link }),
-            7 => return Some(Self::Left { link }),
-            _ => return None,
-        };
-        Some(Self::Turn { link, span, slot, turn })
+    /// The link that it is about, if any.
+    pub fn link(&self) -> Option<LinkId> {
+        match *self {
+            Self::Turn { link, .. }
+            | Self::Up { link, .. }
+            | Self::Down { link }
+            | Self::Left { link }
+            | Self::Transfer(Transfer { link, .. })
+            | Self::Stop { link, .. }
+            | Self::Ended { link, .. } => Some(link),
+            Self::Export(_) | Self::Revoke(_) | Self::Revoked(_) | Self::Ask(_) => None,
+        }
     }
 }

@@ -2,8 +2,11 @@
 //!
 //! They talk over a [`socket`] to set things up, and over a pair of [`ring`]s
 //! of [`descriptor`]s to move messages. The messages themselves lie in a
-//! [`Region`] of shared memory, one for each peer. The agent trusts none of it.
+//! [`Region`] of shared memory, one for each peer. [`bulk`] data moves between
+//! [`Block`]s. The agent trusts none of it.
 
+mod block;
+pub mod bulk;
 pub mod descriptor;
 mod geometry;
 mod memory;
@@ -12,6 +15,7 @@ pub mod ring;
 pub mod socket;
 mod spin;
 
+pub use block::{Block, BlockId, BlockKind, Memory};
 pub use geometry::{Cell, Geometry, HEADER_SIZE, PROBE_SIZE, Region, SlotIndex, SlotSizes};
 pub use memory::SharedMemory;
 pub use spin::default_spin;

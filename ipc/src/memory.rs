@@ -14,7 +14,7 @@ use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 #[derive(Debug)]
 pub struct SharedMemory {
@@ -31,10 +31,34 @@ impl SharedMemory {
     /// Makes zeroed memory. Its pages are allocated here, so that they count
     /// against the member's cgroup and not the agent's.
     pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
+        let (memory, fd) = Self::reserve(name, len)?;
+        memory.populate(fd.as_fd())?;
+        Ok((memory, fd))
+    }
+
+    /// The quick half of [`Self::create`]. The memory can be used at once, but
+    /// [`Self::populate`] must come before it goes to the agent.
+    pub fn reserve(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
         let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-        rustix::io::retry_on_intr(|| fs::fallocate(&fd, FallocateFlags::empty(), 0, len as u64))?;
+        fs::ftruncate(&fd, len as u64)?;
         fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
         Ok((Self::map(fd.as_fd(), len)?, fd))
+    }
+
+    /// Allocates the pages, and leaves alone any that have been written.
+    pub fn populate(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+        // Only faults through the mapping heed its wish for huge pages. Small steps leave
+        // the address space free for other threads. Old kernels lack the advice.
+        let mut steps = (0..self.len).step_by(8 * HUGE_PAGE).map(|start| start..self.len.min(start + 8 * HUGE_PAGE));
+        if self.len >= HUGE_PAGE && steps.all(|step| self.advise(&step, Advice::LinuxPopulateWrite).is_ok()) {
+            return Ok(());
+        }
+        Ok(rustix::io::retry_on_intr(|| fs::fallocate(fd, FallocateFlags::empty(), 0, self.len as u64))?)
+    }
+
+    fn advise(&self, range: &Range<usize>, advice: Advice) -> rustix::io::Result<()> {
+        // SAFETY: the range is within the mapping, and neither advice that is given here changes any byte.
+        unsafe { mm::madvise(self.address(range).cast(), range.len(), advice) }
     }
 
     /// Maps memory that another process made, if it is sealed at exactly `len` bytes.
@@ -59,7 +83,11 @@ impl SharedMemory {
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.
         let base = unsafe { mm::mmap(std::ptr::null_mut(), len, access, MapFlags::SHARED, fd, 0)? };
         let base = NonNull::new(base.cast()).ok_or_else(|| io::Error::other("mmap gave a null address"))?;
-        Ok(Self { base, len })
+        let memory = Self { base, len };
+        if len >= HUGE_PAGE {
+            let _ = memory.advise(&(0..len), Advice::LinuxHugepage);
+        }
+        Ok(memory)
     }
 
     /// The address of `range`, to register it or to name it to a device.
@@ -95,6 +123,7 @@ impl SharedMemory {
     }
 }
 
+const HUGE_PAGE: usize = 2 << 20;
 const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
 
 impl Drop for SharedMemory {

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::descriptor::LinkId;
-use crate::{Geometry, SlotSizes};
+use crate::{BlockId, BlockKind, Geometry, SlotSizes};
 
 /// The range of protocol versions that a program speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,6 +110,16 @@ pub enum ToAgent {
         peer: Incarnation,
         wanted: bool,
     },
+    /// Comes with the memory's file descriptor. Descriptors may name the block before this arrives.
+    AddBlock {
+        id: BlockId,
+        len: u64,
+        kind: BlockKind,
+    },
+    /// No transfer or export names the block any more.
+    DropBlock {
+        id: BlockId,
+    },
 }
 
 /// What the transport's declaration says to a member. It may change.
@@ -118,6 +128,8 @@ pub struct Terms {
     pub request_timeout: Duration,
     /// The roles that this member's role has lane sets with.
     pub roles: Vec<PeerRole>,
+    /// Whether any of its providers can reach a dma-buf.
+    pub dma_bufs: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,8 +151,10 @@ pub enum Refusal {
 pub enum ToMember {
     /// Why the join has not been answered yet.
     Waiting(String),
-    /// Comes with the member's end of the bell.
+    /// Comes with the member's end of the bell and, where the kernel gives one, the agent's pidfd.
+    /// `agent` is random for each run of the agent.
     Joined {
+        agent: u64,
         grant: Grant,
         terms: Terms,
     },

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU64, fence};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use crate::SharedMemory;
-use crate::descriptor::{Descriptor, LinkId};
+use crate::descriptor::Descriptor;
 
 const ENTRIES: usize = 1024;
 const ENTRY_WORDS: usize = 8;
@@ -128,9 +128,13 @@ impl Rings {
         !self.backlog.is_empty()
     }
 
-    /// Forgets what still waits for room for one link.
-    pub fn purge(&mut self, link: LinkId) {
-        self.backlog.retain(|descriptor| descriptor.link() != link);
+    pub fn backlog(&self) -> usize {
+        self.backlog.len()
+    }
+
+    /// Forgets those of the descriptors that wait for room which are `outdated`.
+    pub fn purge(&mut self, outdated: impl Fn(&Descriptor) -> bool) {
+        self.backlog.retain(|descriptor| !outdated(descriptor));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -207,7 +211,7 @@ mod tests {
 
     use super::*;
     use crate::SlotIndex;
-    use crate::descriptor::{Span, Turn};
+    use crate::descriptor::{LinkId, Span, Turn};
 
     fn pair() -> (Rings, Rings) {
         let (member, fd) = Rings::create().unwrap();

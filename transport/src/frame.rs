@@ -4,11 +4,12 @@
 //! New fields go at the end of a frame, where older agents ignore them.
 
 use laneway_ipc::SlotIndex;
+use laneway_ipc::bulk::{Status, Token};
 use laneway_ipc::message::{Incarnation, Versions};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::provider::{Fault, InboxKey, LaneId, MAX_LANES};
+use crate::provider::{Fault, InboxKey, Key, LaneId, MAX_LANES};
 
 /// No frame is longer.
 pub const MAX_FRAME: usize = 256;
@@ -83,6 +84,19 @@ impl Hello {
     }
 }
 
+/// A key to one piece of an export, for one lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub token: Token,
+    /// Of the whole export.
+    pub len: u64,
+    pub writable: bool,
+    /// The piece, as offsets in the export.
+    pub start: u64,
+    pub end: u64,
+    pub key: Key,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Frame {
     Hello(Hello),
@@ -104,6 +118,24 @@ pub enum Frame {
     Pong,
     /// No turn follows on this lane: one of the two members has left.
     Bye,
+    /// Asks for a key to the piece of an export that holds `offset`, or else to its last piece.
+    Resolve {
+        token: Token,
+        offset: u64,
+    },
+    Grant(Grant),
+    Refuse {
+        token: Token,
+        status: Status,
+    },
+    /// Asks for all this lane's keys to an export back.
+    Revoke {
+        token: Token,
+    },
+    /// Gives them back. Every chunk that used them has completed.
+    Released {
+        token: Token,
+    },
 }
 
 impl Frame {

@@ -10,6 +10,14 @@ pub enum Mode {
     RoCEv2,
 }
 
+/// Whether to use something that not every device has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    Auto,
+    Disabled,
+    Required,
+}
+
 /// The local port of a lane and the transport's settings for its queue pair.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
@@ -28,6 +36,8 @@ pub struct Route {
     pub flow_label: u32,
     pub ack_timeout: u8,
     pub retry_count: u8,
+    pub relaxed_ordering: Usage,
+    pub memory_windows: Usage,
 }
 
 /// All that the other end needs to connect to a queue pair. None of it is secret.

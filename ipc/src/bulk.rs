@@ -1,0 +1,102 @@
+//! Exports, and one-sided transfers to and from them.
+
+use serde::{Deserialize, Serialize};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use crate::BlockId;
+use crate::descriptor::{LinkId, Span};
+use crate::message::Incarnation;
+
+/// The most transfers that a member may have given to one link.
+pub const MAX_TRANSFERS: usize = 4096;
+/// The most exports, those being revoked included, and the most blocks of one member.
+pub const MAX_EXPORTS: usize = 1 << 17;
+pub const MAX_BLOCKS: usize = 1 << 14;
+
+/// Names an export. It is random, so knowing it is the right to use the export.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Token(pub u64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TransferId(pub u32);
+
+/// A range of a block that peers may read, and perhaps write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Export {
+    pub token: Token,
+    pub block: BlockId,
+    pub offset: u64,
+    pub len: u64,
+    pub writable: bool,
+    /// The only peer that may use it.
+    pub to: Option<Incarnation>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+/// `len` bytes, at an offset in the export and at one in the local block.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes, KnownLayout)]
+#[repr(C)]
+pub struct Row {
+    pub remote: u64,
+    pub local: u64,
+    pub len: u64,
+}
+
+impl Row {
+    /// Takes up to `len` bytes off the front.
+    pub fn split_off(&mut self, len: u64) -> Self {
+        let front = Self { len: len.min(self.len), ..*self };
+        *self = Self { remote: self.remote + front.len, local: self.local + front.len, len: self.len - front.len };
+        front
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rows {
+    /// It may be empty, which only checks the export.
+    One(Row),
+    /// `count` rows in a block, none of them empty. None ends beyond `reach` in the
+    /// export, so that a transfer which does not fit is refused before anything moves.
+    Table { block: BlockId, offset: u64, count: u64, reach: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Transfer {
+    pub link: LinkId,
+    /// Any span of this link's. A transfer outlives them; this only tells the link from an earlier one of its id.
+    pub span: Span,
+    pub id: TransferId,
+    pub direction: Direction,
+    /// It fetches a body that did not fit its slot.
+    pub overflow: bool,
+    pub token: Token,
+    pub block: BlockId,
+    pub rows: Rows,
+}
+
+/// Why a lane cannot reach a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Unpinnable {
+    /// Its provider or device takes no dma-buf.
+    DmaBuf,
+    Errno(i32),
+}
+
+/// How a transfer ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Status {
+    Done,
+    Stopped,
+    /// Or it never was an export.
+    Revoked,
+    OutOfRange,
+    ReadOnly,
+    NotForUs,
+    LocalMemory(Unpinnable),
+    RemoteMemory(Unpinnable),
+}
