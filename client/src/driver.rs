@@ -107,6 +107,13 @@ impl Driver {
                     // A dead socket shows when it is read, after the agent's last words.
                     match socket::send(socket, message, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()) {
                         Err(error) if error.kind() == Io::WouldBlock => break,
+                        Err(error) if !matches!(error.kind(), Io::BrokenPipe | Io::ConnectionReset) => {
+                            state.close(Error::new(
+                                ErrorKind::LimitExceeded,
+                                format!("cannot talk to the agent: {error}"),
+                            ));
+                            state.outbox.clear();
+                        }
                         _ => drop(state.outbox.pop_front()),
                     }
                 }

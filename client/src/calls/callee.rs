@@ -68,10 +68,13 @@ struct Skew(Option<(i128, Micros)>);
 impl Skew {
     /// Clocks are taken to drift apart by at most one part in this many.
     const DRIFT: Micros = 2000;
+    /// A clock can also be slewed hard, or paused, so no estimate is trusted for longer than this.
+    const MEMORY: Micros = 10_000_000;
 
     fn deadline(&mut self, header: &Header, now: Micros) -> Micros {
         let seen = i128::from(now) - i128::from(header.sent_at.get());
-        let known = self.0.map(|(skew, at)| skew + i128::from(now.saturating_sub(at) / Self::DRIFT));
+        let recent = self.0.filter(|&(_, at)| now.saturating_sub(at) < Self::MEMORY);
+        let known = recent.map(|(skew, at)| skew + i128::from(now.saturating_sub(at) / Self::DRIFT));
         let skew = known.filter(|&known| known < seen).unwrap_or_else(|| self.0.insert((seen, now)).0);
         match header.deadline.get() {
             NEVER => NEVER,

@@ -218,6 +218,17 @@ fn a_request_held_up_past_its_deadline_is_never_dispatched() {
 }
 
 #[test]
+fn a_jump_between_the_clocks_is_soon_forgotten() {
+    let mut pair = Pair::new(2);
+    pair.call("before", b"");
+    pair.request().unwrap();
+    pair.call_by("after", b"", 100_000);
+    // The callee's clock has run on for a minute while the caller's stood still.
+    pair.now = 60_000_000;
+    assert!(pair.request().is_some());
+}
+
+#[test]
 fn a_cancelled_request_that_still_waits_is_never_dispatched() {
     let mut pair = Pair::new(1);
     let (sent, unsent) = (pair.call("sent", b""), pair.call("unsent", b""));

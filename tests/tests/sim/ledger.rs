@@ -8,7 +8,7 @@ use laneway::calls::Body;
 use laneway::{Error, ErrorKind};
 use laneway_ipc::Region;
 
-use crate::world::Time;
+use crate::world::{SECOND, Time};
 
 /// A call's number, which travels as its operation.
 pub type Token = u32;
@@ -34,8 +34,8 @@ struct Call {
 #[derive(Default)]
 pub struct Ledger {
     calls: Vec<Call>,
-    /// For each pair, the shortest time from a call's start to its handler.
-    quickest: BTreeMap<(usize, usize), Time>,
+    /// For each pair, the shortest time from a call's start to its handler, and when the first call started.
+    quickest: BTreeMap<(usize, usize), (Time, Time)>,
     loans: BTreeMap<u64, (Arc<Region>, Range<usize>)>,
     next_loan: u64,
 }
@@ -76,10 +76,12 @@ impl Ledger {
         assert!(body == pattern(token, call.sizes[0]), "call {token} ran with another's bytes");
 
         // Without synchronised clocks, the callee cannot see the shortest journey, or a drift.
-        let quickest = self.quickest.entry(between).or_insert(Time::MAX);
+        let (quickest, first) = self.quickest.entry(between).or_insert((Time::MAX, call.started));
+        *first = call.started.min(*first);
         *quickest = (now - call.started).min(*quickest);
         let latest = call.deadline.map_or(Time::MAX, |deadline| deadline + *quickest + now / 2000);
-        assert!(now <= latest, "call {token} was dispatched after it had expired");
+        let forgotten = now - *first > 9 * SECOND;
+        assert!(now <= latest || forgotten, "call {token} was dispatched after it had expired");
     }
 
     pub fn end(&mut self, token: Token, end: End<'_>) {
