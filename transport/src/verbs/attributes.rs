@@ -7,6 +7,7 @@ use std::{fmt, mem};
 use rdma_sys as sys;
 use rdma_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 
+use super::context::Limits;
 use crate::provider::Fault;
 use crate::route::{Mode, QpAddress, Route};
 
@@ -16,6 +17,12 @@ pub(super) const MAX_24_BITS: u32 = 0xff_ffff;
 const RNR_TIMER: u8 = 12;
 /// It tries for ever: the peer's worker is only late, and heartbeats tell if it is stuck.
 const RNR_RETRY: u8 = 7;
+/// No end may have more RDMA READs outstanding than the other can answer, and
+/// neither knows the other's device. So every end answers this many, and issues no more.
+const READ_DEPTH: u8 = 16;
+/// Registrations and windows say where these hold.
+const REMOTE_RIGHTS: u32 =
+    sys::ibv_access_flags::IBV_ACCESS_REMOTE_READ.0 | sys::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
 
 const MTUS: [(sys::ibv_mtu::Type, u32); 5] = {
     use sys::ibv_mtu::*;
@@ -50,7 +57,7 @@ impl Transition {
         Self::to(State::IBV_QPS_INIT, mask, |values| {
             values.port_num = route.port;
             values.pkey_index = route.pkey_index;
-            values.qp_access_flags = sys::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
+            values.qp_access_flags = REMOTE_RIGHTS;
         })
     }
 
@@ -75,6 +82,18 @@ pub(super) fn check_route(route: &Route) -> Result<(), Fault> {
         Some(mtu) => Err(Fault::permanent(format!("mtu {mtu} does not exist: use 256, 512, 1024, 2048 or 4096"))),
         None => Ok(()),
     }
+}
+
+/// How many RDMA READs a QP of this device may have outstanding.
+pub(super) fn read_depth(device: &str, limits: Limits) -> Result<u8, Fault> {
+    if limits.reads_answered < READ_DEPTH || limits.reads_issued == 0 {
+        return Err(Fault::permanent(format!(
+            "{device} answers {} RDMA READs at once and issues {}, where a lane needs {READ_DEPTH} and 1: \
+             leave it out of fabric.devices",
+            limits.reads_answered, limits.reads_issued
+        )));
+    }
+    Ok(limits.reads_issued.min(READ_DEPTH))
 }
 
 fn check_peer(route: &Route, peer: &QpAddress) -> Result<(), Fault> {
@@ -196,7 +215,7 @@ impl Attributes {
             values.path_mtu = mtu_code(self.mtu).unwrap_or(sys::ibv_mtu::IBV_MTU_256);
             values.dest_qp_num = self.peer_qpn;
             values.rq_psn = peer_psn;
-            values.max_dest_rd_atomic = 1;
+            values.max_dest_rd_atomic = READ_DEPTH;
             values.min_rnr_timer = RNR_TIMER;
             let path = &mut values.ah_attr;
             (path.port_num, path.dlid, path.sl) = (self.port, self.peer_lid, self.service_level);
@@ -208,14 +227,14 @@ impl Attributes {
         })
     }
 
-    pub(super) fn ready_to_send(&self, psn: u32) -> Transition {
+    pub(super) fn ready_to_send(&self, psn: u32, reads: u8) -> Transition {
         let mask = Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
         Transition::to(State::IBV_QPS_RTS, mask | Mask::IBV_QP_MAX_QP_RD_ATOMIC, |values| {
             values.sq_psn = psn;
             values.timeout = self.ack_timeout;
             values.retry_cnt = self.retry_count;
             values.rnr_retry = RNR_RETRY;
-            values.max_rd_atomic = 1;
+            values.max_rd_atomic = reads;
         })
     }
 }
@@ -254,6 +273,7 @@ mod tests {
             flow_label: 0x5_4321,
             ack_timeout: 17,
             retry_count: 6,
+            ..super::super::tests::plain_route()
         };
         (route, local, peer)
     }
@@ -289,16 +309,25 @@ mod tests {
     }
 
     #[test]
-    fn each_transition_carries_its_settings_and_write_is_the_only_remote_right() {
+    fn each_transition_carries_its_settings_and_no_right_to_atomics() {
         let (route, local, peer) = roce();
         let init = Transition::to_init(&route).values;
         assert_eq!((init.qp_state, init.port_num, init.pkey_index), (State::IBV_QPS_INIT, 2, 4));
-        assert_eq!(init.qp_access_flags, sys::ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0);
+        assert_eq!(init.qp_access_flags, 0b110);
 
         let plan = Attributes::plan(&route, &local, &peer, false).unwrap();
-        let (rtr, rts) = (plan.ready_to_receive(peer.psn).values, plan.ready_to_send(local.psn).values);
+        let (rtr, rts) = (plan.ready_to_receive(peer.psn).values, plan.ready_to_send(local.psn, 4).values);
         assert_eq!((rtr.qp_state, rtr.dest_qp_num, rtr.rq_psn), (State::IBV_QPS_RTR, 200, 0x12_3456));
         assert_eq!((rts.qp_state, rts.sq_psn, rts.timeout, rts.retry_cnt), (State::IBV_QPS_RTS, 0xab_cdef, 17, 6));
+        assert_eq!((rtr.max_dest_rd_atomic, rts.max_rd_atomic), (16, 4));
+    }
+
+    #[test]
+    fn no_device_issues_more_reads_than_any_other_answers() {
+        let depth = |reads_issued, reads_answered| {
+            read_depth("hca0", Limits { reads_issued, reads_answered, ..Limits::default() }).map_err(|it| it.permanent)
+        };
+        assert_eq!([depth(128, 128), depth(4, 16), depth(128, 4), depth(0, 16)], [Ok(16), Ok(4), Err(true), Err(true)]);
     }
 
     #[test]

@@ -8,12 +8,33 @@ use rdma_sys as sys;
 use rdma_sys::{ibv_send_flags, ibv_wr_opcode};
 
 use super::context::done;
-use super::objects::{Qp, Segment};
+use super::memory::{Binding, Segment};
+use super::objects::Qp;
+
+/// A byte of the peer's memory.
+#[derive(Clone, Copy)]
+pub(super) struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Operation {
     Send,
-    WriteWithImmediate { address: u64, key: u32, immediate: u32 },
+    WriteWithImmediate {
+        to: Remote,
+        immediate: u32,
+    },
+    /// `mapped` if this process can read the bytes.
+    Write {
+        to: Remote,
+        mapped: bool,
+    },
+    Read(Remote),
+    Bind(Binding),
+    Invalidate {
+        key: u32,
+    },
 }
 
 #[derive(Default)]
@@ -22,7 +43,7 @@ pub(super) struct Chain {
     receives: Vec<(sys::ibv_recv_wr, Segment)>,
 }
 
-// SAFETY: the pointers in the requests are set, and followed, only within one post.
+// SAFETY: the pointers in the requests are followed only within one post.
 unsafe impl Send for Chain {}
 
 impl Chain {
@@ -33,13 +54,30 @@ impl Chain {
         // Some devices take a segment of length zero for one of 2 GiB.
         request.num_sge = (bytes.0.length > 0).into();
         request.send_flags = if signalled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
+        let rdma = |Remote { address, key }| sys::rdma_t { remote_addr: address, rkey: key };
         match operation {
             Operation::Send => request.opcode = ibv_wr_opcode::IBV_WR_SEND,
-            Operation::WriteWithImmediate { address, key, immediate } => {
-                request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM;
-                request.wr.rdma = sys::rdma_t { remote_addr: address, rkey: key };
+            Operation::WriteWithImmediate { to, immediate } => {
+                (request.opcode, request.wr.rdma) = (ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM, rdma(to));
                 request.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
             }
+            Operation::Write { to, .. } => {
+                (request.opcode, request.wr.rdma) = (ibv_wr_opcode::IBV_WR_RDMA_WRITE, rdma(to))
+            }
+            Operation::Read(from) => (request.opcode, request.wr.rdma) = (ibv_wr_opcode::IBV_WR_RDMA_READ, rdma(from)),
+            Operation::Bind(Binding(binding)) => {
+                (request.opcode, request.bind_mw_tso_union.bind_mw) = (ibv_wr_opcode::IBV_WR_BIND_MW, binding);
+            }
+            Operation::Invalidate { key } => {
+                request.opcode = ibv_wr_opcode::IBV_WR_LOCAL_INV;
+                request.imm_data_invalidated_rkey_union.invalidated_rkey = key;
+            }
+        }
+        // It is the CPU that copies inline bytes. Posting takes this back if they do not fit.
+        if let Operation::Send | Operation::WriteWithImmediate { .. } | Operation::Write { mapped: true, .. } =
+            operation
+        {
+            request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
         }
         self.sends.push((request, bytes));
     }
@@ -52,12 +90,13 @@ impl Chain {
     /// Posts the sends, inline where they fit.
     ///
     /// # Safety
-    /// The registration of every segment must outlive `qp`.
+    /// The registration of every segment, and the window and registration of every
+    /// binding, must last until the request completes or `qp` has stopped.
     pub unsafe fn post_sends(&mut self, qp: &Qp) -> io::Result<()> {
         let mut first = ptr::null_mut();
         for (request, Segment(bytes)) in self.sends.iter_mut().rev() {
-            if (1..=qp.inline).contains(&bytes.length) {
-                request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
+            if !(1..=qp.inline).contains(&bytes.length) {
+                request.send_flags &= !ibv_send_flags::IBV_SEND_INLINE.0;
             }
             (request.next, request.sg_list) = (first, bytes);
             first = request;

@@ -43,6 +43,11 @@ pub(super) struct Limits {
     pub requests_per_queue: u32,
     pub completions_per_queue: u32,
     pub registration_bytes: u64,
+    /// Of type 2B, which any QP of their protection domain can bind.
+    pub has_windows: bool,
+    /// The RDMA READs that a QP can have outstanding, and that it can be answering.
+    pub reads_issued: u8,
+    pub reads_answered: u8,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -129,10 +134,14 @@ impl Context {
         let mut device: sys::ibv_device_attr = unsafe { mem::zeroed() };
         // SAFETY: the context is open, and `device` outlives the call.
         done(unsafe { sys::ibv_query_device(self.raw(), &mut device) })?;
+        let reads = |depth: c_int| depth.max(0).try_into().unwrap_or(u8::MAX);
         Ok(Limits {
             requests_per_queue: device.max_qp_wr.try_into().unwrap_or(0),
             completions_per_queue: device.max_cqe.try_into().unwrap_or(0),
             registration_bytes: device.max_mr_size,
+            has_windows: device.device_cap_flags & sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0 != 0,
+            reads_issued: reads(device.max_qp_init_rd_atom),
+            reads_answered: reads(device.max_qp_rd_atom),
         })
     }
 
@@ -223,7 +232,7 @@ unsafe fn happening(event: *const sys::ibv_async_event) -> Option<Happening> {
     const QP_EVENTS: [(u32, &str); 3] = [
         (IBV_EVENT_QP_FATAL as u32, "the device reported a fatal error on the queue pair: see the kernel log"),
         (IBV_EVENT_QP_REQ_ERR as u32, "the peer sent an invalid request: the ends may disagree on the MTU"),
-        (IBV_EVENT_QP_ACCESS_ERR as u32, "the peer wrote with a wrong key or outside the inbox, and was refused"),
+        (IBV_EVENT_QP_ACCESS_ERR as u32, "the peer was refused memory: an export was revoked under its transfer"),
     ];
     // SAFETY: the type is read as the integer that it is in C, and says which field of the union
     // is set. A QP or a CQ, and so the QP's CQ, lives until its event is acknowledged.

@@ -3,6 +3,7 @@
 //! Everything here may block. A domain itself keeps nothing alive: each resource
 //! ends with the last wire that uses it.
 
+use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, io};
 
@@ -13,13 +14,15 @@ use super::attributes::{self, Attributes, MAX_24_BITS, Transition};
 use super::cache::Cache;
 use super::context::{Context, Port};
 use super::devices::{Device, Devices};
-use super::objects::{Backing, Mr, Pd, Qp, Writers};
+use super::memory::{Access, Backing, Mr};
+use super::objects::{Pd, Qp};
+use super::policy::{self, Policy, Refusal};
 use super::queue::{Queue, Share};
 use super::wire::{Resources, Wire};
-use super::{faults, lock, window};
+use super::{depths, faults, lock};
 use crate::frame::MAX_FRAME;
 use crate::provider::Fault;
-use crate::route::{Mode, QpAddress, Route};
+use crate::route::{Mode, QpAddress, Route, Usage};
 
 /// Entries in a member's first completion queue on a device. Each later one has twice as many.
 const FIRST_QUEUE: u32 = 1024;
@@ -44,6 +47,8 @@ impl Domain {
         attributes::check_route(route)?;
         let device = self.devices.get(&route.device)?;
         let port = check_port(&device.context, route)?;
+        let policy = Policy::new(route, device.context.limits)?;
+        let reads = attributes::read_depth(&route.device, device.context.limits)?;
         let largest = region.geometry.largest_message() as u64;
         if largest > port.largest_message.into() {
             let (name, need, most) = (&route.device, faults::size(largest), faults::size(port.largest_message.into()));
@@ -54,7 +59,7 @@ impl Domain {
 
         let current = |attachment: &Attachment| Arc::ptr_eq(&attachment.device, &device);
         let attachment = self.attachments.get_or_make(route.device.clone(), current, || Attachment::new(&device))?;
-        let resources = attachment.resources(region)?;
+        let resources = attachment.resources(region, policy, port)?;
         let failed = |step, error| Fault::passing(format!("cannot {step} on {}/{}: {error}", route.device, route.port));
         resources.qp.modify(Transition::to_init(route)).map_err(|error| failed("set up a queue pair", error))?;
         let address = QpAddress {
@@ -64,7 +69,7 @@ impl Domain {
             qpn: resources.qp.number,
             psn: random_psn().map_err(|error| failed("draw a PSN", error))?,
         };
-        Ok(Opened { wire: Wire::new(resources)?, device, route: route.clone(), address })
+        Ok(Opened { wire: Wire::new(resources)?, device, route: route.clone(), address, reads })
     }
 }
 
@@ -80,6 +85,7 @@ pub struct Opened {
     device: Arc<Device>,
     route: Route,
     address: QpAddress,
+    reads: u8,
 }
 
 impl Opened {
@@ -88,11 +94,11 @@ impl Opened {
     }
 
     pub fn connect(self, peer: &QpAddress) -> Result<Wire, Fault> {
-        let Self { wire, device, route, address } = self;
+        let Self { wire, device, route, address, reads } = self;
         // The kernel binds the GID index only now, and it may have moved during the wait for the peer.
         let port = check_port(&device.context, &route)?;
         let attributes = Attributes::plan(&route, &address, peer, port.needs_grh)?;
-        for transition in [attributes.ready_to_receive(peer.psn), attributes.ready_to_send(address.psn)] {
+        for transition in [attributes.ready_to_receive(peer.psn), attributes.ready_to_send(address.psn, reads)] {
             wire.qp().modify(transition).map_err(|error| faults::connecting(&route, peer, &error))?;
         }
         Ok(wire)
@@ -144,9 +150,10 @@ pub(super) struct Registration {
 
 /// What one member has on one device.
 pub(super) struct Attachment {
-    pd: Arc<Pd>,
-    /// By the region's address, which no other can have while a registration holds it.
-    registrations: Cache<usize, Registration>,
+    pub pd: Arc<Pd>,
+    /// By the region's address, which no other can have while a registration
+    /// holds it, and by whether relaxed ordering is tried and whether it is required.
+    registrations: Cache<(usize, [bool; 2]), Registration>,
     queues: Mutex<Vec<Weak<Queue>>>,
     device: Arc<Device>,
 }
@@ -159,28 +166,56 @@ impl Attachment {
         Ok(Self { pd: Arc::new(pd), registrations: Cache::new(), queues: Mutex::default(), device: Arc::clone(device) })
     }
 
+    pub fn context(&self) -> &Context {
+        &self.device.context
+    }
+
+    pub fn register(
+        &self,
+        backing: &Arc<impl Backing + 'static>,
+        range: Range<usize>,
+        access: Access,
+        relaxed_ordering: Usage,
+    ) -> Result<Mr, Refusal> {
+        policy::register(relaxed_ordering, |relaxed| {
+            Mr::new(&self.pd, Arc::clone(backing) as _, range.clone(), access.with(Access::RELAXED_ORDERING, relaxed))
+        })
+    }
+
     fn cannot(&self, action: &str, error: &io::Error) -> Fault {
         faults::pinning(action, &self.device.context.name, error, faults::memlock_limit())
     }
 
-    fn resources(self: Arc<Self>, region: &Arc<Region>) -> Result<Resources, Fault> {
-        let registration = self.registrations.get_or_make(Arc::as_ptr(region).addr(), |_| true, || self.pin(region))?;
-        let depths = window::depths(region.geometry.slots, self.device.context.limits);
+    fn resources(self: Arc<Self>, region: &Arc<Region>, policy: Policy, port: Port) -> Result<Resources, Fault> {
+        let ordering = policy.relaxed_ordering;
+        let name = (Arc::as_ptr(region).addr(), [ordering != Usage::Disabled, ordering == Usage::Required]);
+        let registration = self.registrations.get_or_make(name, |_| true, || self.pin(region, ordering))?;
+        let depths = depths::depths(region.geometry.slots, self.device.context.limits);
         let requests = u32::from(depths.sends) + u32::from(depths.receives);
 
         let len = requests as usize * MAX_FRAME;
         let cannot_pin = |error| self.cannot(&format!("pin {} of frame buffers", faults::size(len as u64)), &error);
         let frames = Arc::new(SharedMemory::create("laneway-frames", len).map_err(cannot_pin)?.0);
-        let frames_mr = Mr::new(&self.pd, Arc::<SharedMemory>::clone(&frames), 0..len, Writers::Device);
+        let frames_mr = Mr::new(&self.pd, Arc::<SharedMemory>::clone(&frames), 0..len, Access::DEVICE_WRITES);
         let frames_mr = frames_mr.map_err(cannot_pin)?;
 
         let share = self.rent(requests)?;
         let qp = Qp::new(&self.pd, &share.queue.cq, depths, share.tag.label())
             .map_err(|error| self.cannot(&format!("make a queue pair for {requests} requests"), &error))?;
-        Ok(Resources { qp, depths, share, frames, frames_mr, registration, _attachment: self })
+        Ok(Resources {
+            qp,
+            depths,
+            share,
+            frames,
+            frames_mr,
+            registration,
+            attachment: self,
+            policy,
+            largest_message: port.largest_message,
+        })
     }
 
-    fn pin(&self, region: &Arc<Region>) -> Result<Registration, Fault> {
+    fn pin(&self, region: &Arc<Region>, relaxed_ordering: Usage) -> Result<Registration, Fault> {
         let (outbox, inbox) = (region.geometry.outbox(), region.geometry.inbox());
         let need = faults::size(region.geometry.region_size() as u64);
         let context = &self.device.context;
@@ -190,11 +225,11 @@ impl Attachment {
                 "cannot pin {need} of slots on {name}, which registers at most {most}: use fewer or smaller slots"
             )));
         }
-        let register = |range, writers| {
-            Mr::new(&self.pd, Arc::clone(region) as Arc<dyn Backing>, range, writers)
-                .map_err(|error| self.cannot(&format!("pin {need} of slots"), &error))
+        let register = |range, access| {
+            self.register(region, range, access, relaxed_ordering)
+                .map_err(|refusal| faults::registering(&format!("pin {need} of slots"), &context.name, &refusal))
         };
-        Ok(Registration { outbox: register(outbox, Writers::Nobody)?, inbox: register(inbox, Writers::Peer)? })
+        Ok(Registration { outbox: register(outbox, Access::NONE)?, inbox: register(inbox, Access::PEER_WRITES)? })
     }
 
     /// Finds room in a completion queue. The largest is tried first, so that smaller ones empty and close.

@@ -8,6 +8,7 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::objects::Entry;
+use super::policy::Refusal;
 use crate::provider::Fault;
 use crate::route::{QpAddress, Route};
 
@@ -39,15 +40,29 @@ pub(super) fn pinning(action: &str, device: &str, error: &io::Error, limit: Opti
     match (Errno::from_io_error(error), limit) {
         // The kernel says EPERM when the limit is zero.
         (Some(Errno::NOMEM | Errno::PERM), Some(limit)) => Fault::permanent(format!(
-            "cannot {action} on {device}: the agent's memlock limit is {}, for all its lanes together: \
+            "cannot {action} on {device}: the agent's memlock limit is {}, for all its lanes and blocks together: \
              give it the IPC_LOCK capability, or raise the limit (ulimit -l)",
             size(limit)
         )),
         (Some(Errno::NOMEM), None) => Fault::passing(format!(
-            "cannot {action} on {device}: the node or the device is out of memory: use fewer lanes or smaller slots"
+            "cannot {action} on {device}: the node or the device is out of memory: use fewer lanes, smaller slots or fewer blocks"
         )),
         _ => Fault::passing(format!("cannot {action} on {device}: {error}")),
     }
+}
+
+pub(super) fn registering(action: &str, device: &str, refusal: &Refusal) -> Fault {
+    match refusal {
+        Refusal::Memory(error) => pinning(action, device, error, memlock_limit()),
+        Refusal::Ordering(error) => Fault::permanent(format!(
+            "cannot {action} on {device} with relaxed ordering: {error}: set fabric.relaxedOrdering to Auto"
+        )),
+    }
+}
+
+/// Whether the driver, or a kernel older than the verb, has no such thing.
+pub(super) fn is_unsupported(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::OPNOTSUPP | Errno::PROTONOSUPPORT | Errno::NOSYS | Errno::NOTTY))
 }
 
 pub(super) fn connecting(route: &Route, peer: &QpAddress, error: &io::Error) -> Fault {
@@ -77,11 +92,16 @@ pub(super) fn completion(entry: &Entry) -> Fault {
             "the queue pair stopped: the port went down or lost its address, or a request of the peer's was refused",
         ),
         IBV_WC_REM_ACCESS_ERR => {
-            (passing, "REM_ACCESS_ERR", "the peer refused a write: the key of its inbox is no longer valid")
+            (passing, "REM_ACCESS_ERR", "the peer refused a key: an export was revoked under the transfer")
         }
         IBV_WC_LOC_ACCESS_ERR => {
             (passing, "LOC_ACCESS_ERR", "the peer wrote with a wrong key or outside the inbox, and was refused")
         }
+        IBV_WC_MW_BIND_ERR => (
+            passing,
+            "MW_BIND_ERR",
+            "the device could not bind a memory window: if this recurs, set fabric.memoryWindows to Disabled",
+        ),
         IBV_WC_REM_OP_ERR | IBV_WC_REM_ABORT_ERR => {
             (passing, "REM_OP_ERR", "the peer's device could not carry out a request: see the kernel log there")
         }

@@ -2,23 +2,32 @@
 //!
 //! The control half may block. [`Devices`] opens devices and hears their events,
 //! a member's [`Domain`] makes an [`Opened`] QP, and connecting that gives a
-//! [`Wire`]. The data half, `Wires`, never blocks and belongs to one worker.
+//! [`Wire`]. The data half, `Wires`, never blocks and belongs to one worker:
+//! it has errands register blocks and allocate memory windows.
 //! No type of `rdma-sys` leaves this module.
 #![allow(unsafe_code)]
 
 mod attributes;
+mod backlog;
 mod cache;
 mod chain;
 mod context;
+mod depths;
 mod devices;
 mod domain;
+mod errands;
 mod events;
 mod faults;
+mod keys;
+mod memory;
 mod objects;
+mod pieces;
+mod policy;
+mod pool;
 mod queue;
+mod stores;
 #[cfg(test)]
 mod tests;
-mod window;
 mod wire;
 mod wires;
 

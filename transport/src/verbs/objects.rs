@@ -3,22 +3,22 @@
 //! Each holds a reference to what it was made from, so the order of teardown
 //! cannot be wrong. libibverbs is thread-safe, and so are they.
 
+use std::collections::HashMap;
 use std::ffi::c_int;
-use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::{io, mem};
 
-use laneway_ipc::{Region, SharedMemory};
 use rdma_sys as sys;
 
 use super::attributes::Transition;
 use super::context::{Context, done, made, released};
+use super::memory::Mw;
 
 /// A pointer to an object of libibverbs.
-struct Handle<T>(NonNull<T>);
+pub(super) struct Handle<T>(NonNull<T>);
 
 // SAFETY: every verb may be called from any thread, and the fields that are read directly never change.
 unsafe impl<T> Send for Handle<T> {}
@@ -26,11 +26,11 @@ unsafe impl<T> Send for Handle<T> {}
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
-    fn new(object: *mut T) -> io::Result<Self> {
+    pub fn new(object: *mut T) -> io::Result<Self> {
         made(object).map(Self)
     }
 
-    fn get(&self) -> *mut T {
+    pub fn get(&self) -> *mut T {
         self.0.as_ptr()
     }
 }
@@ -46,84 +46,16 @@ impl Pd {
         // SAFETY: the context is open.
         Ok(Self { raw: Handle::new(unsafe { sys::ibv_alloc_pd(context.raw()) })?, _context: Arc::clone(context) })
     }
+
+    pub fn raw(&self) -> *mut sys::ibv_pd {
+        self.raw.get()
+    }
 }
 
 impl Drop for Pd {
     fn drop(&mut self) {
-        // SAFETY: its registrations and QPs hold references to it, so none is left.
+        // SAFETY: its registrations, windows and QPs hold references to it, so none is left.
         released("a protection domain", unsafe { sys::ibv_dealloc_pd(self.raw.get()) });
-    }
-}
-
-/// The owner of a mapping, which stays in place for as long as it lives.
-pub(super) trait Backing: Send + Sync {
-    fn memory(&self) -> &SharedMemory;
-}
-
-impl Backing for SharedMemory {
-    fn memory(&self) -> &SharedMemory {
-        self
-    }
-}
-
-impl Backing for Region {
-    fn memory(&self) -> &SharedMemory {
-        &self.memory
-    }
-}
-
-/// Who may write to registered memory. The local device may always read it.
-#[derive(Clone, Copy)]
-pub(super) enum Writers {
-    Nobody,
-    Device,
-    Peer,
-}
-
-/// Registered bytes, as a work request names them.
-#[derive(Clone, Copy)]
-pub(super) struct Segment(pub sys::ibv_sge);
-
-/// A registration, which keeps its memory mapped.
-pub(super) struct Mr {
-    raw: Handle<sys::ibv_mr>,
-    pub address: u64,
-    len: usize,
-    local_key: u32,
-    pub remote_key: u32,
-    _backing: Arc<dyn Backing>,
-    _pd: Arc<Pd>,
-}
-
-impl Mr {
-    pub fn new(pd: &Arc<Pd>, backing: Arc<dyn Backing>, range: Range<usize>, writers: Writers) -> io::Result<Self> {
-        use sys::ibv_access_flags as Access;
-        let access = match writers {
-            Writers::Nobody => Access(0),
-            Writers::Device => Access::IBV_ACCESS_LOCAL_WRITE,
-            Writers::Peer => Access::IBV_ACCESS_LOCAL_WRITE | Access::IBV_ACCESS_REMOTE_WRITE,
-        };
-        let (start, len) = (backing.memory().address(&range), range.len());
-        // SAFETY: the domain is alive, and `backing` keeps the range mapped until it is deregistered.
-        let raw = Handle::new(unsafe { sys::ibv_reg_mr(pd.raw.get(), start.cast(), len, access.0.cast_signed()) })?;
-        // SAFETY: the registration was just made.
-        let sys::ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { *raw.get() };
-        let address = start.expose_provenance() as u64;
-        Ok(Self { raw, address, len, local_key, remote_key, _backing: backing, _pd: Arc::clone(pd) })
-    }
-
-    /// `None` if the bytes are not all registered.
-    pub fn segment(&self, offset: usize, len: usize) -> Option<Segment> {
-        let length = len.try_into().ok()?;
-        (offset.checked_add(len)? <= self.len)
-            .then(|| Segment(sys::ibv_sge { addr: self.address + offset as u64, length, lkey: self.local_key }))
-    }
-}
-
-impl Drop for Mr {
-    fn drop(&mut self) {
-        // SAFETY: this is its only owner, and the memory is unmapped only afterwards.
-        released("a registration", unsafe { sys::ibv_dereg_mr(self.raw.get()) });
     }
 }
 
@@ -266,6 +198,8 @@ pub(super) struct Qp {
     pub number: u32,
     /// The most bytes that can go inside a work request.
     pub inline: u32,
+    /// Those that are or may be bound through it, by key.
+    pub windows: HashMap<u32, Mw>,
     _cq: Arc<Cq>,
     _pd: Arc<Pd>,
 }
@@ -298,7 +232,7 @@ impl Qp {
         let (raw, inline) = [192, 96, 0].into_iter().fold(create(256), |made, less| made.or_else(|_| create(less)))?;
         // SAFETY: the QP was just made.
         let number = unsafe { (*raw.get()).qp_num };
-        Ok(Self { raw, number, inline, _cq: Arc::clone(cq), _pd: Arc::clone(pd) })
+        Ok(Self { raw, number, inline, windows: HashMap::new(), _cq: Arc::clone(cq), _pd: Arc::clone(pd) })
     }
 
     pub fn raw(&self) -> *mut sys::ibv_qp {
@@ -325,6 +259,8 @@ impl Drop for Qp {
         if let Err(error) = self.modify(Transition::to_error()) {
             tracing::debug!(%error, qpn = self.number, "cannot move a queue pair to the error state");
         }
+        // Soft-RoCE cannot destroy a QP while a window is bound through it.
+        self.windows.clear();
         // SAFETY: this is its only owner, and the event thread acknowledges every event that it takes.
         released("a queue pair", unsafe { sys::ibv_destroy_qp(self.raw()) });
     }

@@ -4,6 +4,7 @@
 //! change. The one ordinary test boots it and runs them there, one at a time.
 
 mod bench;
+mod bulk;
 
 use std::process::Command;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use laneway_ipc::{Cell, Geometry, Region, SlotIndex};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
+pub(super) use self::bench::plain_route;
 use self::bench::{Bench, GEOMETRY, Member, PATIENCE, lane, route, route_on, shell};
 use crate::frame::Frame;
 use crate::provider::{InboxKey, Outcome, WireId, Wires as _, Write};
@@ -58,6 +60,16 @@ fn write(member: &mut Member, id: WireId, slot: u32, bytes: &[u8]) -> Outcome {
 
 fn inbox(member: &Member, slot: u32, len: usize) -> &[u8] {
     &member.region.memory.view(GEOMETRY.received(cell(slot)).unwrap())[..len]
+}
+
+fn with_memlock_limit<T>(bytes: u64, act: impl FnOnce() -> T) -> T {
+    let (limit, rights) = (getrlimit(Resource::Memlock), capabilities(None).unwrap());
+    setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), ..limit }).unwrap();
+    set_capabilities(None, CapabilitySets { effective: rights.effective - CapabilitySet::IPC_LOCK, ..rights }).unwrap();
+    let result = act();
+    set_capabilities(None, rights).unwrap();
+    setrlimit(Resource::Memlock, limit).unwrap();
+    result
 }
 
 /// Counts an object of the kernel's, such as `qp`.
@@ -291,14 +303,7 @@ fn a_gid_index_that_moved_is_refused() {
 fn the_memlock_limit_is_named_with_the_need_and_the_remedy() {
     let (bench, route) = (Bench::new(), route());
     let region = Arc::new(Region::create(Geometry { slots: 64, ..GEOMETRY }).unwrap().0);
-    let (limit, rights) = (getrlimit(Resource::Memlock), capabilities(None).unwrap());
-    setrlimit(Resource::Memlock, Rlimit { current: Some(8 << 20), ..limit }).unwrap();
-    set_capabilities(None, CapabilitySets { effective: rights.effective - CapabilitySet::IPC_LOCK, ..rights }).unwrap();
-    let opened = bench.a.domain.open(&region, &route);
-    set_capabilities(None, rights).unwrap();
-    setrlimit(Resource::Memlock, limit).unwrap();
-
-    let fault = opened.unwrap_err();
+    let fault = with_memlock_limit(8 << 20, || bench.a.domain.open(&region, &route)).unwrap_err();
     let named = ["pin 9.1 MiB", "limit is 8 MiB", "IPC_LOCK"].iter().all(|words| fault.reason.contains(words));
     assert!(named && fault.permanent, "{fault}");
 }

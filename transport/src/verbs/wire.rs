@@ -1,11 +1,12 @@
 //! One connected queue pair: what it posts, and what its completions mean.
 //!
 //! A message is one WRITE_WITH_IMM from the outbox, and a frame one SEND from a
-//! private buffer. Both wait in one backlog, which keeps their order and takes
-//! what the send queue has no room for. Either may take any receive at the other
-//! end, so every receive has a frame buffer.
+//! private buffer. Either may take any receive at the other end, so every receive
+//! has a frame buffer. They wait in one backlog with the bulk requests, which
+//! keeps their order and takes what the send queue has no room for.
 
-use std::collections::VecDeque;
+pub(super) mod bulk;
+
 use std::fmt;
 use std::sync::Arc;
 
@@ -13,12 +14,16 @@ use laneway_ipc::SharedMemory;
 use rdma_sys::ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 
 use super::attributes::Attributes;
-use super::chain::{Chain, Operation};
+use super::backlog::{Backlog, Request};
+use super::chain::{Chain, Operation, Remote};
+use super::depths::{self, Places};
 use super::domain::{Attachment, Registration};
 use super::faults;
-use super::objects::{Depths, Entry, Mr, Qp, Segment};
+use super::keys::Keys;
+use super::memory::{Mr, Segment};
+use super::objects::{Depths, Entry, Qp};
+use super::policy::Policy;
 use super::queue::{Share, Work};
-use super::window::{self, Window};
 use crate::frame::{Frame, MAX_FRAME};
 use crate::provider::{Fault, InboxKey, Outcome, Write};
 
@@ -31,18 +36,15 @@ pub(super) struct Resources {
     pub frames: Arc<SharedMemory>,
     pub frames_mr: Mr,
     pub registration: Arc<Registration>,
-    pub _attachment: Arc<Attachment>,
+    pub attachment: Arc<Attachment>,
+    pub policy: Policy,
+    pub largest_message: u32,
 }
 
 impl Resources {
     fn buffer(&self, index: usize, len: usize) -> Segment {
         self.frames_mr.segment(index * MAX_FRAME, len).expect("every request has a buffer")
     }
-}
-
-enum Request {
-    Write(Operation, Segment),
-    Frame(Frame),
 }
 
 /// A QP in error flushes both its queues, in no order between them, so a flush
@@ -63,12 +65,14 @@ enum State {
 /// to the error state and is destroyed, after which it touches no memory.
 pub struct Wire(Box<Inner>);
 
+/// Fields drop in order, so the pieces that the backlog and the keys hold outlive the QP and its windows.
 struct Inner {
     resources: Resources,
     state: State,
     peer: Option<InboxKey>,
-    backlog: VecDeque<Request>,
-    window: Window,
+    backlog: Backlog,
+    keys: Keys,
+    places: Places,
     /// Receives complete in order, so the used buffers are a run that starts here.
     first_used: u16,
     used: u16,
@@ -82,8 +86,9 @@ impl Wire {
             resources,
             state: State::Live,
             peer: None,
-            backlog: VecDeque::with_capacity(depths.sends.into()),
-            window: Window::new(depths),
+            backlog: Backlog::default(),
+            keys: Keys::default(),
+            places: Places::new(depths),
             first_used: 0,
             used: depths.receives,
         };
@@ -96,6 +101,22 @@ impl Wire {
         let values = self.qp().query(Attributes::QUERY);
         let values = values.map_err(|error| Fault::passing(format!("cannot read a queue pair's settings: {error}")))?;
         Ok(Attributes::read(&values))
+    }
+
+    /// Fences the wire, and gives what is left of it. Both this and dropping that may block.
+    pub(crate) fn sever(self) -> impl Send {
+        let Inner { resources, backlog, keys, .. } = *self.0;
+        let Resources { qp, share, frames_mr, registration, attachment, .. } = resources;
+        drop(qp);
+        (share, backlog, keys, frames_mr, registration, attachment)
+    }
+
+    pub(super) fn attachment(&self) -> &Arc<Attachment> {
+        &self.0.resources.attachment
+    }
+
+    pub(super) fn policy(&self) -> Policy {
+        self.0.resources.policy
     }
 
     pub(super) fn qp(&self) -> &Qp {
@@ -120,13 +141,13 @@ impl Wire {
         let (Some(bytes), Some(InboxKey { address, key })) = (bytes, self.0.peer) else {
             return self.fail(Fault::permanent("a write lay outside the outbox, or came before the peer's key"));
         };
-        let address = address.wrapping_add(offset as u64);
-        self.0.push(Request::Write(Operation::WriteWithImmediate { address, key, immediate }, bytes));
+        let to = Remote { address: address.wrapping_add(offset as u64), key };
+        self.0.backlog.push(Request::Message(Operation::WriteWithImmediate { to, immediate }, bytes));
         None
     }
 
     pub(super) fn send(&mut self, frame: &Frame) {
-        self.0.push(Request::Frame(*frame));
+        self.0.backlog.push(Request::Frame(*frame));
     }
 
     /// Posts as much of the backlog as there is room for, and the used receives if they make a chain.
@@ -142,7 +163,10 @@ impl Wire {
             (IBV_WC_SUCCESS, Work::Receive { buffer }, State::Live) => {
                 return inner.received(buffer, entry).map_or_else(|fault| self.fail(fault), Some);
             }
-            (IBV_WC_SUCCESS, Work::Send { frees }, _) => inner.window.free(frees),
+            (IBV_WC_SUCCESS, Work::Send { frees }, _) => {
+                inner.places.free(frees);
+                inner.backlog.complete(frees);
+            }
             (IBV_WC_WR_FLUSH_ERR, Work::Receive { .. }, State::Live) => {
                 inner.state = if inner.drain(chain) { State::Draining } else { State::Flushed(*entry) };
             }
@@ -174,7 +198,7 @@ impl Wire {
 
     /// Gives an outcome only for the first failure.
     pub(super) fn fail(&mut self, fault: Fault) -> Option<Outcome> {
-        self.0.backlog.clear();
+        self.0.backlog.stop();
         match std::mem::replace(&mut self.0.state, State::Failed) {
             State::Failed => None,
             _ => Some(Outcome::Failed(fault)),
@@ -183,38 +207,38 @@ impl Wire {
 }
 
 impl Inner {
-    fn push(&mut self, request: Request) {
-        if let State::Live = self.state {
-            self.backlog.push_back(request);
-        }
-    }
-
     fn post_sends(&mut self, chain: &mut Chain) -> Result<(), Fault> {
         let resources = &self.resources;
-        while let Some(request) = self.backlog.front()
-            && let Some(ticket) = self.window.take()
+        while self.places.has_room()
+            && let Some((request, awaited)) = self.backlog.pop()
         {
+            let ticket = self.places.take(awaited);
+            let buffer = usize::from(resources.depths.receives) + usize::from(ticket.place);
             let (operation, bytes) = match request {
-                Request::Write(operation, bytes) => (*operation, *bytes),
+                Request::Message(operation, bytes)
+                | Request::Chunk(operation, bytes)
+                | Request::Unflushed(operation, bytes) => (operation, bytes),
                 Request::Frame(frame) => {
-                    let index = usize::from(resources.depths.receives) + usize::from(ticket.place);
                     let mut scratch = [0; MAX_FRAME];
                     let encoded = frame.encode(&mut scratch);
-                    resources.frames.write(index * MAX_FRAME, encoded);
-                    (Operation::Send, resources.buffer(index, encoded.len()))
+                    resources.frames.write(buffer * MAX_FRAME, encoded);
+                    (Operation::Send, resources.buffer(buffer, encoded.len()))
                 }
+                Request::Flush { last, .. } => (Operation::Read(last), resources.buffer(buffer, 1)),
+                Request::Bind(binding) => (Operation::Bind(binding), Segment::EMPTY),
+                Request::Invalidate { key } => (Operation::Invalidate { key }, Segment::EMPTY),
             };
             chain.send(Work::Send { frees: ticket.frees }.id(resources.share.tag), operation, bytes, ticket.frees > 0);
-            self.backlog.pop_front();
         }
-        // SAFETY: the segments are of the outbox and the frame buffers, which `Resources` drops after the QP.
+        // SAFETY: the outbox and the frame buffers are dropped after the QP. A chunk's duty holds its piece until
+        // it completes. The QP and the keys hold a binding's window and piece until a later request completes.
         unsafe { chain.post_sends(&resources.qp) }
             .map_err(|error| Fault::passing(format!("the device refused to send: {error}")))
     }
 
     fn post_receives(&mut self, chain: &mut Chain) -> Result<(), Fault> {
         let resources = &self.resources;
-        if self.used < window::receive_chain(resources.depths) {
+        if self.used < depths::receive_chain(resources.depths) {
             return Ok(());
         }
         for _ in 0..std::mem::take(&mut self.used) {
@@ -240,7 +264,7 @@ impl Inner {
     /// Posts an empty send to a QP in error, which flushes it after all the others. Says if that worked.
     fn drain(&mut self, chain: &mut Chain) -> bool {
         let resources = &self.resources;
-        chain.send(Work::Send { frees: 0 }.id(resources.share.tag), Operation::Send, resources.buffer(0, 0), true);
+        chain.send(Work::Send { frees: 0 }.id(resources.share.tag), Operation::Send, Segment::EMPTY, true);
         // SAFETY: the request names no memory.
         unsafe { chain.post_sends(&resources.qp) }.is_ok()
     }

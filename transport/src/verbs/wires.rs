@@ -5,17 +5,23 @@
 //! A queue is held only while one of its wires is, and is let go first, so that
 //! it is never the worker that destroys anything.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use laneway_ipc::bulk::Unpinnable;
+use laneway_ipc::{Block, BlockId};
 use rustix::event::epoll::EventFlags;
 
 use super::chain::Chain;
+use super::errands::{Errand, Errands};
 use super::objects::{Batch, Entry};
 use super::queue::{Queue, Tag, Work};
+use super::stores::Stores;
 use super::wire::Wire;
+use super::wire::bulk::{Bulk, PACE};
 use crate::frame::Frame;
 use crate::poller::{Poller, Source};
-use crate::provider::{self, Completion, Fault, InboxKey, Outcome, WireId, Write};
+use crate::provider::{self, Chunk, Completion, Fault, Holdings, InboxKey, Key, Outcome, Pace, Pin, WireId, Write};
 
 /// A poll leaves a completion queue once it has this much to report from it.
 const POLL_BUDGET: usize = 128;
@@ -51,6 +57,8 @@ enum Place {
     Empty,
     Held {
         wire: Wire,
+        /// Its number in [`Stores`].
+        store: usize,
         /// Whether it is in [`Table::busy`].
         busy: bool,
     },
@@ -72,16 +80,27 @@ impl Table {
 
     /// Gives a wire, and has the next flush look at it.
     fn touch(&mut self, id: WireId) -> Option<&mut Wire> {
-        let Place::Held { wire, busy } = self.places.get_mut(id.index())? else { return None };
+        self.touch_with_store(id).map(|(wire, _)| wire)
+    }
+
+    fn touch_with_store(&mut self, id: WireId) -> Option<(&mut Wire, usize)> {
+        let Place::Held { wire, store, busy } = self.places.get_mut(id.index())? else { return None };
         if !std::mem::replace(busy, true) {
             self.busy.push(id);
         }
-        Some(wire)
+        Some((wire, *store))
+    }
+
+    /// Like [`Self::touch`].
+    fn bulk<'a>(&'a mut self, id: WireId, stores: &'a mut Stores) -> Option<Bulk<'a>> {
+        let (wire, store) = self.touch_with_store(id)?;
+        let (store, errands) = stores.get(store);
+        Some(Bulk { id, wire, store, errands })
     }
 
     fn each_busy(&mut self, reports: &mut Vec<Completion>, mut act: impl FnMut(&mut Wire) -> Option<Outcome>) {
         for id in self.busy.drain(..) {
-            if let Some(Place::Held { wire, busy }) = self.places.get_mut(id.index()) {
+            if let Some(Place::Held { wire, busy, .. }) = self.places.get_mut(id.index()) {
                 *busy = false;
                 report(reports, id, act(wire));
             }
@@ -109,6 +128,7 @@ pub(crate) struct Wires {
     /// By the number in [`Source::Verbs`].
     queues: Vec<Option<Watched>>,
     table: Table,
+    stores: Stores,
     /// What happened outside a poll.
     pending: Vec<Completion>,
     chain: Chain,
@@ -116,20 +136,22 @@ pub(crate) struct Wires {
 }
 
 impl Wires {
-    /// `fence` must drop the wire on another thread, then have [`Self::fenced`] called.
-    pub fn new(poller: Poller, fence: Box<dyn Fn(WireId, Wire) + Send>) -> Self {
+    /// `fence` must sever or drop the wire on another thread, then have [`Self::fenced`] called.
+    /// `errand` must run its job on another thread, then have the worker poll.
+    pub fn new(poller: Poller, fence: Box<dyn Fn(WireId, Wire) + Send>, errand: Errand) -> Self {
         Self {
             poller,
             fence,
             queues: Vec::new(),
             table: Table::default(),
+            stores: Stores::new(Errands(errand)),
             pending: Vec::new(),
             chain: Chain::default(),
             batch: Box::new(Batch::new()),
         }
     }
 
-    /// The wire that went to the `fence` callback has been dropped.
+    /// The wire that went to the `fence` callback has been severed or dropped.
     pub fn fenced(&mut self, id: WireId) {
         if let place @ Place::Fencing = self.table.place(id) {
             *place = Place::Empty;
@@ -158,6 +180,17 @@ impl Wires {
                 watched.fail("wait on", &error);
             }
         }
+    }
+
+    #[cfg(test)]
+    pub(super) fn bounds(&mut self) -> &mut super::stores::Bounds {
+        &mut self.stores.bounds
+    }
+
+    /// Of the registration that the start of a block has for a wire.
+    #[cfg(test)]
+    pub(super) fn access(&mut self, id: WireId, block: BlockId) -> super::memory::Access {
+        self.table.bulk(id, &mut self.stores).unwrap().store.pieces.get(block, 0).unwrap().mr.access
     }
 
     fn number_of(&self, queue: &Arc<Queue>) -> Option<usize> {
@@ -199,7 +232,7 @@ impl Wires {
     }
 
     fn poll_queue(&mut self, number: usize, completions: &mut Vec<Completion>) {
-        let Self { queues, table, chain, batch, .. } = self;
+        let Self { queues, table, stores, chain, batch, .. } = self;
         let Some(watched) = &mut queues[number] else { return };
         watched.draining |= watched.queue.ledger.start_draining();
         let ledger = &watched.queue.ledger;
@@ -220,12 +253,16 @@ impl Wires {
             emptied = entries.len() < Batch::LEN.into();
             for entry in entries {
                 let (tag, work) = Work::of(entry.id);
-                let Some((id, wire)) = watched.wire(tag).and_then(|id| Some((id, table.touch(id)?))) else {
+                let Some(mut bulk) = watched.wire(tag).and_then(|id| table.bulk(id, stores)) else {
                     ledger.stray(tag, entry);
                     continue;
                 };
-                report(completions, id, wire.complete(work, &entry, chain));
-                if wire.is_flushed() {
+                let id = bulk.id;
+                report(completions, id, bulk.wire.complete(work, &entry, chain));
+                if let Work::Send { .. } = work {
+                    bulk.retire(|outcome| report(completions, id, Some(outcome)));
+                }
+                if bulk.wire.is_flushed() {
                     enough = usize::MAX;
                 }
             }
@@ -264,7 +301,7 @@ impl provider::Wires for Wires {
             report(&mut self.pending, id, wire.fail(fault));
         }
         let (key, early) = (wire.inbox(), wire.share().queue.ledger.adopt(wire.share().tag));
-        *self.table.place(id) = Place::Held { wire, busy: false };
+        *self.table.place(id) = Place::Held { store: self.stores.join(&wire), wire, busy: false };
         self.catch_up(id, &early);
         key
     }
@@ -285,6 +322,53 @@ impl provider::Wires for Wires {
         }
     }
 
+    fn pace(&self, id: WireId) -> Pace {
+        match self.table.places.get(id.index()) {
+            Some(Place::Held { wire, .. }) => wire.pace(),
+            _ => PACE,
+        }
+    }
+
+    fn pin(&mut self, id: WireId, block: &Arc<Block>, offset: u64) -> Pin {
+        let bulk = self.table.bulk(id, &mut self.stores);
+        bulk.map_or(Pin::Pending, |bulk| bulk.store.pieces.pin(id, block, offset, bulk.errands))
+    }
+
+    fn unpin(&mut self, block: BlockId) {
+        self.stores.unpin(block, &mut self.pending);
+    }
+
+    fn transfer(&mut self, id: WireId, block: &Arc<Block>, chunk: Chunk) {
+        let bulk = self.table.bulk(id, &mut self.stores);
+        report(&mut self.pending, id, bulk.and_then(|mut bulk| bulk.transfer(block.id, chunk)));
+    }
+
+    fn expose(
+        &mut self,
+        id: WireId,
+        block: &Arc<Block>,
+        range: Range<u64>,
+        writable: bool,
+    ) -> Result<Option<Key>, Unpinnable> {
+        self.table.bulk(id, &mut self.stores).map_or(Ok(None), |mut bulk| bulk.expose(block.id, range, writable))
+    }
+
+    fn invalidate(&mut self, id: WireId, key: u32) -> bool {
+        let bulk = self.table.bulk(id, &mut self.stores);
+        bulk.is_some_and(|mut bulk| bulk.invalidate(key, |outcome| report(&mut self.pending, id, Some(outcome))))
+    }
+
+    fn close(&mut self, id: WireId, key: u32) {
+        if let Some(mut bulk) = self.table.bulk(id, &mut self.stores) {
+            bulk.close(key, |outcome| report(&mut self.pending, id, Some(outcome)));
+        }
+    }
+
+    fn holdings(&self) -> Holdings {
+        let entries = |place: &Place| if let Place::Held { wire, .. } = place { wire.send_entries() } else { 0 };
+        self.stores.holdings(self.table.places.iter().map(entries).sum())
+    }
+
     fn flush(&mut self) {
         self.table.each_busy(&mut self.pending, |wire| wire.post(&mut self.chain));
     }
@@ -293,6 +377,7 @@ impl provider::Wires for Wires {
         if !self.pending.is_empty() {
             completions.append(&mut self.pending);
         }
+        self.stores.collect(completions);
         for number in 0..self.queues.len() {
             self.poll_queue(number, completions);
         }
@@ -303,8 +388,9 @@ impl provider::Wires for Wires {
     fn fence(&mut self, id: WireId) {
         self.pending.retain(|completion| completion.wire != id);
         match std::mem::replace(self.table.place(id), Place::Fencing) {
-            Place::Held { wire, .. } => {
+            Place::Held { wire, store, .. } => {
                 self.unseat(&wire);
+                self.stores.leave(store, id);
                 (self.fence)(id, wire);
             }
             Place::Empty => self.fenced(id),

@@ -1,5 +1,6 @@
 //! Two members on one Soft-RoCE device, driven as a worker drives them.
 
+use std::net::Ipv6Addr;
 use std::os::fd::OwnedFd;
 use std::process::Command;
 use std::sync::{Arc, mpsc};
@@ -13,7 +14,7 @@ use super::super::context::Context;
 use super::super::{Devices, Domain, Event, Wire, Wires};
 use crate::poller::{Poller, Source};
 use crate::provider::{Completion, Fault, LaneId, Outcome, WireId, Wires as _};
-use crate::route::{Mode, Route};
+use crate::route::{Mode, Route, Usage};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -41,12 +42,17 @@ pub fn route_on(device: &str, gid: &str) -> Route {
         assert!(Instant::now() < deadline, "{device} never got {gid}");
         context.gid(1, *index).ok() == Some(gid)
     });
+    Route { device: device.into(), gid_index: gid_index.unwrap(), gid, ..plain_route() }
+}
+
+/// One that no device was asked about.
+pub fn plain_route() -> Route {
     Route {
-        device: device.into(),
+        device: "rxe0".into(),
         port: 1,
         mode: Mode::RoCEv2,
-        gid_index: gid_index.unwrap(),
-        gid,
+        gid_index: 0,
+        gid: Ipv6Addr::UNSPECIFIED,
         pkey_index: 0,
         mtu: None,
         traffic_class: 0,
@@ -55,6 +61,8 @@ pub fn route_on(device: &str, gid: &str) -> Route {
         flow_label: 0,
         ack_timeout: 17,
         retry_count: 6,
+        relaxed_ordering: Usage::Auto,
+        memory_windows: Usage::Auto,
     }
 }
 
@@ -64,6 +72,7 @@ pub struct Member {
     pub region: Arc<Region>,
     pub seen: Vec<Completion>,
     to_drop: mpsc::Receiver<(WireId, Wire)>,
+    errands: mpsc::Receiver<Box<dyn FnOnce() + Send>>,
 }
 
 impl Member {
@@ -78,8 +87,15 @@ impl Member {
     pub fn fence(&mut self, id: WireId) {
         self.wires.fence(id);
         let (id, wire) = self.to_drop.try_recv().unwrap();
-        drop(wire);
+        let rest = wire.sever();
         self.wires.fenced(id);
+        self.run_errands();
+        drop(rest);
+    }
+
+    /// Errands wait for this, so that a test can see what happens without them. Says if there were any.
+    pub fn run_errands(&self) -> bool {
+        self.errands.try_iter().map(|job| job()).count() > 0
     }
 }
 
@@ -98,9 +114,11 @@ impl Bench {
         let [a, b] = [0, 1].map(|seat| {
             let (fence, to_drop) = mpsc::channel();
             let poller = Poller { epoll: Arc::clone(&epoll), seat };
-            let wires = Wires::new(poller, Box::new(move |id, wire| fence.send((id, wire)).unwrap()));
+            let (errand, errands) = mpsc::channel();
+            let fence = Box::new(move |id, wire| fence.send((id, wire)).unwrap());
+            let wires = Wires::new(poller, fence, Box::new(move |job| errand.send(job).unwrap()));
             let region = Arc::new(Region::create(GEOMETRY).unwrap().0);
-            Member { wires, domain: devices.domain(), region, seen: Vec::new(), to_drop }
+            Member { wires, domain: devices.domain(), region, seen: Vec::new(), to_drop, errands }
         });
         Self { a, b, events, epoll }
     }
@@ -121,7 +139,7 @@ impl Bench {
         self.add(id, self.pair(route));
     }
 
-    /// Arms, polls and says whether anything was reported.
+    /// Arms, polls and says whether anything was reported, or an errand would have woken the worker.
     pub fn turn(&mut self) -> bool {
         let mut reported = false;
         for member in [&mut self.a, &mut self.b] {
@@ -129,7 +147,7 @@ impl Bench {
             member.wires.flush();
             member.wires.arm();
             member.wires.poll(&mut member.seen);
-            reported |= member.seen.len() > before;
+            reported |= member.run_errands() || member.seen.len() > before;
         }
         reported
     }
@@ -151,7 +169,7 @@ impl Bench {
     pub fn until(&mut self, done: impl Fn(&Self) -> bool) {
         let deadline = Instant::now() + PATIENCE;
         while !done(self) {
-            let alive = (self.turn() || self.sleep(PATIENCE)) && Instant::now() < deadline;
+            let alive = (self.turn() || done(self) || self.sleep(PATIENCE)) && Instant::now() < deadline;
             assert!(alive, "stuck; the last were {:?} and {:?}", self.a.seen.last(), self.b.seen.last());
         }
     }

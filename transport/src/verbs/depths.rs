@@ -36,29 +36,32 @@ pub(super) struct Ticket {
 /// Counts the send queue's places. Only a completion frees any, so one request in
 /// every quarter of the queue asks for one: a full queue always has some to come.
 #[derive(Debug)]
-pub(super) struct Window {
+pub(super) struct Places {
     places: u16,
     next: u16,
     in_flight: u16,
     unsignalled: u16,
 }
 
-impl Window {
+impl Places {
     /// Leaves out one place, for the request that drains a failed QP.
     pub fn new(depths: Depths) -> Self {
         Self { places: depths.sends - 1, next: 0, in_flight: 0, unsignalled: 0 }
     }
 
-    pub fn take(&mut self) -> Option<Ticket> {
-        if self.in_flight == self.places {
-            return None;
-        }
+    pub fn has_room(&self) -> bool {
+        self.in_flight < self.places
+    }
+
+    /// There must be room. An `awaited` request always asks for a completion.
+    pub fn take(&mut self, awaited: bool) -> Ticket {
         let place = self.next;
         self.next = if place + 1 == self.places { 0 } else { place + 1 };
         self.in_flight += 1;
         self.unsignalled += 1;
-        let frees = if self.unsignalled >= self.places / 4 { std::mem::take(&mut self.unsignalled) } else { 0 };
-        Some(Ticket { place, frees })
+        let signalled = awaited || self.unsignalled >= self.places / 4;
+        let frees = if signalled { std::mem::take(&mut self.unsignalled) } else { 0 };
+        Ticket { place, frees }
     }
 
     pub fn free(&mut self, places: u16) {
@@ -73,19 +76,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_full_window_always_has_a_completion_to_come_and_no_place_is_used_twice() {
+    fn a_full_queue_always_has_a_completion_to_come_and_no_place_is_used_twice() {
         for sends in 2..=128 {
-            let mut window = Window::new(Depths { sends, receives: sends });
+            let mut places = Places::new(Depths { sends, receives: sends });
             let mut in_flight = VecDeque::<Ticket>::new();
-            for _ in 0..50 {
-                while let Some(ticket) = window.take() {
+            for round in 0..50 {
+                while places.has_room() {
+                    let ticket = places.take(round % 7 == 3);
                     assert!(in_flight.iter().all(|other| other.place != ticket.place));
                     in_flight.push_back(ticket);
                 }
                 assert_eq!(in_flight.len(), usize::from(sends - 1));
                 let signalled = in_flight.iter().position(|ticket| ticket.frees > 0).expect("the queue is wedged");
                 assert_eq!(usize::from(in_flight[signalled].frees), signalled + 1);
-                window.free(in_flight[signalled].frees);
+                places.free(in_flight[signalled].frees);
                 in_flight.drain(..=signalled);
             }
         }
@@ -96,7 +100,7 @@ mod tests {
         let limits = |requests_per_queue, completions_per_queue| Limits {
             requests_per_queue,
             completions_per_queue,
-            registration_bytes: u64::MAX,
+            ..Limits::default()
         };
         for slots in [1, 16, 4096] {
             let depths = depths(slots, limits(32_768, 1 << 22));

@@ -1,0 +1,138 @@
+//! A wire's send requests in order: those that wait for a place, and what is due when each completes.
+//!
+//! Requests complete in order, so counting them tells which have. Bulk requests
+//! ask for a completion at the end of each run, and within a long one.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+
+use laneway_ipc::bulk::Direction;
+
+use super::chain::{Operation, Remote};
+use super::memory::{Binding, Segment};
+use super::pieces::Piece;
+use crate::frame::Frame;
+use crate::provider::Chunk;
+
+/// The most bytes of a run that go without a completion, and without a flush.
+/// Both are well under the pace's window, so that it is refilled before it empties.
+const UNSIGNALLED_BYTES: u32 = 256 << 10;
+const UNFLUSHED_BYTES: u32 = 1 << 20;
+
+pub(super) enum Request {
+    Message(Operation, Segment),
+    Frame(Frame),
+    Chunk(Operation, Segment),
+    /// A write that the flush behind it answers for.
+    Unflushed(Operation, Segment),
+    /// Reads the last byte of a run of writes, which brings them all to memory.
+    Flush {
+        last: Remote,
+        writes: usize,
+        bytes: u32,
+    },
+    Bind(Binding),
+    Invalidate {
+        key: u32,
+    },
+}
+
+/// What is due when a request has completed.
+pub(super) enum Duty {
+    /// Let go of the piece, and report this many chunks.
+    Moved {
+        piece: Option<Arc<Piece>>,
+        chunks: usize,
+    },
+    Bound,
+    Invalidated {
+        key: u32,
+    },
+}
+
+#[derive(Default)]
+pub(super) struct Backlog {
+    waiting: VecDeque<Request>,
+    /// Each with the count of requests up to and including its own.
+    duties: VecDeque<(u64, Duty)>,
+    pushed: u64,
+    completed: u64,
+    unsignalled_bytes: u32,
+    stopped: bool,
+}
+
+impl Backlog {
+    pub fn push(&mut self, request: Request) {
+        self.pushed += 1;
+        if !self.stopped {
+            self.waiting.push_back(request);
+        }
+    }
+
+    pub fn push_with(&mut self, request: Request, duty: Duty) {
+        self.push(request);
+        self.duties.push_back((self.pushed, duty));
+    }
+
+    /// `local` must be the chunk's bytes in `piece`.
+    pub fn push_chunk(&mut self, Chunk { direction, len, remote, .. }: Chunk, piece: &Arc<Piece>, local: Segment) {
+        let first = Remote { address: remote.address, key: remote.key };
+        let operation = match direction {
+            Direction::Read => Operation::Read(first),
+            Direction::Write => Operation::Write { to: first, mapped: piece.mr.is_mapped() },
+        };
+        let piece = Some(Arc::clone(piece));
+        if direction == Direction::Read || !remote.flush {
+            return self.push_with(Request::Chunk(operation, local), Duty::Moved { piece, chunks: 1 });
+        }
+        let (writes, bytes) = match self.waiting.back() {
+            Some(&Request::Flush { last, writes, bytes }) if last.key == remote.key && bytes < UNFLUSHED_BYTES => {
+                self.waiting.pop_back();
+                self.duties.pop_back();
+                self.pushed -= 1;
+                (writes + 1, bytes.saturating_add(len))
+            }
+            _ => (1, len),
+        };
+        self.push_with(Request::Unflushed(operation, local), Duty::Moved { piece, chunks: 0 });
+        let last = Remote { address: remote.address.wrapping_add(u64::from(len) - 1), ..first };
+        self.push_with(Request::Flush { last, writes, bytes }, Duty::Moved { piece: None, chunks: writes });
+    }
+
+    /// The next request to post, and whether somebody waits for its completion.
+    pub fn pop(&mut self) -> Option<(Request, bool)> {
+        let request = self.waiting.pop_front()?;
+        let ends_run = self.waiting.front().is_none_or(|next| mem::discriminant(next) != mem::discriminant(&request));
+        let awaited = match request {
+            Request::Message(..) | Request::Frame(_) | Request::Unflushed(..) => false,
+            Request::Chunk(_, Segment(bytes)) => {
+                let unsignalled = mem::take(&mut self.unsignalled_bytes).saturating_add(bytes.length);
+                let awaited = ends_run || unsignalled >= UNSIGNALLED_BYTES;
+                self.unsignalled_bytes = if awaited { 0 } else { unsignalled };
+                awaited
+            }
+            Request::Flush { .. } | Request::Bind(_) | Request::Invalidate { .. } => ends_run,
+        };
+        Some((request, awaited))
+    }
+
+    pub fn complete(&mut self, requests: u16) {
+        self.completed += u64::from(requests);
+    }
+
+    pub fn next_duty(&mut self) -> Option<Duty> {
+        self.duties.pop_front_if(|(count, _)| *count <= self.completed && !self.stopped).map(|(_, duty)| duty)
+    }
+
+    /// Bulk requests that have not completed.
+    pub fn outstanding(&self) -> u64 {
+        self.duties.len() as u64
+    }
+
+    /// Nothing more is posted or due. The pieces stay held, since the device may still be using them.
+    pub fn stop(&mut self) {
+        self.stopped = true;
+        self.waiting.clear();
+    }
+}

@@ -1,0 +1,184 @@
+//! Registrations, and the memory windows that open parts of them.
+
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
+
+use laneway_ipc::{Block, Memory, Region, SharedMemory};
+use rdma_sys as sys;
+use rdma_sys::ibv_access_flags as Flags;
+
+use super::context::released;
+use super::errands::Mark;
+use super::objects::{Handle, Pd};
+
+pub(super) enum Bytes<'a> {
+    Mapped(&'a SharedMemory),
+    DmaBuf(BorrowedFd<'a>),
+}
+
+/// The owner of some memory, which stays in place for as long as it lives.
+pub(super) trait Backing: Send + Sync {
+    fn bytes(&self) -> Bytes<'_>;
+}
+
+impl Backing for SharedMemory {
+    fn bytes(&self) -> Bytes<'_> {
+        Bytes::Mapped(self)
+    }
+}
+
+impl Backing for Region {
+    fn bytes(&self) -> Bytes<'_> {
+        Bytes::Mapped(&self.memory)
+    }
+}
+
+impl Backing for Block {
+    fn bytes(&self) -> Bytes<'_> {
+        match &self.memory {
+            Memory::Shared(memory) => Bytes::Mapped(memory),
+            Memory::DmaBuf(fd) => Bytes::DmaBuf(fd.as_fd()),
+        }
+    }
+}
+
+/// What may be done to registered memory. The local device may always read it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Access(u32);
+
+impl Access {
+    pub const NONE: Self = Self(0);
+    pub const DEVICE_WRITES: Self = Self(Flags::IBV_ACCESS_LOCAL_WRITE.0);
+    pub const PEER_WRITES: Self = Self(Self::DEVICE_WRITES.0 | Flags::IBV_ACCESS_REMOTE_WRITE.0);
+    pub const PEER_READS_AND_WRITES: Self = Self(Self::PEER_WRITES.0 | Flags::IBV_ACCESS_REMOTE_READ.0);
+    pub const WINDOWS: Self = Self(Self::DEVICE_WRITES.0 | Flags::IBV_ACCESS_MW_BIND.0);
+    pub const RELAXED_ORDERING: Self = Self(Flags::IBV_ACCESS_RELAXED_ORDERING.0);
+
+    pub fn with(self, more: Self, wanted: bool) -> Self {
+        if wanted { Self(self.0 | more.0) } else { self }
+    }
+
+    pub fn has(self, part: Self) -> bool {
+        self.0 & part.0 == part.0
+    }
+}
+
+/// Registered bytes, as a work request names them.
+#[derive(Clone, Copy)]
+pub(super) struct Segment(pub sys::ibv_sge);
+
+impl Segment {
+    pub const EMPTY: Self = Self(sys::ibv_sge { addr: 0, length: 0, lkey: 0 });
+}
+
+/// A registration, which keeps its memory in place.
+pub(super) struct Mr {
+    raw: Handle<sys::ibv_mr>,
+    /// Of its first byte, as work requests name it.
+    pub address: u64,
+    len: usize,
+    local_key: u32,
+    pub remote_key: u32,
+    pub access: Access,
+    backing: Arc<dyn Backing>,
+    _pd: Arc<Pd>,
+}
+
+impl Mr {
+    pub fn new(pd: &Arc<Pd>, backing: Arc<dyn Backing>, range: Range<usize>, access: Access) -> io::Result<Self> {
+        let len = range.len();
+        let (raw, address) = match backing.bytes() {
+            Bytes::Mapped(memory) => {
+                let start = memory.address(&range);
+                let address = start.expose_provenance() as u64;
+                // Plain `ibv_reg_mr` drops the flag for relaxed ordering.
+                // SAFETY: the domain is alive, and `backing` keeps the range mapped until it is deregistered.
+                (unsafe { sys::ibv_reg_mr_iova2(pd.raw(), start.cast(), len, address, access.0) }, address)
+            }
+            Bytes::DmaBuf(fd) => {
+                // The address is ours to choose, but must lie as far into its page as the offset does.
+                let (offset, flags) = (range.start as u64, access.0.cast_signed());
+                // SAFETY: the domain is alive and the descriptor is open. The kernel checks the range.
+                (unsafe { sys::ibv_reg_dmabuf_mr(pd.raw(), offset, len, offset, fd.as_raw_fd(), flags) }, offset)
+            }
+        };
+        let raw = Handle::new(raw)?;
+        // SAFETY: the registration was just made.
+        let sys::ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { *raw.get() };
+        Ok(Self { raw, address, len, local_key, remote_key, access, backing, _pd: Arc::clone(pd) })
+    }
+
+    /// Whether this process can reach the bytes too, at [`Self::address`].
+    pub fn is_mapped(&self) -> bool {
+        matches!(self.backing.bytes(), Bytes::Mapped(_))
+    }
+
+    /// `None` if the bytes are not all registered.
+    pub fn segment(&self, offset: usize, len: usize) -> Option<Segment> {
+        let length = len.try_into().ok()?;
+        (offset.checked_add(len)? <= self.len)
+            .then(|| Segment(sys::ibv_sge { addr: self.address + offset as u64, length, lkey: self.local_key }))
+    }
+}
+
+impl Drop for Mr {
+    fn drop(&mut self) {
+        // SAFETY: this is its only owner, and the memory is let go only afterwards.
+        released("a registration", unsafe { sys::ibv_dereg_mr(self.raw.get()) });
+    }
+}
+
+/// A memory window of type 2. While it is bound, its registration cannot be ended.
+pub(super) struct Mw {
+    raw: Handle<sys::ibv_mw>,
+    /// That of its latest bind.
+    pub key: u32,
+    _pd: Arc<Pd>,
+    _mark: Mark,
+}
+
+/// The arguments of a bind. It may be posted only while its window and its registration live.
+#[derive(Clone, Copy)]
+pub(super) struct Binding(pub sys::bind_mw_t);
+
+// SAFETY: it points only to objects of libibverbs, which any thread may use.
+unsafe impl Send for Binding {}
+// SAFETY: as above.
+unsafe impl Sync for Binding {}
+
+impl Mw {
+    pub fn new(pd: &Arc<Pd>, mark: Mark) -> io::Result<Self> {
+        // SAFETY: the domain is alive.
+        let raw = unsafe { sys::ibv_alloc_mw(pd.raw(), sys::ibv_mw_type::IBV_MW_TYPE_2) };
+        let raw = Handle::new(raw.unwrap_or_default())?;
+        // SAFETY: the window was just made.
+        let key = unsafe { (*raw.get()).rkey };
+        Ok(Self { raw, key, _pd: Arc::clone(pd), _mark: mark })
+    }
+
+    /// Takes a fresh key, for a bind to bytes of `mr`. The window must be unbound.
+    pub fn next_binding(&mut self, mr: &Mr, Segment(bytes): Segment, writable: bool) -> Binding {
+        // Drivers name the window by this field when a bind is posted, and leave it to us to keep it current.
+        // SAFETY: the window is alive, and no verb is using it.
+        unsafe { (*self.raw.get()).rkey = self.key };
+        // Only the low byte is ours to choose.
+        self.key = self.key & !0xff | self.key.wrapping_add(1) & 0xff;
+        let write = if writable { Flags::IBV_ACCESS_REMOTE_WRITE.0 } else { 0 };
+        let bind_info = sys::ibv_mw_bind_info {
+            mr: mr.raw.get(),
+            addr: bytes.addr,
+            length: bytes.length.into(),
+            mw_access_flags: Flags::IBV_ACCESS_REMOTE_READ.0 | write,
+        };
+        Binding(sys::bind_mw_t { mw: self.raw.get(), rkey: self.key, bind_info })
+    }
+}
+
+impl Drop for Mw {
+    fn drop(&mut self) {
+        // SAFETY: this is its only owner. A window may be freed while it is bound, which unbinds it.
+        released("a memory window", unsafe { sys::ibv_dealloc_mw(self.raw.get()) });
+    }
+}

@@ -1,0 +1,351 @@
+//! Blocks, chunks and keys against a real device. `a` transfers, and `b` exposes.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+use laneway_ipc::bulk::{Direction, Unpinnable};
+use laneway_ipc::{Block, BlockId, Memory, SharedMemory};
+use rustix::io::Errno;
+
+use super::super::memory::Access;
+use super::super::pool::MOST_IDLE;
+use super::bench::{Bench, GEOMETRY, Member, PATIENCE, lane, route, shell};
+use super::{count, pattern, with_memlock_limit};
+use crate::frame::Frame;
+use crate::provider::{Chunk, Holdings, Key, Outcome, Pin, WireId, Wires as _};
+use crate::route::{Route, Usage};
+
+fn block(id: u32, bytes: &[u8]) -> Arc<Block> {
+    let memory = SharedMemory::create("test", bytes.len()).unwrap().0;
+    memory.write(0, bytes);
+    Arc::new(Block { id: BlockId(id), len: bytes.len() as u64, memory: Memory::Shared(memory) })
+}
+
+fn bytes(block: &Block) -> &[u8] {
+    block.shared().unwrap().view(0..block.len.try_into().unwrap())
+}
+
+fn route_with(memory_windows: Usage, relaxed_ordering: Usage) -> Route {
+    Route { memory_windows, relaxed_ordering, ..route() }
+}
+
+fn connected(memory_windows: Usage) -> Bench {
+    let mut bench = Bench::new();
+    bench.connect(lane(0), &route_with(memory_windows, Usage::Disabled));
+    bench
+}
+
+impl Member {
+    /// Repeats a call that says "not yet" once its errand is done, and checks that the wire is told so.
+    fn patiently<T>(&mut self, id: WireId, call: impl Fn(&mut Self) -> Option<T>) -> T {
+        call(self).unwrap_or_else(|| {
+            assert!(self.run_errands());
+            self.wires.poll(&mut self.seen);
+            let told = self.seen.extract_if(.., |seen| seen.wire == id && seen.outcome == Outcome::Pinned).count();
+            assert_eq!(told, 1);
+            call(self).unwrap()
+        })
+    }
+
+    fn pin(&mut self, id: WireId, block: &Arc<Block>, offset: u64) -> Pin {
+        self.patiently(id, |member| Some(member.wires.pin(id, block, offset)).filter(|pin| *pin != Pin::Pending))
+    }
+
+    fn expose(&mut self, id: WireId, block: &Arc<Block>, range: Range<u64>, writable: bool) -> Key {
+        self.pin(id, block, range.start);
+        self.patiently(id, |member| member.wires.expose(id, block, range.clone(), writable).unwrap())
+    }
+
+    fn transfer(&mut self, block: &Arc<Block>, direction: Direction, offset: u64, len: u32, remote: Key) {
+        self.pin(lane(0), block, offset);
+        self.wires.transfer(lane(0), block, Chunk { direction, offset, len, remote });
+    }
+
+    fn transferred(&self) -> usize {
+        self.seen.iter().map(|seen| if let Outcome::Transferred { chunks } = seen.outcome { chunks } else { 0 }).sum()
+    }
+}
+
+impl Bench {
+    /// Exposes a range as a link does: the key is used only after a frame behind it has come.
+    fn grant(&mut self, block: &Arc<Block>, range: Range<u64>, writable: bool) -> Key {
+        let key = self.b.expose(lane(0), block, range, writable);
+        self.b.wires.send(lane(0), &Frame::Ping);
+        self.until(|bench| bench.a.seen.iter().any(|seen| seen.outcome == Outcome::Frame(Frame::Ping)));
+        self.a.seen.retain(|seen| seen.outcome != Outcome::Frame(Frame::Ping));
+        key
+    }
+
+    #[track_caller]
+    fn await_chunks(&mut self, chunks: usize) {
+        self.until(|bench| bench.a.transferred() >= chunks || bench.a.fault(lane(0)).is_some());
+        assert_eq!((self.a.transferred(), self.a.fault(lane(0))), (chunks, None));
+        self.a.seen.clear();
+    }
+
+    #[track_caller]
+    fn await_refusal(&mut self) {
+        self.until(|bench| !bench.a.seen.is_empty());
+        let fault = self.a.fault(lane(0)).expect("the transfer was let through");
+        assert!(fault.reason.contains("revoked under the transfer") && !fault.permanent, "{fault}");
+    }
+
+    fn await_idle_windows(&mut self) {
+        self.until(|bench| matches!(bench.b.wires.holdings(), Holdings { windows_in_use: 0, send_entries: 0, .. }));
+    }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn chunks_of_many_sizes_go_both_ways_under_every_policy() {
+    let sizes = [1, 2, 63, 256, 257, 1023, 1024, 1025, 4096, 65_537, 512 << 10].into_iter().chain([24; 200]);
+    let len: u32 = sizes.clone().sum();
+    let data = pattern(1, len);
+    let (auto, disabled, required) = (Usage::Auto, Usage::Disabled, Usage::Required);
+    for (windows, ordering) in [(auto, auto), (required, disabled), (disabled, disabled), (disabled, required)] {
+        let mut bench = Bench::new();
+        bench.connect(lane(0), &route_with(windows, ordering));
+        assert_eq!(bench.a.wires.pace(lane(0)).chunk_bytes, 512 << 10);
+        let (source, sink) = (block(1, &data), block(2, &vec![0; data.len()]));
+        let export = block(1, &vec![0; data.len() + 6]);
+        let key = bench.grant(&export, 3..export.len - 3, true);
+        assert_eq!(key.flush, ordering != disabled);
+        for (direction, local) in [(Direction::Write, &source), (Direction::Read, &sink)] {
+            let mut offset = 0;
+            for len in sizes.clone() {
+                bench.a.transfer(local, direction, offset, len, Key { address: key.address + offset, ..key });
+                offset += u64::from(len);
+            }
+            bench.await_chunks(sizes.clone().count());
+        }
+        assert!(bytes(&export) == [&[0; 3], &data[..], &[0; 3]].concat() && bytes(&sink) == data);
+        assert_eq!(bench.a.wires.holdings(), Holdings { registrations: 2, ..Holdings::default() });
+        assert_eq!(bench.b.wires.holdings().windows > 0, windows != disabled);
+        assert_eq!(bench.b.wires.invalidate(lane(0), key.key), windows != disabled);
+    }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_large_block_is_registered_by_errands_in_pieces_and_only_where_it_is_used() {
+    let mut bench = Bench::new();
+    bench.a.wires.bounds().piece_bytes = 8192;
+    bench.b.wires.bounds().piece_bytes = 8192;
+    bench.connect(lane(0), &route());
+    let (local, export, baseline) = (block(1, &[0; 20_000]), block(1, &pattern(2, 20_000)), count("mr"));
+    assert_eq!((bench.a.wires.pin(lane(0), &local, 19_999), count("mr")), (Pin::Pending, baseline));
+    assert_eq!((bench.a.pin(lane(0), &local, 19_999), count("mr")), (Pin::Piece(16_384..20_000), baseline + 1));
+    for (piece, len) in [(0..8192, 8192), (8192..16_384, 8192), (16_384..20_000, 3616)] {
+        assert_eq!(bench.b.pin(lane(0), &export, piece.end - 1), Pin::Piece(piece.clone()));
+        let key = bench.grant(&export, piece.clone(), false);
+        bench.a.transfer(&local, Direction::Read, piece.start, len, key);
+    }
+    bench.await_chunks(3);
+    assert!(bytes(&local) == bytes(&export));
+    assert!(bench.b.wires.expose(lane(0), &export, 8191..8193, false).is_err());
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn an_unpinned_block_stays_registered_until_its_chunks_and_keys_end() {
+    for windows in [Usage::Required, Usage::Disabled] {
+        let mut bench = connected(windows);
+        let (local, export, baseline) = (block(1, &[0; 9000]), block(1, &pattern(3, 9000)), count("mr"));
+        let keys = [(); 2].map(|()| bench.grant(&export, 0..9000, false));
+        bench.b.wires.unpin(export.id);
+        bench.b.wires.close(lane(0), keys[0].key);
+        bench.a.transfer(&local, Direction::Read, 0, 9000, keys[1]);
+        bench.a.wires.unpin(local.id);
+        assert!(!bench.a.run_errands() && !bench.b.run_errands());
+        bench.await_chunks(1);
+        assert!(bytes(&local) == bytes(&export));
+
+        bench.b.wires.close(lane(0), keys[1].key);
+        assert_eq!(bench.b.wires.pin(lane(0), &block(2, b"given up early"), 0), Pin::Pending);
+        bench.b.wires.unpin(BlockId(2));
+        bench.until(|bench| bench.a.wires.holdings().registrations + bench.b.wires.holdings().registrations == 0);
+        assert_eq!((count("mr"), Arc::strong_count(&local), Arc::strong_count(&export)), (baseline, 1, 1));
+    }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_window_for_reading_refuses_a_write() {
+    let mut bench = connected(Usage::Auto);
+    let export = block(1, b"constant");
+    let key = bench.grant(&export, 0..8, false);
+    bench.a.transfer(&block(1, b"scribble"), Direction::Write, 0, 8, key);
+    bench.await_refusal();
+    assert_eq!(bytes(&export), b"constant");
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_forced_invalidation_stops_the_peer_and_ends_no_other_key() {
+    for direction in [Direction::Read, Direction::Write] {
+        let mut bench = connected(Usage::Auto);
+        let (local, export) = (block(1, b"mine...."), block(1, b"oursmore"));
+        let (revoked, other) = (bench.grant(&export, 0..4, true), bench.grant(&export, 4..8, true));
+        assert!(bench.b.wires.invalidate(lane(0), revoked.key));
+        bench.until(|bench| bench.b.outcomes(lane(0)) == [Outcome::Invalidated { key: revoked.key }]);
+        // More binds than a window has keys.
+        for _ in 0..300 {
+            let key = bench.b.expose(lane(0), &export, 0..4, true).key;
+            assert_ne!(key >> 8, revoked.key >> 8);
+            bench.b.wires.close(lane(0), key);
+            bench.until(|bench| bench.b.wires.holdings().send_entries == 0);
+        }
+        bench.a.transfer(&local, Direction::Read, 4, 4, other);
+        bench.await_chunks(1);
+        bench.a.transfer(&local, direction, 0, 4, revoked);
+        bench.await_refusal();
+        assert_eq!((bytes(&local), bytes(&export)), (&b"minemore"[..], &b"oursmore"[..]));
+    }
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn thousands_of_keys_that_end_in_every_way_leave_a_bounded_idle_pool() {
+    let mut bench = connected(Usage::Required);
+    let (local, export) = (block(1, &[0; 600]), block(1, &pattern(4, 600)));
+    for round in 0..8 {
+        let keys: Vec<_> = (0..500).map(|at| bench.b.expose(lane(0), &export, at..at + 100, at % 2 == 0).key).collect();
+        assert_eq!(keys.iter().collect::<BTreeSet<_>>().len(), keys.len());
+        // Some are taken away before their bind is posted, and some given back before that completes.
+        let forced: Vec<_> = keys.iter().copied().step_by(3).collect();
+        assert!(forced.iter().all(|key| bench.b.wires.invalidate(lane(0), *key)));
+        if round % 2 == 0 {
+            bench.until(|bench| bench.b.seen.len() == forced.len());
+        }
+        keys.iter().for_each(|key| bench.b.wires.close(lane(0), *key));
+        bench.await_idle_windows();
+        let expected: Vec<_> = forced.into_iter().map(|key| Outcome::Invalidated { key }).collect();
+        assert_eq!(bench.b.outcomes(lane(0)), expected);
+        assert!(bench.b.wires.holdings().windows <= MOST_IDLE as u64);
+        bench.b.seen.clear();
+    }
+    let key = bench.grant(&export, 0..600, false);
+    bench.a.transfer(&local, Direction::Read, 0, 600, key);
+    bench.await_chunks(1);
+    assert!(bytes(&local) == bytes(&export));
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn fences_in_the_midst_of_binds_leave_nothing_behind() {
+    let (mut bench, route) = (Bench::new(), route());
+    let (export, census) = (block(1, &[0; 4096]), || ["qp", "mr", "pd", "ctx"].map(count));
+    let baseline = census();
+    bench.connect(lane(0), &route);
+    for round in 0..24 {
+        bench.connect(lane(1), &route);
+        let keys: Vec<_> = (0..150).map(|at| bench.b.expose(lane(1), &export, at..4096, true).key).collect();
+        keys.iter().step_by(2).for_each(|key| bench.b.wires.close(lane(1), *key));
+        match round % 3 {
+            0 => {}
+            1 => bench.b.wires.flush(),
+            _ => bench.until(|bench| bench.b.wires.holdings().send_entries < 100),
+        }
+        bench.b.wires.unpin(export.id);
+        bench.b.fence(lane(1));
+        bench.a.fence(lane(1));
+        bench.await_idle_windows();
+        assert_eq!(bench.b.wires.holdings().registrations, 0);
+    }
+    bench.b.expose(lane(0), &export, 0..1, true);
+    bench.b.wires.pin(lane(0), &block(2, b"pending"), 0);
+    bench.b.fence(lane(0));
+    bench.a.fence(lane(0));
+    assert_eq!((census(), bench.b.wires.holdings()), (baseline, Holdings::default()));
+    // The kernel warns if a QP or a registration is destroyed under a window.
+    assert!(!shell("dmesg").contains("WARNING:"));
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn when_windows_run_out_auto_gives_the_pieces_key_and_required_refuses() {
+    let export = block(1, b"shared");
+    let [mut auto, mut required] = [Usage::Auto, Usage::Required].map(|windows| {
+        let mut bench = Bench::new();
+        bench.b.wires.bounds().windows = 1;
+        bench.connect(lane(0), &route_with(windows, Usage::Auto));
+        bench.grant(&export, 0..6, false);
+        bench
+    });
+    let refusal = required.b.wires.expose(lane(0), &export, 0..6, false);
+    assert_eq!(refusal, Err(Unpinnable::Errno(Errno::NOSPC.raw_os_error())));
+    let (local, key) = (block(1, &[0; 6]), auto.grant(&export, 0..6, false));
+    auto.a.transfer(&local, Direction::Read, 0, 6, key);
+    auto.await_chunks(1);
+    assert_eq!((bytes(&local), auto.b.wires.invalidate(lane(0), key.key)), (&b"shared"[..], false));
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_registration_serves_only_wires_of_its_own_policy() {
+    let (mut bench, export) = (Bench::new(), block(1, b"bytes"));
+    let policies = [(Usage::Disabled, Usage::Auto), (Usage::Required, Usage::Auto), (Usage::Disabled, Usage::Disabled)];
+    let (mut inboxes, mut rights) = (Vec::new(), Vec::new());
+    for (id, (windows, ordering)) in (0..).map(lane).zip(policies) {
+        let (a, b) = bench.pair(&route_with(windows, ordering));
+        inboxes.push(b.inbox().key);
+        bench.add(id, (a, b));
+        bench.b.pin(id, &export, 0);
+        let access = bench.b.wires.access(id, export.id);
+        rights.push([Access::PEER_WRITES, Access::WINDOWS, Access::RELAXED_ORDERING].map(|it| access.has(it)));
+    }
+    assert_eq!(rights, [[true, false, true], [false, true, true], [true, false, false]]);
+    assert!(inboxes[0] == inboxes[1] && inboxes[0] != inboxes[2]);
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_run_of_writes_that_need_a_flush_is_reported_by_one_read_behind_it() {
+    let mut bench = Bench::new();
+    let (a, b) = bench.pair(&route());
+    // An inbox can be written and not read, so there only the flush fails.
+    let inbox = Key { address: b.inbox().address, key: b.inbox().key, flush: true };
+    bench.add(lane(0), (a, b));
+    let (local, export) = (block(1, &pattern(5, 80)), block(1, &[0; 80]));
+    let key = bench.grant(&export, 0..80, true);
+    for at in (0..80).step_by(8) {
+        bench.a.transfer(&local, Direction::Write, at, 8, Key { address: key.address + at, ..key });
+    }
+    assert_eq!(bench.a.wires.holdings().send_entries, 10 + 1);
+    bench.until(|bench| !bench.a.seen.is_empty());
+    assert_eq!((bench.a.outcomes(lane(0)), bytes(&export)), (vec![Outcome::Transferred { chunks: 10 }], bytes(&local)));
+    bench.a.seen.clear();
+
+    bench.a.transfer(&local, Direction::Write, 0, 8, inbox);
+    bench.await_refusal();
+    assert_eq!(bench.b.region.memory.view(GEOMETRY.inbox())[..8], bytes(&local)[..8]);
+    assert_eq!(bench.a.transferred(), 0);
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_device_without_dma_bufs_refuses_one_and_the_wire_goes_on() {
+    let mut bench = Bench::new();
+    bench.connect(lane(0), &route_with(Usage::Required, Usage::Required));
+    // The driver refuses before anybody looks at the descriptor.
+    let memory = Memory::DmaBuf(SharedMemory::create("test", 4096).unwrap().1);
+    let gpu = Arc::new(Block { id: BlockId(2), len: 4096, memory });
+    assert_eq!(bench.b.pin(lane(0), &gpu, 0), Pin::Refused(Unpinnable::DmaBuf));
+    assert_eq!(bench.b.wires.holdings(), Holdings::default());
+    bench.grant(&block(1, b"host"), 0..4, true);
+}
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_block_over_the_memlock_limit_is_refused_only_for_a_while() {
+    let mut bench = connected(Usage::Auto);
+    let large = block(1, &vec![0; 9 << 20]);
+    let refused = with_memlock_limit(8 << 20, || bench.a.pin(lane(0), &large, 0));
+    assert_eq!(refused, Pin::Refused(Unpinnable::Errno(Errno::NOMEM.raw_os_error())));
+    let deadline = Instant::now() + PATIENCE;
+    while bench.a.pin(lane(0), &large, 0) != Pin::Piece(0..large.len) {
+        assert!(Instant::now() < deadline, "the refusal never lapsed");
+    }
+}
