@@ -32,7 +32,12 @@ pub(super) enum Request {
         writes: usize,
         bytes: u32,
     },
-    Bind(Binding),
+    /// An empty read, for a fenced bind to wait on.
+    Barrier,
+    Bind {
+        binding: Binding,
+        fenced: bool,
+    },
     Invalidate {
         key: u32,
     },
@@ -100,19 +105,27 @@ impl Backlog {
         self.push_with(Request::Flush { last, writes, bytes }, Duty::Moved { piece: None, chunks: writes });
     }
 
+    /// A `fenced` bind starts only when nothing ahead of it can be sent again.
+    pub fn push_bind(&mut self, binding: Binding, fenced: bool) {
+        if fenced && !matches!(self.waiting.back(), Some(Request::Bind { .. })) {
+            self.push(Request::Barrier);
+        }
+        self.push_with(Request::Bind { binding, fenced }, Duty::Bound);
+    }
+
     /// The next request to post, and whether somebody waits for its completion.
     pub fn pop(&mut self) -> Option<(Request, bool)> {
         let request = self.waiting.pop_front()?;
         let ends_run = self.waiting.front().is_none_or(|next| mem::discriminant(next) != mem::discriminant(&request));
         let awaited = match request {
-            Request::Message(..) | Request::Frame(_) | Request::Unflushed(..) => false,
+            Request::Message(..) | Request::Frame(_) | Request::Unflushed(..) | Request::Barrier => false,
             Request::Chunk(_, Segment(bytes)) => {
                 let unsignalled = mem::take(&mut self.unsignalled_bytes).saturating_add(bytes.length);
                 let awaited = ends_run || unsignalled >= UNSIGNALLED_BYTES;
                 self.unsignalled_bytes = if awaited { 0 } else { unsignalled };
                 awaited
             }
-            Request::Flush { .. } | Request::Bind(_) | Request::Invalidate { .. } => ends_run,
+            Request::Flush { .. } | Request::Bind { .. } | Request::Invalidate { .. } => ends_run,
         };
         Some((request, awaited))
     }

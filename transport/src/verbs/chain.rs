@@ -31,7 +31,11 @@ pub(super) enum Operation {
         mapped: bool,
     },
     Read(Remote),
-    Bind(Binding),
+    /// If `fenced`, it waits for the reads ahead of it.
+    Bind {
+        binding: Binding,
+        fenced: bool,
+    },
     Invalidate {
         key: u32,
     },
@@ -65,7 +69,8 @@ impl Chain {
                 (request.opcode, request.wr.rdma) = (ibv_wr_opcode::IBV_WR_RDMA_WRITE, rdma(to))
             }
             Operation::Read(from) => (request.opcode, request.wr.rdma) = (ibv_wr_opcode::IBV_WR_RDMA_READ, rdma(from)),
-            Operation::Bind(Binding(binding)) => {
+            Operation::Bind { binding: Binding(binding), fenced } => {
+                request.send_flags |= if fenced { ibv_send_flags::IBV_SEND_FENCE.0 } else { 0 };
                 (request.opcode, request.bind_mw_tso_union.bind_mw) = (ibv_wr_opcode::IBV_WR_BIND_MW, binding);
             }
             Operation::Invalidate { key } => {

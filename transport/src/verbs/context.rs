@@ -45,6 +45,8 @@ pub(super) struct Limits {
     pub registration_bytes: u64,
     /// Of type 2B, which any QP of their protection domain can bind.
     pub has_windows: bool,
+    /// When it sends requests again, it also repeats the binds behind them, which then fail.
+    pub repeats_binds: bool,
     /// The RDMA READs that a QP can have outstanding, and that it can be answering.
     pub reads_issued: u8,
     pub reads_answered: u8,
@@ -130,6 +132,7 @@ impl Context {
     }
 
     fn query_limits(&self) -> io::Result<Limits> {
+        const SOFT_ROCE: u32 = 0xff_ffff;
         // SAFETY: the structure is all integers, so zeros are valid.
         let mut device: sys::ibv_device_attr = unsafe { mem::zeroed() };
         // SAFETY: the context is open, and `device` outlives the call.
@@ -140,6 +143,7 @@ impl Context {
             completions_per_queue: device.max_cqe.try_into().unwrap_or(0),
             registration_bytes: device.max_mr_size,
             has_windows: device.device_cap_flags & sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0 != 0,
+            repeats_binds: device.vendor_id == SOFT_ROCE,
             reads_issued: reads(device.max_qp_init_rd_atom),
             reads_answered: reads(device.max_qp_rd_atom),
         })

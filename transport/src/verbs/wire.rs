@@ -225,7 +225,8 @@ impl Inner {
                     (Operation::Send, resources.buffer(buffer, encoded.len()))
                 }
                 Request::Flush { last, .. } => (Operation::Read(last), resources.buffer(buffer, 1)),
-                Request::Bind(binding) => (Operation::Bind(binding), Segment::EMPTY),
+                Request::Barrier => (Operation::Read(Remote { address: 0, key: 0 }), Segment::EMPTY),
+                Request::Bind { binding, fenced } => (Operation::Bind { binding, fenced }, Segment::EMPTY),
                 Request::Invalidate { key } => (Operation::Invalidate { key }, Segment::EMPTY),
             };
             chain.send(Work::Send { frees: ticket.frees }.id(resources.share.tag), operation, bytes, ticket.frees > 0);

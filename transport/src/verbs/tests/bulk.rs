@@ -349,3 +349,27 @@ fn a_block_over_the_memlock_limit_is_refused_only_for_a_while() {
         assert!(Instant::now() < deadline, "the refusal never lapsed");
     }
 }
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_bind_behind_a_frame_that_is_sent_again_keeps_its_wire() {
+    let mut bench = connected(Usage::Required);
+    let (local, export) = (block(1, &[0; 4]), block(1, b"kept"));
+    bench.grant(&export, 0..4, false);
+    // More frames than the peer has receives, which it does not post again until it polls.
+    let retries =
+        || shell("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_rnr_err").trim().parse::<u64>().unwrap();
+    let (before, deadline) = (retries(), Instant::now() + PATIENCE);
+    (0..100).for_each(|_| bench.b.wires.send(lane(0), &Frame::Ping));
+    let key = bench.b.expose(lane(0), &export, 0..4, false);
+    bench.b.wires.send(lane(0), &Frame::Ping);
+    while retries() < before + 3 && bench.b.seen.is_empty() {
+        assert!(Instant::now() < deadline, "nothing was sent again");
+        bench.b.wires.poll(&mut bench.b.seen);
+    }
+    bench.until(|bench| bench.a.seen.len() == 101 || !bench.b.seen.is_empty());
+    assert_eq!(bench.b.fault(lane(0)), None);
+    bench.a.transfer(&local, Direction::Read, 0, 4, key);
+    bench.await_chunks(1);
+    assert_eq!(bytes(&local), b"kept");
+}

@@ -57,7 +57,7 @@ impl Bulk<'_> {
                 let (binding, key) = (window.next_binding(&piece.mr, bytes, writable), window.key);
                 inner.resources.qp.windows.insert(key, window);
                 inner.keys.give_window(key, piece);
-                inner.backlog.push_with(Request::Bind(binding), Duty::Bound);
+                inner.backlog.push_bind(binding, inner.resources.attachment.context().limits.repeats_binds);
                 key
             }
             Some(Err(why)) if !access.has(Access::PEER_READS_AND_WRITES) => return Err(why),
