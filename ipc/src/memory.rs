@@ -108,8 +108,14 @@ impl SharedMemory {
 
     /// Lends, for writing, bytes that by the slot protocol are the caller's alone.
     pub fn fill<T>(&self, range: Range<usize>, write: impl FnOnce(&mut [u8]) -> T) -> T {
-        // SAFETY: as for `view`; the slice does not outlive this call.
-        write(unsafe { std::slice::from_raw_parts_mut(self.address(&range), range.len()) })
+        write(self.view_mut(range))
+    }
+
+    /// Like [`Self::fill`], for an owner of the range that ties the borrow to itself.
+    #[expect(clippy::mut_from_ref, reason = "the memory is shared out by ranges, which the borrow checker cannot see")]
+    pub fn view_mut(&self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: as for `view`, and the caller has the range to itself.
+        unsafe { std::slice::from_raw_parts_mut(self.address(&range), range.len()) }
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) {

@@ -3,15 +3,20 @@
 //!
 //! The path of a turn allocates nothing and touches only its own link.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use laneway_ipc::bulk::{MAX_BLOCKS, Token, TransferId, Unpinnable};
 use laneway_ipc::descriptor::{Descriptor, LinkId, Span};
+use laneway_ipc::{Block, BlockId};
 
+use crate::exports::Exports;
 use crate::frame::Generation;
 pub use crate::lane::Timing;
 use crate::link::Link;
 pub use crate::link::LinkSetup;
-use crate::provider::{Completion, Fault, LaneId, Wires};
+use crate::provider::{Completion, Fault, Holdings, LaneId, Wires};
 
 /// Every link gets a tick this often. Busy ones get more.
 const SWEEP: Duration = Duration::from_millis(200);
@@ -37,6 +42,14 @@ pub enum Command<Wire> {
     },
     Detach {
         link: LinkId,
+    },
+    /// Transfers and exports that name a block wait for this.
+    AddBlock {
+        id: BlockId,
+        block: Result<Arc<Block>, Unpinnable>,
+    },
+    DropBlock {
+        id: BlockId,
     },
     /// The member has left: tell its peers.
     Leave,
@@ -71,6 +84,34 @@ pub enum Report {
     },
 }
 
+/// Totals since the member attached.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// By this member's own transfers.
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    /// Bodies that this member fetched because they did not fit a slot.
+    pub slot_overflows: u64,
+}
+
+/// What an engine has done, and what it holds now.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Readings {
+    pub traffic: Traffic,
+    pub holdings: Holdings,
+    pub blocks: u64,
+    pub block_bytes: u64,
+    pub exports: u64,
+    pub transfers: u64,
+}
+
+/// What is to be taken back by force when its grace has passed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Force {
+    Export(Token),
+    Transfer(LinkId, TransferId),
+}
+
 /// What every link works with.
 pub(crate) struct Context<W> {
     pub wires: W,
@@ -78,6 +119,10 @@ pub(crate) struct Context<W> {
     pub timing: Timing,
     pub to_member: Vec<Descriptor>,
     pub reports: Vec<Report>,
+    pub blocks: BTreeMap<BlockId, Result<Arc<Block>, Unpinnable>>,
+    pub exports: Exports,
+    pub forces: BTreeSet<(Instant, Force)>,
+    pub traffic: Traffic,
     /// Shared by the links, so that a reused link id never meets an old span.
     spans: u32,
 }
@@ -103,8 +148,9 @@ pub struct Engine<W> {
 
 impl<W: Wires> Engine<W> {
     pub fn new(wires: W, timing: Timing, now: Instant) -> Self {
+        let (to_member, reports, blocks, exports, forces, traffic) = Default::default();
         Self {
-            cx: Context { wires, now, timing, to_member: Vec::new(), reports: Vec::new(), spans: 0 },
+            cx: Context { wires, now, timing, to_member, reports, blocks, exports, forces, traffic, spans: 0 },
             links: Vec::new(),
             watched: Vec::new(),
             next_tick: now,
@@ -153,13 +199,29 @@ impl<W: Wires> Engine<W> {
                 if self.links.len() <= link.index() {
                     self.links.resize_with(link.index() + 1, || None);
                 }
-                self.links[link.index()].get_or_insert_with(|| Link::new(link, setup, now));
+                self.links[link.index()].get_or_insert_with(|| Link::new(link, setup, Span(self.cx.spans), now));
             }
             Command::AddLane { link, lane, generation, wire } => {
                 self.with_link(link, |link, cx| link.add_lane(lane, generation, wire, cx));
             }
             Command::FailLane { link, lane, fault } => self.with_link(link, |link, cx| link.fail(lane, fault, cx)),
             Command::Detach { link } => self.with_link(link, Link::detach),
+            Command::AddBlock { .. } if self.cx.blocks.len() >= MAX_BLOCKS => {
+                self.expel(format!("it has more than {MAX_BLOCKS} blocks of memory"));
+            }
+            Command::AddBlock { id, .. } if self.cx.blocks.contains_key(&id) => {
+                self.expel("it added a block twice".into())
+            }
+            Command::AddBlock { id, block } => {
+                self.cx.blocks.insert(id, block);
+                self.cx.retry_resolves();
+                (0..).map(LinkId).take(self.links.len()).for_each(|link| self.with_link(link, Link::pump));
+            }
+            Command::DropBlock { id } => {
+                if let Some(Ok(block)) = self.cx.blocks.remove(&id) {
+                    self.cx.wires.unpin(block.id);
+                }
+            }
             Command::Leave => {
                 self.leaving = true;
                 self.links.iter_mut().flatten().for_each(|link| link.leave(&mut self.cx));
@@ -176,6 +238,12 @@ impl<W: Wires> Engine<W> {
             Descriptor::Turn { link, span, slot, turn } => {
                 self.with_link(link, |link, cx| result = link.submit(span, slot, turn, cx));
             }
+            Descriptor::Transfer(transfer) => {
+                self.with_link(transfer.link, |link, cx| result = link.transfer(transfer, cx))
+            }
+            Descriptor::Stop { link, id } => self.with_link(link, |link, cx| link.stop(id, cx)),
+            Descriptor::Export(export) => result = self.cx.export(export),
+            Descriptor::Revoke(token) => self.cx.revoke(token),
             _ => result = Err("it sent a descriptor that only an agent may send".into()),
         }
         if let Err(reason) = result {
@@ -186,6 +254,21 @@ impl<W: Wires> Engine<W> {
     pub fn expel(&mut self, reason: String) {
         if !std::mem::replace(&mut self.expelled, true) {
             self.cx.reports.push(Report::Expelled { reason });
+        }
+    }
+
+    pub fn block(&self, id: BlockId) -> Option<Arc<Block>> {
+        self.cx.blocks.get(&id)?.clone().ok()
+    }
+
+    pub fn readings(&self) -> Readings {
+        Readings {
+            traffic: self.cx.traffic,
+            holdings: self.cx.wires.holdings(),
+            blocks: self.cx.blocks.len() as u64,
+            block_bytes: self.cx.blocks.values().flatten().fold(0, |sum, block| block.len.saturating_add(sum)),
+            exports: self.cx.exports.len() as u64,
+            transfers: self.links.iter().flatten().map(|link| link.transfers() as u64).sum(),
         }
     }
 
@@ -215,6 +298,20 @@ impl<W: Wires> Engine<W> {
     }
 
     fn tick(&mut self, now: Instant) {
+        while let Some(&(time, force)) = self.cx.forces.first()
+            && time <= now
+        {
+            self.cx.forces.pop_first();
+            match force {
+                Force::Transfer(link, id) => self.with_link(link, |link, cx| link.force(id, cx)),
+                Force::Export(token) => {
+                    for wire in self.cx.force_export(token) {
+                        let fault = Fault::passing("fenced to revoke an export that the other end did not give back");
+                        self.with_link(wire.link, |link, cx| link.fail(wire.lane, fault, cx));
+                    }
+                }
+            }
+        }
         if !self.watched.is_empty() && now >= self.next_tick {
             self.next_tick = now + self.cx.timing.tick();
             self.watched.retain(|id| {
@@ -236,10 +333,11 @@ impl<W: Wires> Engine<W> {
 
     /// When [`Self::step`] must be called even if nothing happens.
     pub fn deadline(&self) -> Option<Instant> {
-        match (self.watched.is_empty(), self.links.is_empty()) {
+        let tick = match (self.watched.is_empty(), self.links.is_empty()) {
             (false, _) => Some(self.next_tick.min(self.next_sweep)),
             (true, false) => Some(self.next_sweep),
             (true, true) => None,
-        }
+        };
+        tick.into_iter().chain(self.cx.forces.first().map(|&(time, _)| time)).min()
     }
 }

@@ -4,6 +4,7 @@
 //! for each peer, a link has lanes, and a [`provider`] gives each lane its wire.
 
 pub mod engine;
+mod exports;
 pub mod frame;
 mod lane;
 mod link;

@@ -1,10 +1,15 @@
 //! The providers of one member, behind one [`Wires`](provider::Wires).
 
+use std::ops::Range;
+use std::sync::Arc;
+
+use laneway_ipc::bulk::Unpinnable;
+use laneway_ipc::{Block, BlockId};
 use rustix::event::epoll::EventFlags;
 
 use crate::frame::Frame;
 use crate::poller::{Poller, Source};
-use crate::provider::{self, Completion, InboxKey, WireId, Write};
+use crate::provider::{self, Chunk, Completion, Holdings, InboxKey, Key, Pace, Pin, WireId, Write};
 use crate::tcp;
 #[cfg(feature = "verbs")]
 use crate::verbs;
@@ -16,8 +21,17 @@ pub enum Wire {
     Verbs(Box<verbs::Wire>),
 }
 
-/// Drops something on a thread that may block, then confirms the wire's fence.
-pub(crate) type Reap = Box<dyn Fn(WireId, Box<dyn Send>) + Send>;
+pub(crate) type Job = Box<dyn FnOnce() + Send>;
+pub(crate) type Sever = Box<dyn FnOnce() -> Box<dyn Send> + Send>;
+
+/// Threads that may block, for what a worker must not do itself.
+#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+pub(crate) struct Helpers {
+    /// Runs a job that cuts a wire off, confirms the fence, and drops what the job gave. A failover waits for it.
+    pub fence: Box<dyn Fn(WireId, Sever) + Send>,
+    /// Runs a job, then wakes the worker.
+    pub errand: Box<dyn Fn(Job) + Send>,
+}
 
 #[derive(Clone, Copy)]
 enum Kind {
@@ -36,22 +50,26 @@ pub(crate) struct Providers {
 
 /// Calls a method of the provider that has the wire.
 macro_rules! forward {
-    ($self:ident.$method:ident($id:ident $(, $argument:expr)?)) => {
+    ($self:ident.$method:ident($id:ident $(, $argument:expr)*)) => {
         match $self.kinds[$id.index()] {
-            Kind::Tcp => $self.tcp.$method($id $(, $argument)?),
+            Kind::Tcp => $self.tcp.$method($id $(, $argument)*),
             #[cfg(feature = "verbs")]
-            Kind::Verbs => $self.verbs.$method($id $(, $argument)?),
+            Kind::Verbs => $self.verbs.$method($id $(, $argument)*),
         }
     };
 }
 
 #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
 impl Providers {
-    pub fn new(poller: Poller, reap: Reap) -> Self {
+    pub fn new(poller: Poller, helpers: Helpers) -> Self {
         Self {
             kinds: Vec::new(),
             #[cfg(feature = "verbs")]
-            verbs: verbs::Wires::new(poller.clone(), Box::new(move |id, wire| reap(id, Box::new(wire)))),
+            verbs: {
+                let Helpers { fence, errand } = helpers;
+                let fence = move |id, wire: verbs::Wire| fence(id, Box::new(move || Box::new(wire.sever())));
+                verbs::Wires::new(poller.clone(), Box::new(fence), errand)
+            },
             tcp: tcp::Wires::new(poller),
         }
     }
@@ -110,6 +128,52 @@ impl provider::Wires for Providers {
 
     fn send(&mut self, id: WireId, frame: &Frame) {
         forward!(self.send(id, frame));
+    }
+
+    fn pace(&self, id: WireId) -> Pace {
+        forward!(self.pace(id))
+    }
+
+    fn pin(&mut self, id: WireId, block: &Arc<Block>, offset: u64) -> Pin {
+        forward!(self.pin(id, block, offset))
+    }
+
+    fn unpin(&mut self, block: BlockId) {
+        self.tcp.unpin(block);
+        #[cfg(feature = "verbs")]
+        self.verbs.unpin(block);
+    }
+
+    fn transfer(&mut self, id: WireId, block: &Arc<Block>, chunk: Chunk) {
+        forward!(self.transfer(id, block, chunk));
+    }
+
+    fn expose(
+        &mut self,
+        id: WireId,
+        block: &Arc<Block>,
+        range: Range<u64>,
+        writable: bool,
+    ) -> Result<Option<Key>, Unpinnable> {
+        forward!(self.expose(id, block, range, writable))
+    }
+
+    fn invalidate(&mut self, id: WireId, key: u32) -> bool {
+        forward!(self.invalidate(id, key))
+    }
+
+    fn close(&mut self, id: WireId, key: u32) {
+        forward!(self.close(id, key));
+    }
+
+    fn holdings(&self) -> Holdings {
+        let holdings = self.tcp.holdings();
+        #[cfg(feature = "verbs")]
+        let holdings = {
+            let verbs = self.verbs.holdings();
+            Holdings { send_entries: verbs.send_entries + holdings.send_entries, ..verbs }
+        };
+        holdings
     }
 
     fn fence(&mut self, id: WireId) {

@@ -25,7 +25,6 @@ impl Link {
     /// Pings and judges the lanes. Tells whether it wants quick ticks.
     pub fn tick<W: Wires>(&mut self, cx: &mut Context<W>) -> bool {
         let (now, timing) = (cx.now, cx.timing);
-        let allowance = Duration::from_nanos(self.setup.geometry.largest_message() as u64 * NANOS_PER_BYTE);
         let interval = ((now - self.stirred) / 4).min(IDLE_BEAT).max(timing.tick());
         let mut witness = false;
         for live in self.lanes.iter_mut().filter_map(Lane::live) {
@@ -36,6 +35,11 @@ impl Link {
         for lane in self.lane_ids() {
             let wire = self.wire(lane);
             let Some(live) = self.lanes[lane.index()].live() else { continue };
+            // A ping can wait behind one message, and behind the chunks of either end.
+            let bulk = self.transfers.is_flying(lane) || cx.exports.any_on(wire);
+            let ahead =
+                self.setup.geometry.largest_message() as u64 + if bulk { cx.wires.pace(wire).window_bytes } else { 0 };
+            let allowance = Duration::from_nanos(ahead * NANOS_PER_BYTE);
             // A handshake takes several round trips, and has no claim to haste.
             if let Err(fault) = live.pulse.check(now, timing, allowance, witness && live.is_open()) {
                 self.fail(lane, fault, cx);

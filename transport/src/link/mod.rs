@@ -14,15 +14,19 @@
 //! new lane changes no View: it joins the others without a pause.
 
 mod heartbeat;
+mod transfers;
 mod turns;
 
 use std::time::Instant;
 
+use laneway_ipc::bulk::{Transfer, TransferId};
 use laneway_ipc::descriptor::{Descriptor, LinkId, Span, Turn};
 use laneway_ipc::{Cell, Geometry, PROBE_SIZE, SlotIndex};
 
+use self::transfers::Transfers;
 use self::turns::{By, Ruling, Turns};
 use crate::engine::{Context, Report};
+use crate::exports::Resolve;
 use crate::frame::{Fenced, Frame, Generation, Hello, Pact, VERSIONS};
 use crate::lane::{Lane, Live, Pulse, Stage};
 use crate::provider::{Fault, LaneId, MAX_LANES, Outcome, WireId, Wires, Write};
@@ -66,6 +70,9 @@ pub(crate) struct Link {
     /// The ready lanes.
     carriers: Vec<LaneId>,
     turns: Turns,
+    /// The newest span of the links before this one.
+    born: Span,
+    transfers: Transfers,
     /// When a turn last passed, or the link last went Down.
     stirred: Instant,
     /// It is among the engine's links that get quick ticks.
@@ -73,8 +80,10 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub fn new(id: LinkId, setup: LinkSetup, now: Instant) -> Self {
+    pub fn new(id: LinkId, setup: LinkSetup, born: Span, now: Instant) -> Self {
         Self {
+            born,
+            transfers: Transfers::new(id, usize::from(setup.lanes).min(MAX_LANES)),
             id,
             lanes: (0..usize::from(setup.lanes).min(MAX_LANES)).map(|_| Lane::Absent).collect(),
             course: Course::Running,
@@ -151,6 +160,7 @@ impl Link {
         }
         self.lanes[lane.index()] = Lane::Fencing { generation, fault };
         self.carriers.retain(|&carrier| carrier != lane);
+        cx.exports.on_fencing(self.wire(lane));
         cx.wires.fence(self.wire(lane));
     }
 
@@ -198,6 +208,7 @@ impl Link {
                     self.turns.reset();
                     cx.to_member.push(Descriptor::Up { link: self.id, span });
                 }
+                self.pump(cx);
             }
             Course::Leaving if all_said_bye => self.course = Course::Parted,
             Course::Leaving | Course::Parted | Course::Detaching => {}
@@ -262,6 +273,41 @@ impl Link {
         Ok(())
     }
 
+    /// Takes a transfer of the member's. Fails if the member has broken the rules.
+    pub fn transfer<W: Wires>(&mut self, transfer: Transfer, cx: &mut Context<W>) -> Result<(), String> {
+        if transfer.span.0.wrapping_sub(self.born.0).cast_signed() > 0 {
+            self.transfers.add(transfer)?;
+            self.pump(cx);
+        }
+        Ok(())
+    }
+
+    pub fn stop<W: Wires>(&mut self, id: TransferId, cx: &mut Context<W>) {
+        self.transfers.stop(id, cx);
+        self.pump(cx);
+    }
+
+    /// Ends a stopped transfer whose chunks are still in flight.
+    pub fn force<W: Wires>(&mut self, id: TransferId, cx: &mut Context<W>) {
+        for lane in self.transfers.lanes_of(id) {
+            self.fail(
+                lane,
+                Fault::passing("fenced to take back the memory of a transfer that timed out or was cancelled"),
+                cx,
+            );
+        }
+    }
+
+    pub fn transfers(&self) -> usize {
+        self.transfers.len()
+    }
+
+    pub fn pump<W: Wires>(&mut self, cx: &mut Context<W>) {
+        if self.span.is_some() && self.transfers.pump(&self.carriers, cx) {
+            self.stirred = cx.now;
+        }
+    }
+
     pub fn complete<W: Wires>(&mut self, lane: LaneId, outcome: Outcome, cx: &mut Context<W>) {
         let Some(state) = self.lanes.get_mut(lane.index()) else { return };
         let result = match (state.live(), outcome) {
@@ -278,10 +324,22 @@ impl Link {
                 live.pulse.hear(cx.now);
                 self.on_frame(lane, &frame, cx)
             }
+            (Some(live), Outcome::Transferred { chunks }) => {
+                live.pulse.hear(cx.now);
+                self.transfers.on_transferred(lane, chunks, cx);
+                return self.pump(cx);
+            }
+            (Some(_), Outcome::Pinned) => {
+                cx.retry_resolves();
+                return self.pump(cx);
+            }
+            (Some(_), Outcome::Invalidated { key }) => return cx.on_invalidated(self.wire(lane), key),
             (None, Outcome::Fenced) => {
                 if let Lane::Fencing { generation, fault } = std::mem::replace(state, Lane::Absent) {
                     cx.reports.push(Report::LaneDown { link: self.id, lane, generation, fault });
                 }
+                cx.on_fenced(self.wire(lane));
+                self.transfers.on_fenced(lane, cx);
                 return self.advance(cx);
             }
             _ => Ok(()),
@@ -315,6 +373,19 @@ impl Link {
             (Frame::View { fenced, drained }, _) => self.on_view(lane, &fenced, drained, cx),
             (Frame::Resume { slot, call }, _) => return self.on_turn(lane, slot, Turn::Resume { call }, cx),
             (Frame::Cancel { slot, call }, _) => return self.on_turn(lane, slot, Turn::Cancel { call }, cx),
+            (Frame::Resolve { token, offset }, _) => {
+                cx.resolve(Resolve { wire, peer: self.setup.pact.remote, token, offset })
+            }
+            (Frame::Released { token }, _) => cx.on_released(wire, token),
+            (Frame::Revoke { token }, _) => self.transfers.on_revoke(lane, token, cx),
+            (Frame::Grant(grant), _) => {
+                self.transfers.on_grant(lane, grant);
+                self.pump(cx);
+            }
+            (Frame::Refuse { token, status }, _) => {
+                self.transfers.on_refuse(lane, token, status, cx);
+                self.pump(cx);
+            }
             (Frame::Ping, _) => cx.wires.send(wire, &Frame::Pong),
             (Frame::Pong, _) => live.pulse.answered = true,
             (Frame::Bye, _) => {

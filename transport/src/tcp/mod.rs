@@ -1,21 +1,30 @@
 //! The `Tcp` provider: one connection for each lane, on which the receiving agent
-//! does what a device would, and places each write in the inbox.
+//! does what a device would, and places each write in the inbox or an export.
 
 mod door;
+mod outgoing;
+mod record;
 mod wire;
 
+use std::ops::Range;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
+use laneway_ipc::bulk::Unpinnable;
+use laneway_ipc::{Block, BlockId};
 use rustix::event::epoll::EventFlags;
 
 pub use self::door::{Door, Secret, dial};
 pub use self::wire::Wire;
 use crate::frame::Frame;
 use crate::poller::{Poller, Source};
-use crate::provider::{self, Completion, Fault, InboxKey, Outcome, WireId, Write};
+use crate::provider::{self, Chunk, Completion, Fault, Holdings, InboxKey, Key, Outcome, Pace, Pin, WireId, Write};
 
 /// What one read takes from a socket, besides bytes that go straight to an inbox.
 const READ_BUFFER: usize = 32 * 1024;
+
+/// A call can wait behind a whole window, which a core copies in about a third of a millisecond.
+const PACE: Pace = Pace { chunk_bytes: 256 << 10, window_bytes: 1 << 20, window_chunks: 256 };
 
 struct Entry {
     id: WireId,
@@ -132,6 +141,47 @@ impl provider::Wires for Wires {
         self.post(id.index(), |wire| wire.send(frame));
     }
 
+    fn pace(&self, _: WireId) -> Pace {
+        PACE
+    }
+
+    fn pin(&mut self, _: WireId, block: &Arc<Block>, _: u64) -> Pin {
+        block.shared().map_or(Pin::Refused(Unpinnable::DmaBuf), |_| Pin::Piece(0..block.len))
+    }
+
+    fn unpin(&mut self, _: BlockId) {}
+
+    fn transfer(&mut self, id: WireId, block: &Arc<Block>, chunk: Chunk) {
+        self.post(id.index(), |wire| wire.transfer(block, chunk));
+    }
+
+    fn expose(
+        &mut self,
+        id: WireId,
+        block: &Arc<Block>,
+        range: Range<u64>,
+        writable: bool,
+    ) -> Result<Option<Key>, Unpinnable> {
+        let entry = self.entries.get_mut(id.index()).and_then(Option::as_mut);
+        Ok(entry.map(|entry| entry.wire.expose(block, range, writable)))
+    }
+
+    /// A record that is half sent or half received cannot be left out of the stream.
+    fn invalidate(&mut self, _: WireId, _: u32) -> bool {
+        false
+    }
+
+    fn close(&mut self, id: WireId, key: u32) {
+        if let Some(Some(entry)) = self.entries.get_mut(id.index()) {
+            entry.wire.close(key);
+        }
+    }
+
+    fn holdings(&self) -> Holdings {
+        let send_entries = self.entries.iter().flatten().map(|entry| entry.wire.chunks() as u64).sum();
+        Holdings { send_entries, ..Holdings::default() }
+    }
+
     fn flush(&mut self) {
         while let Some(index) = self.unflushed.pop() {
             if let Err(fault) = self.flush_one(index) {
@@ -145,8 +195,11 @@ impl provider::Wires for Wires {
             let Some(Some(entry)) = self.entries.get_mut(index) else { continue };
             let wire = entry.id;
             let read = entry.wire.read(&mut self.buffer, |outcome| completions.push(Completion { wire, outcome }));
-            if let Err(fault) = read {
-                self.fail(index, fault);
+            match read {
+                Err(fault) => self.fail(index, fault),
+                // The peer's reads and writes are answered here.
+                Ok(()) if !entry.blocked && entry.wire.has_output() => self.post(index, |_| {}),
+                Ok(()) => {}
             }
         }
         completions.append(&mut self.pending);

@@ -1,67 +1,60 @@
-//! One connection: records out of the outbox, and into the inbox.
+//! One connection, and what each record that arrives on it means.
 //!
-//! A record is a [`Record`] header and its bytes. Large bodies go between the
-//! socket and member memory directly; small ones are gathered, to share a system call.
+//! The peer answers reads and writes in order, so the oldest chunk is the one that an
+//! answer is for. Large bodies go from the socket into member memory directly.
 
-use std::collections::VecDeque;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, IoSliceMut};
 use std::net::TcpStream;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use laneway_ipc::Region;
+use laneway_ipc::bulk::Direction;
+use laneway_ipc::{Block, Region};
 use rustix::io::Errno;
-use rustix::net::{self, SendAncillaryBuffer, SendFlags};
-use zerocopy::little_endian::{U32, U64};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::{FromBytes, IntoBytes};
 
+use super::outgoing::Outgoing;
+use super::record::{Bytes, Kind, Record};
 use crate::frame::{Frame, MAX_FRAME};
-use crate::provider::{Fault, Outcome, Write};
+use crate::provider::{Chunk, Fault, Key, Outcome, Write};
 
-/// A shorter write is copied, which costs less than an entry in the vector.
-const GATHER_BELOW: usize = 1024;
-const MAX_SLICES: usize = 64;
-/// In place of an offset, it marks a frame.
-const FRAME: u64 = u64::MAX;
+/// Reads of one socket before the next has its turn.
+const READS: usize = 4;
 
-#[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
-#[repr(C)]
-struct Record {
-    offset: U64,
-    len: U32,
-    immediate: U32,
-}
-
-#[derive(Debug)]
-enum Piece {
-    /// This many bytes of [`Wire::staged`].
-    Staged(usize),
-    Outbox(Range<usize>),
-}
-
-/// A write whose header has arrived.
+/// A record whose header has arrived.
 #[derive(Debug)]
 struct Landing {
-    rest: Range<usize>,
-    immediate: u32,
-    len: u32,
+    rest: Bytes,
+    /// What to report when it is all there. With none, it is a write to acknowledge.
+    outcome: Option<Outcome>,
+}
+
+#[derive(Debug)]
+struct Exposed {
+    block: Arc<Block>,
+    range: Range<u64>,
+    writable: bool,
 }
 
 #[derive(Debug)]
 pub struct Wire {
     stream: TcpStream,
     region: Arc<Region>,
-    queue: VecDeque<Piece>,
-    staged: Vec<u8>,
-    /// How much of `staged` has gone.
-    staged_sent: usize,
-    /// Why sending stopped. It is reported once all that had arrived has been read.
-    send_error: Option<Errno>,
+    outgoing: Outgoing,
     landing: Option<Landing>,
     /// The start of a header or frame that the last read cut.
     carried: Vec<u8>,
+    /// Our chunks, oldest first: where a read goes, or `None` for a write.
+    chunks: VecDeque<Option<Bytes>>,
+    exposed: BTreeMap<u32, Exposed>,
+    next_key: u32,
+}
+
+fn broke(what: &str) -> Fault {
+    Fault::passing(format!("the other end {what}"))
 }
 
 impl Wire {
@@ -69,148 +62,168 @@ impl Wire {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
         // A fence resets the connection: the other end hears at once, and nothing lingers.
-        net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
-        let (queue, staged, carried) = Default::default();
-        Ok(Self { stream, region, queue, staged, staged_sent: 0, send_error: None, landing: None, carried })
-    }
-
-    fn stage(queue: &mut VecDeque<Piece>, staged: &mut Vec<u8>, bytes: &[u8]) {
-        staged.extend_from_slice(bytes);
-        match queue.back_mut() {
-            Some(Piece::Staged(len)) => *len += bytes.len(),
-            _ => queue.push_back(Piece::Staged(bytes.len())),
-        }
+        rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
+        let (outgoing, landing, carried, chunks, exposed, next_key) = Default::default();
+        Ok(Self { stream, region, outgoing, landing, carried, chunks, exposed, next_key })
     }
 
     pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) {
-        let record = Record { offset: (offset as u64).into(), len: len.into(), immediate: immediate.into() };
-        Self::stage(&mut self.queue, &mut self.staged, record.as_bytes());
-        let range = offset..offset + len as usize;
-        if range.len() < GATHER_BELOW {
-            Self::stage(&mut self.queue, &mut self.staged, self.region.memory.view(range));
-        } else {
-            self.queue.push_back(Piece::Outbox(range));
-        }
+        self.outgoing.copy(Record::new(Kind::Message, offset as u64, len, immediate).as_bytes());
+        self.outgoing.push(Bytes { block: None, range: offset..offset + len as usize }, &self.region);
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "a frame is short")]
     pub(super) fn send(&mut self, frame: &Frame) {
         let mut buffer = [0; MAX_FRAME];
         let bytes = frame.encode(&mut buffer);
-        let record = Record { offset: FRAME.into(), len: (bytes.len() as u32).into(), immediate: 0.into() };
-        Self::stage(&mut self.queue, &mut self.staged, record.as_bytes());
-        Self::stage(&mut self.queue, &mut self.staged, bytes);
+        self.outgoing.copy(Record::new(Kind::Frame, 0, bytes.len() as u32, 0).as_bytes());
+        self.outgoing.copy(bytes);
+    }
+
+    pub(super) fn transfer(&mut self, block: &Arc<Block>, Chunk { direction, offset, len, remote }: Chunk) {
+        let kind = if direction == Direction::Read { Kind::Read } else { Kind::Write };
+        self.outgoing.copy(Record::new(kind, remote.address, len, remote.key).as_bytes());
+        let bytes = Bytes::of(block, offset, len);
+        match direction {
+            Direction::Read => self.chunks.push_back(Some(bytes)),
+            Direction::Write => {
+                self.outgoing.push(bytes, &self.region);
+                self.chunks.push_back(None);
+            }
+        }
+    }
+
+    pub(super) fn chunks(&self) -> usize {
+        self.chunks.len()
+    }
+
+    pub(super) fn expose(&mut self, block: &Arc<Block>, range: Range<u64>, writable: bool) -> Key {
+        while self.exposed.contains_key(&self.next_key) {
+            self.next_key = self.next_key.wrapping_add(1);
+        }
+        let key = Key { address: range.start, key: self.next_key, flush: false };
+        self.exposed.insert(key.key, Exposed { block: block.clone(), range, writable });
+        self.next_key = self.next_key.wrapping_add(1);
+        key
+    }
+
+    pub(super) fn close(&mut self, key: u32) {
+        self.exposed.remove(&key);
+    }
+
+    pub(super) fn has_output(&self) -> bool {
+        !self.outgoing.is_empty()
     }
 
     /// Makes one system call. False if more is left to send.
     pub(super) fn flush(&mut self) -> bool {
-        let mut slices = [IoSlice::new(&[]); MAX_SLICES];
-        let mut staged = &self.staged[self.staged_sent..];
-        for (slice, piece) in slices.iter_mut().zip(&self.queue) {
-            *slice = IoSlice::new(match piece {
-                Piece::Staged(len) => staged.split_off(..*len).unwrap_or_default(),
-                Piece::Outbox(range) => self.region.memory.view(range.clone()),
-            });
-        }
-        let slices = &slices[..self.queue.len().min(MAX_SLICES)];
-        match net::sendmsg(&self.stream, slices, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL) {
-            Ok(sent) => self.advance(sent),
-            Err(Errno::AGAIN | Errno::INTR) => {}
-            Err(error) => {
-                self.send_error.get_or_insert(error);
-                self.advance(usize::MAX);
-                let _ = self.stream.shutdown(std::net::Shutdown::Both);
-            }
-        }
-        self.queue.is_empty()
+        self.outgoing.flush(&self.stream, &self.region);
+        self.outgoing.is_empty()
     }
 
-    fn advance(&mut self, mut sent: usize) {
-        while let Some(piece) = self.queue.front_mut() {
-            let (taken, left) = match piece {
-                Piece::Staged(len) => {
-                    let taken = sent.min(*len);
-                    *len -= taken;
-                    self.staged_sent += taken;
-                    (taken, *len)
-                }
-                Piece::Outbox(range) => {
-                    let taken = sent.min(range.len());
-                    range.start += taken;
-                    (taken, range.len())
-                }
+    /// Reads a bounded amount, and reports every record that this completes.
+    pub(super) fn read(&mut self, buffer: &mut [u8], mut report: impl FnMut(Outcome)) -> Result<(), Fault> {
+        for _ in 0..READS {
+            let carried = self.carried.len();
+            buffer[..carried].copy_from_slice(&self.carried);
+            let mut read = |direct: &mut [u8]| {
+                rustix::io::readv(&self.stream, &mut [IoSliceMut::new(direct), IoSliceMut::new(&mut buffer[carried..])])
             };
-            if left > 0 {
+            let read = match &self.landing {
+                Some(Landing { rest, .. }) => rest.memory(&self.region).fill(rest.range.clone(), read),
+                None => read(&mut []),
+            };
+            let read = match (read, self.outgoing.error) {
+                (Err(Errno::AGAIN | Errno::INTR), _) => break,
+                (Err(error), _) | (Ok(0), Some(error)) => {
+                    return Err(Fault::passing(format!("the connection broke: {error}")));
+                }
+                (Ok(0), None) => return Err(broke("closed the connection")),
+                (Ok(read), _) => read,
+            };
+            let placed = self.landing.as_mut().map_or(0, |landing| landing.rest.advance(read));
+            let filled = carried + read - placed;
+            let rest = self.parse(&buffer[..filled], &mut report)?;
+            self.carried.clear();
+            self.carried.extend_from_slice(rest);
+            if filled < buffer.len() {
                 break;
             }
-            sent -= taken;
-            self.queue.pop_front();
         }
-        if self.staged_sent * 2 >= self.staged.len() {
-            self.staged.drain(..std::mem::take(&mut self.staged_sent));
-        }
-    }
-
-    /// Makes one system call, and reports every record that it completes.
-    pub(super) fn read(&mut self, buffer: &mut [u8], mut report: impl FnMut(Outcome)) -> Result<(), Fault> {
-        let carried = self.carried.len();
-        buffer[..carried].copy_from_slice(&self.carried);
-        let direct = self.landing.as_ref().map_or(0..0, |landing| landing.rest.clone());
-        let read = self.region.memory.fill(direct.clone(), |inbox| {
-            rustix::io::readv(&self.stream, &mut [IoSliceMut::new(inbox), IoSliceMut::new(&mut buffer[carried..])])
-        });
-        let read = match (read, self.send_error) {
-            (Err(Errno::AGAIN | Errno::INTR), _) => return Ok(()),
-            (Err(error), _) | (Ok(0), Some(error)) => {
-                return Err(Fault::passing(format!("the connection broke: {error}")));
-            }
-            (Ok(0), None) => return Err(Fault::passing("the other end closed the connection")),
-            (Ok(read), _) => read,
-        };
-        let placed = read.min(direct.len());
-        if let Some(landing) = &mut self.landing {
-            landing.rest.start += placed;
-        }
-        let rest = self.parse(&buffer[..carried + read - placed], &mut report)?;
-        self.carried.clear();
-        self.carried.extend_from_slice(rest);
         Ok(())
     }
 
     /// Gives back the bytes that make no whole header or frame.
     fn parse<'a>(&mut self, mut bytes: &'a [u8], report: &mut impl FnMut(Outcome)) -> Result<&'a [u8], Fault> {
         loop {
-            if let Some(Landing { rest, immediate, len }) = &mut self.landing {
-                let (body, after) = bytes.split_at(rest.len().min(bytes.len()));
-                self.region.memory.write(rest.start, body);
-                (rest.start, bytes) = (rest.start + body.len(), after);
-                if rest.start < rest.end {
+            if let Some(Landing { rest, outcome }) = &mut self.landing {
+                let (body, after) = bytes.split_at(rest.range.len().min(bytes.len()));
+                rest.memory(&self.region).write(rest.range.start, body);
+                rest.advance(body.len());
+                bytes = after;
+                if !rest.range.is_empty() {
                     return Ok(bytes);
                 }
-                report(Outcome::Written { immediate: *immediate, len: *len });
+                match outcome.take() {
+                    Some(outcome) => report(outcome),
+                    None => self.outgoing.copy(Record::new(Kind::Written, 0, 0, 0).as_bytes()),
+                }
                 self.landing = None;
             }
             let Ok((record, after)) = Record::read_from_prefix(bytes) else { return Ok(bytes) };
-            let len = record.len.get();
-            if record.offset == FRAME && len as usize <= MAX_FRAME {
-                let Some((frame, after)) = after.split_at_checked(len as usize) else { return Ok(bytes) };
-                report(Outcome::Frame(Frame::decode(frame)?));
-                bytes = after;
-            } else {
-                let rest =
-                    self.place(&record).ok_or_else(|| Fault::passing("the other end wrote outside the inbox"))?;
-                self.landing = Some(Landing { rest, immediate: record.immediate.get(), len });
-                bytes = after;
-            }
+            bytes = match record.kind() {
+                Some(Kind::Frame) if record.len() as usize <= MAX_FRAME => {
+                    let Some((frame, after)) = after.split_at_checked(record.len() as usize) else { return Ok(bytes) };
+                    report(Outcome::Frame(Frame::decode(frame)?));
+                    after
+                }
+                _ => self.begin(&record, report).map(|()| after)?,
+            };
         }
     }
 
-    fn place(&self, record: &Record) -> Option<Range<usize>> {
-        let inbox = self.region.geometry.inbox();
-        let start = inbox.start.checked_add(record.offset.get().try_into().ok()?)?;
-        let end = start.checked_add(record.len.get() as usize)?;
-        (end <= inbox.end).then_some(start..end)
+    fn begin(&mut self, record: &Record, report: &mut impl FnMut(Outcome)) -> Result<(), Fault> {
+        let (len, transferred) = (record.len(), Outcome::Transferred { chunks: 1 });
+        let mut land = |rest, outcome| self.landing = Some(Landing { rest, outcome });
+        match record.kind() {
+            Some(Kind::Message) => {
+                let rest = in_inbox(&self.region, record).ok_or_else(|| broke("wrote outside the inbox"))?;
+                land(rest, Some(Outcome::Written { immediate: record.word.get(), len }));
+            }
+            Some(Kind::Write) => land(in_export(&self.exposed, record, true)?, None),
+            Some(Kind::Read) => {
+                let bytes = in_export(&self.exposed, record, false)?;
+                self.outgoing.copy(Record::new(Kind::Data, 0, len, 0).as_bytes());
+                self.outgoing.push(bytes, &self.region);
+            }
+            Some(kind @ (Kind::Data | Kind::Written)) => match (kind, self.chunks.pop_front()) {
+                (Kind::Data, Some(Some(rest))) if rest.range.len() == len as usize => land(rest, Some(transferred)),
+                (Kind::Written, Some(None)) => report(transferred),
+                _ => return Err(broke("answered a chunk that was not asked for")),
+            },
+            Some(Kind::Frame) | None => return Err(broke("sent a malformed record")),
+        }
+        Ok(())
     }
+}
+
+fn in_inbox(region: &Region, record: &Record) -> Option<Bytes> {
+    let inbox = region.geometry.inbox();
+    let start = inbox.start.checked_add(record.address.get().try_into().ok()?)?;
+    let end = start.checked_add(record.len() as usize)?;
+    (end <= inbox.end).then_some(Bytes { block: None, range: start..end })
+}
+
+fn in_export(exposed: &BTreeMap<u32, Exposed>, record: &Record, write: bool) -> Result<Bytes, Fault> {
+    let start = record.address.get();
+    let allows = |it: &&Exposed| {
+        let fits =
+            start.checked_add(record.len().into()).is_some_and(|end| it.range.start <= start && end <= it.range.end);
+        fits && (it.writable || !write)
+    };
+    let exposed =
+        exposed.get(&record.word.get()).filter(allows).ok_or_else(|| broke("went beyond the rights of its key"))?;
+    Ok(Bytes::of(&exposed.block, start, record.len()))
 }
 
 impl AsFd for Wire {
@@ -223,7 +236,7 @@ impl AsFd for Wire {
 mod tests {
     use std::net::TcpListener;
 
-    use laneway_ipc::{Cell, Geometry, SlotIndex, SlotSizes};
+    use laneway_ipc::{BlockId, Cell, Geometry, Memory, SharedMemory, SlotIndex, SlotSizes};
 
     use super::*;
 
@@ -266,9 +279,57 @@ mod tests {
     #[test]
     fn a_write_outside_the_inbox_fails_the_wire() {
         for offset in [GEOMETRY.inbox().len() as u64 - 7, u64::MAX - 1] {
-            let record = Record { offset: offset.into(), len: 8.into(), immediate: 0.into() };
+            let record = Record::new(Kind::Message, offset, 8, 0);
             let fault = pair().0.parse(record.as_bytes(), &mut |_| panic!("nothing may complete")).unwrap_err();
             assert!(fault.reason.contains("outside the inbox"));
+        }
+    }
+
+    fn block(fill: u8) -> Arc<Block> {
+        let memory = SharedMemory::create("test", 1 << 20).unwrap().0;
+        memory.fill(0..1 << 20, |bytes| bytes.fill(fill));
+        Arc::new(Block { id: BlockId(0), len: 1 << 20, memory: Memory::Shared(memory) })
+    }
+
+    /// Runs both wires until `from` has no chunk left, or `to` fails.
+    fn exchange(from: &mut Wire, to: &mut Wire) -> Result<(), Fault> {
+        let mut buffer = vec![0; 1000];
+        while from.chunks() > 0 {
+            from.flush();
+            to.read(&mut buffer, |outcome| panic!("the owner saw {outcome:?}"))?;
+            to.flush();
+            from.read(&mut buffer, |outcome| assert_eq!(outcome, Outcome::Transferred { chunks: 1 })).unwrap();
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn chunks_move_exactly_their_ranges() {
+        let ((mut from, mut to), mine, theirs) = (pair(), block(1), block(2));
+        let key = to.expose(&theirs, 100..900_000, true);
+        let at = |offset| Key { address: key.address + offset, ..key };
+        from.transfer(&mine, Chunk { direction: Direction::Write, offset: 0, len: 300_000, remote: at(0) });
+        from.transfer(&mine, Chunk { direction: Direction::Read, offset: 7, len: 5, remote: at(400_000) });
+        exchange(&mut from, &mut to).unwrap();
+        assert_eq!(mine.shared().unwrap().view(6..13), [1, 2, 2, 2, 2, 2, 1]);
+        let theirs = theirs.shared().unwrap();
+        assert_eq!((theirs.view(99..101), theirs.view(300_099..300_101)), (&[2, 1][..], &[1, 2][..]));
+    }
+
+    #[test]
+    fn a_chunk_beyond_its_keys_rights_fails_the_wire_and_touches_nothing() {
+        for (writable, offset, closed) in
+            [(false, 0, false), (true, 93, false), (true, u64::MAX, false), (true, 0, true)]
+        {
+            let ((mut from, mut to), theirs) = (pair(), block(2));
+            let key = to.expose(&theirs, 100..200, writable);
+            if closed {
+                to.close(key.key);
+            }
+            let remote = Key { address: key.address.wrapping_add(offset), ..key };
+            from.transfer(&block(1), Chunk { direction: Direction::Write, offset: 0, len: 8, remote });
+            assert!(exchange(&mut from, &mut to).is_err());
+            assert_eq!(theirs.shared().unwrap().view(0..300), [2; 300]);
         }
     }
 }

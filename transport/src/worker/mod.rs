@@ -9,14 +9,15 @@ use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 use std::time::Duration;
 
 use laneway_ipc::ring::{Bell, Rings};
 use rustix::event::{EventfdFlags, eventfd};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 
-use crate::engine::{Command, Report, Timing};
+use crate::engine::{Command, Readings, Report, Timing};
 use crate::provider::WireId;
 use crate::providers::Wire;
 
@@ -28,10 +29,19 @@ pub struct Settings {
 }
 
 enum Mail {
-    Seat { rings: Rings, bell: Bell, reports: UnboundedSender<Report>, lease: Arc<Lease> },
+    Seat {
+        rings: Rings,
+        bell: Bell,
+        reports: UnboundedSender<Report>,
+        lease: Arc<Lease>,
+    },
     Command(Command<Wire>),
     Reaped(WireId),
-    Unseat,
+    /// An errand has been run.
+    Wake,
+    Read(oneshot::Sender<Readings>),
+    /// The sender is dropped once the member's wires are.
+    Unseat(Option<oneshot::Sender<()>>),
 }
 
 struct Mailbox {
@@ -105,10 +115,34 @@ impl Seat {
     pub fn command(&self, command: Command<Wire>) {
         self.0.post(Mail::Command(command));
     }
+
+    pub fn meter(&self) -> Meter {
+        Meter(Arc::downgrade(&self.0))
+    }
+
+    /// Like dropping it, but ends only when nothing can touch the member's memory.
+    pub async fn vacate(self) {
+        let (sender, vacated) = oneshot::channel();
+        self.0.post(Mail::Unseat(Some(sender)));
+        let _ = vacated.await;
+    }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.0.post(Mail::Unseat);
+        self.0.post(Mail::Unseat(None));
+    }
+}
+
+/// Reads a member's engine, at no cost to it between readings.
+#[derive(Clone)]
+pub struct Meter(Weak<Lease>);
+
+impl Meter {
+    /// `None` once the member has gone.
+    pub async fn read(&self) -> Option<Readings> {
+        let (sender, readings) = oneshot::channel();
+        self.0.upgrade()?.post(Mail::Read(sender));
+        readings.await.ok()
     }
 }

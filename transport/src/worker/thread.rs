@@ -16,7 +16,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::{Lease, Mail, Mailbox, Settings};
 use crate::engine::{Command, Engine, Report};
 use crate::poller::{Poller, Source};
-use crate::providers::Providers;
+use crate::providers::{Helpers, Job, Providers, Sever};
 
 /// Descriptors taken from one member before the next has its turn.
 const BATCH: usize = 256;
@@ -25,8 +25,15 @@ const FINAL_BATCHES: usize = 16;
 /// Nothing signals room in a full ring, so it is looked at this often.
 const BACKED_UP_POLL: Duration = Duration::from_millis(1);
 
-/// Work that may block: destroying queue pairs, and unmapping.
-type Chore = Box<dyn FnOnce() + Send>;
+/// A member with this much that it has not read is not listened to until it reads.
+const MAX_BACKLOG: usize = 1 << 16;
+
+/// A thread that runs jobs in order.
+fn helper(name: String) -> io::Result<mpsc::Sender<Job>> {
+    let (sender, jobs) = mpsc::channel::<Job>();
+    std::thread::Builder::new().name(name).spawn(move || jobs.into_iter().for_each(|job| job()))?;
+    Ok(sender)
+}
 
 pub(super) fn spawn(
     name: &str,
@@ -36,11 +43,10 @@ pub(super) fn spawn(
 ) -> io::Result<()> {
     let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
     epoll::add(&epoll, &mailbox.wake, EventData::new_u64(0), EventFlags::IN)?;
-    let (reaper, chores) = mpsc::channel::<Chore>();
-    let thread = |name: String| std::thread::Builder::new().name(name);
-    thread(format!("{name}-reaper")).spawn(move || chores.into_iter().for_each(|chore| chore()))?;
-    let worker = Thread { settings, mailbox, mail, epoll, reaper, members: Vec::new() };
-    thread(name.into()).spawn(move || {
+    // Two, so that a fence never waits behind the registration of a gigabyte.
+    let (reaper, errands) = (helper(format!("{name}-reaper"))?, helper(format!("{name}-errands"))?);
+    let worker = Thread { settings, mailbox, mail, epoll, reaper, errands, members: Vec::new() };
+    std::thread::Builder::new().name(name.into()).spawn(move || {
         // A worker that is gone would leave its members hanging. A restarted agent does not.
         let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| worker.run()));
         std::process::abort();
@@ -63,7 +69,12 @@ impl Member {
         for descriptor in self.engine.descriptors() {
             // What has not reached the ring counts as lost, which bounds the backlog of a stopped member.
             if let Descriptor::Down { link } = descriptor {
-                self.rings.purge(link);
+                self.rings.purge(|it| match *it {
+                    Descriptor::Turn { link: of, .. }
+                    | Descriptor::Up { link: of, .. }
+                    | Descriptor::Down { link: of } => of == link,
+                    _ => false,
+                });
             }
             self.rings.push(descriptor);
         }
@@ -74,7 +85,7 @@ impl Member {
         }
         for report in self.engine.reports() {
             if let Report::Detached { link } = report {
-                self.rings.purge(link);
+                self.rings.purge(|it| it.link() == Some(link));
             }
             let _ = self.reports.send(report);
         }
@@ -82,6 +93,9 @@ impl Member {
     }
 
     fn take_descriptors(&mut self, now: Instant) -> bool {
+        if self.rings.backlog() > MAX_BACKLOG {
+            return false;
+        }
         for taken in 0..BATCH {
             match self.rings.pop() {
                 _ if self.engine.is_expelled() => return false,
@@ -103,7 +117,8 @@ struct Thread {
     mailbox: Arc<Mailbox>,
     mail: mpsc::Receiver<(u16, Mail)>,
     epoll: Arc<OwnedFd>,
-    reaper: mpsc::Sender<Chore>,
+    reaper: mpsc::Sender<Job>,
+    errands: mpsc::Sender<Job>,
     /// By seat.
     members: Vec<Option<Box<Member>>>,
 }
@@ -180,14 +195,22 @@ impl Thread {
                 if let Command::Leave = command {
                     (0..FINAL_BATCHES).take_while(|_| member.take_descriptors(now)).for_each(drop);
                 }
+                // Unmapping a large block takes a while.
+                let dropped = if let Command::DropBlock { id } = command { member.engine.block(id) } else { None };
                 member.engine.command(command, now);
+                if let Some(block) = dropped {
+                    let _ = self.errands.send(Box::new(move || drop(block)));
+                }
             }
             (Mail::Reaped(id), Some(member)) => member.engine.wires().reaped(id),
-            (Mail::Unseat, member) => {
-                let member = member.take();
-                let _ = self.reaper.send(Box::new(move || drop(member)));
+            (Mail::Read(sender), Some(member)) => drop(sender.send(member.engine.readings())),
+            (Mail::Unseat(vacated), member) => {
+                // By way of the reaper, which may still have wires of this member's.
+                let (member, errands) = (member.take(), self.errands.clone());
+                let _ =
+                    self.reaper.send(Box::new(move || drop(errands.send(Box::new(move || drop((member, vacated)))))));
             }
-            (Mail::Command(_) | Mail::Reaped(_), None) => {}
+            (Mail::Command(_) | Mail::Reaped(_) | Mail::Read(_), None) | (Mail::Wake, _) => {}
         }
     }
 
@@ -200,18 +223,31 @@ impl Thread {
         now: Instant,
     ) -> Member {
         let poller = Poller { epoll: self.epoll.clone(), seat: lease.seat };
-        let reaper = self.reaper.clone();
-        let reap = move |id, wire: Box<dyn Send>| {
-            let lease = lease.clone();
-            let _ = reaper.send(Box::new(move || {
-                drop(wire);
-                lease.post(Mail::Reaped(id));
-            }));
-        };
-        let mut engine = Engine::new(Providers::new(poller.clone(), Box::new(reap)), self.settings.timing, now);
+        let mut engine = Engine::new(Providers::new(poller.clone(), self.helpers(lease)), self.settings.timing, now);
         if let Err(error) = poller.watch(bell.as_fd(), Source::Bell, EventFlags::IN) {
             engine.expel(format!("its bell cannot be watched: {error}"));
         }
         Member { engine, rings, bell, poller, reports }
+    }
+
+    fn helpers(&self, lease: Arc<Lease>) -> Helpers {
+        let (reaper, errands, fence_lease) = (self.reaper.clone(), self.errands.clone(), lease.clone());
+        let fence = move |id, sever: Sever| {
+            let (lease, errands) = (fence_lease.clone(), errands.clone());
+            let _ = reaper.send(Box::new(move || {
+                let rest = sever();
+                lease.post(Mail::Reaped(id));
+                let _ = errands.send(Box::new(move || drop(rest)));
+            }));
+        };
+        let errands = self.errands.clone();
+        let errand = move |job: Job| {
+            let lease = lease.clone();
+            let _ = errands.send(Box::new(move || {
+                job();
+                lease.post(Mail::Wake);
+            }));
+        };
+        Helpers { fence: Box::new(fence), errand: Box::new(errand) }
     }
 }

@@ -1,0 +1,333 @@
+//! The reads and writes that a member makes of one peer's exports.
+//!
+//! Transfers are cut into chunks in order of arrival. Each lane takes the next chunk
+//! whenever it has room, so a faster lane takes more, and little is ever queued ahead
+//! of a call. A transfer ends only when none of its chunks is in flight: each has
+//! completed, or its lane has been fenced.
+//!
+//! The chunks of a fenced lane go again, but only once the link is Up. By then the peer
+//! has fenced that lane too, so no part of a write can land after it has been reported.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
+
+use laneway_ipc::bulk::{Direction, MAX_TRANSFERS, Row, Rows, Status, Token, Transfer, TransferId};
+use laneway_ipc::descriptor::{Descriptor, LinkId};
+use zerocopy::FromBytes;
+
+use crate::engine::{Context, Force};
+use crate::exports::GRACE;
+use crate::frame::{Frame, Grant};
+use crate::provider::{Chunk, Key, LaneId, Pin, WireId, Wires};
+
+/// How many transfers that wait for a key are looked past. It also bounds the Resolves in flight on a lane.
+const LOOKAHEAD: usize = 32;
+/// The body of a call up to this size goes ahead of other transfers.
+const URGENT_BODY: u64 = 4 << 20;
+
+/// A place in the queue: urgent bodies first, then by arrival.
+type Place = (bool, u64);
+
+#[derive(Debug)]
+struct Progress {
+    transfer: Transfer,
+    place: Place,
+    /// How far into the export it reaches.
+    reach: u64,
+    /// What is left of the rows taken so far. The last goes first.
+    rows: Vec<Row>,
+    next_row: u64,
+    flying: usize,
+    touched: bool,
+    /// Set once no more chunks will be cut.
+    ending: Option<Status>,
+    force_at: Option<Instant>,
+}
+
+/// One lane's keys to one export.
+#[derive(Debug, Default)]
+struct Borrowed {
+    grants: Vec<Grant>,
+    asking: bool,
+    flying: usize,
+    revoked: bool,
+}
+
+#[derive(Debug, Default)]
+struct Flow {
+    /// Oldest first.
+    flying: VecDeque<(TransferId, Row)>,
+    bytes: u64,
+    borrowed: BTreeMap<Token, Borrowed>,
+    asking: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Transfers {
+    link: LinkId,
+    all: BTreeMap<TransferId, Progress>,
+    /// Those with chunks left to cut.
+    queue: BTreeMap<Place, TransferId>,
+    arrivals: u64,
+    /// By lane.
+    flows: Vec<Flow>,
+    turn: usize,
+}
+
+impl Transfers {
+    pub fn new(link: LinkId, lanes: usize) -> Self {
+        let flows = (0..lanes).map(|_| Flow::default()).collect();
+        Self { link, all: BTreeMap::new(), queue: BTreeMap::new(), arrivals: 0, flows, turn: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn is_flying(&self, lane: LaneId) -> bool {
+        !self.flows[lane.index()].flying.is_empty()
+    }
+
+    /// Fails if the member has broken the rules.
+    pub fn add(&mut self, transfer: Transfer) -> Result<(), String> {
+        if self.all.len() >= MAX_TRANSFERS || self.all.contains_key(&transfer.id) {
+            return Err("it gave one peer too many transfers, or one transfer twice".into());
+        }
+        let (reach, rows) = match transfer.rows {
+            Rows::One(row) => (row.remote.saturating_add(row.len), vec![row]),
+            Rows::Table { reach, .. } => (reach, Vec::new()),
+        };
+        self.arrivals += 1;
+        let place = (!(transfer.overflow && reach <= URGENT_BODY), self.arrivals);
+        self.queue.insert(place, transfer.id);
+        let (next_row, flying, touched, ending, force_at) = Default::default();
+        self.all.insert(
+            transfer.id,
+            Progress { transfer, place, reach, rows, next_row, flying, touched, ending, force_at },
+        );
+        Ok(())
+    }
+
+    pub fn stop<W>(&mut self, id: TransferId, cx: &mut Context<W>) {
+        self.end(id, Status::Stopped, cx);
+        if let Some(Progress { force_at: force_at @ None, .. }) = self.all.get_mut(&id) {
+            cx.forces.insert((*force_at.insert(cx.now + GRACE), Force::Transfer(self.link, id)));
+        }
+    }
+
+    /// The lanes that must be fenced to end a stopped transfer.
+    pub fn lanes_of(&self, id: TransferId) -> Vec<LaneId> {
+        let stopped = self.all.get(&id).is_some_and(|progress| progress.force_at.is_some());
+        let carries = |flow: &Flow| stopped && flow.flying.iter().any(|(flying, _)| *flying == id);
+        (0..).map(LaneId).zip(&self.flows).filter(|(_, flow)| carries(flow)).map(|(lane, _)| lane).collect()
+    }
+
+    /// Cuts no more chunks, and reports the transfer if none is in flight.
+    fn end<W>(&mut self, id: TransferId, status: Status, cx: &mut Context<W>) {
+        let Some(progress) = self.all.get_mut(&id) else { return };
+        let status = *progress.ending.get_or_insert(status);
+        self.queue.remove(&progress.place);
+        if progress.flying == 0 {
+            if let Some(time) = progress.force_at {
+                cx.forces.remove(&(time, Force::Transfer(self.link, id)));
+            }
+            cx.traffic.slot_overflows += u64::from(progress.transfer.overflow && status == Status::Done);
+            cx.to_member.push(Descriptor::Ended { link: self.link, id, status, touched: progress.touched });
+            self.all.remove(&id);
+        }
+    }
+
+    /// Gives chunks to the ready lanes, in turn, until they are full. True if there was any to give.
+    pub fn pump<W: Wires>(&mut self, carriers: &[LaneId], cx: &mut Context<W>) -> bool {
+        let (mut idle, any) = (0, !self.queue.is_empty());
+        while idle < carriers.len() && !self.queue.is_empty() {
+            self.turn = (self.turn + 1) % carriers.len();
+            idle = if self.feed(carriers[self.turn], cx) { 0 } else { idle + 1 };
+        }
+        any
+    }
+
+    /// Takes one step for the first transfer that can take one on this lane.
+    fn feed<W: Wires>(&mut self, lane: LaneId, cx: &mut Context<W>) -> bool {
+        let wire = WireId { link: self.link, lane };
+        let (pace, flow) = (cx.wires.pace(wire), &self.flows[lane.index()]);
+        if flow.bytes >= pace.window_bytes || flow.flying.len() >= pace.window_chunks {
+            return false;
+        }
+        let mut after = None;
+        for _ in 0..LOOKAHEAD {
+            let from = after.map_or(std::ops::Bound::Unbounded, std::ops::Bound::Excluded);
+            let Some((&place, &id)) = self.queue.range((from, std::ops::Bound::Unbounded)).next() else { break };
+            match self.cut(id, wire, pace.chunk_bytes, cx) {
+                Ok(false) => after = Some(place),
+                Ok(true) => return true,
+                Err(status) => {
+                    self.end(id, status, cx);
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    /// Posts a transfer's next chunk, or tells that it must wait, or how it ends.
+    fn cut<W: Wires>(&mut self, id: TransferId, wire: WireId, most: u32, cx: &mut Context<W>) -> Result<bool, Status> {
+        let Some(progress) = self.all.get_mut(&id) else { return Ok(false) };
+        let Transfer { token, direction, .. } = progress.transfer;
+        let Some(block) = cx.blocks.get(&progress.transfer.block) else { return Ok(false) };
+        let block = block.as_ref().map_err(|&why| Status::LocalMemory(why))?;
+        let Some(row) = progress.next_row(cx)? else { return Ok(false) };
+        let within = |start: u64, limit| start.checked_add(row.len).is_some_and(|end| end <= limit);
+        if !within(row.local, block.len) || !within(row.remote, progress.reach) {
+            return Err(Status::OutOfRange);
+        }
+
+        // A transfer of one chunk needs a key on one lane only.
+        let is_asked = |flow: &Flow| flow.borrowed.get(&token).is_some_and(|borrowed| borrowed.asking);
+        let may_ask = progress.reach - row.remote > most.into() || !self.flows.iter().any(is_asked);
+        let flow = &mut self.flows[wire.lane.index()];
+        let Some(grant) = flow.key_for(token, progress, row)? else {
+            if may_ask && flow.asking < LOOKAHEAD && !is_asked(flow) {
+                flow.borrowed.entry(token).or_default().asking = true;
+                flow.asking += 1;
+                cx.wires.send(wire, &Frame::Resolve { token, offset: row.remote });
+            }
+            return Ok(false);
+        };
+        if row.len == 0 {
+            return Err(Status::Done);
+        }
+        let piece = match cx.wires.pin(wire, block, row.local) {
+            Pin::Piece(piece) => piece,
+            Pin::Pending => return Ok(false),
+            Pin::Refused(why) => return Err(Status::LocalMemory(why)),
+        };
+
+        let len = (piece.end - row.local).min(grant.end - row.remote).min(row.len);
+        let len = u32::try_from(len).unwrap_or(u32::MAX).min(most);
+        let remote = Key { address: grant.key.address.wrapping_add(row.remote - grant.start), ..grant.key };
+        cx.wires.transfer(wire, block, Chunk { direction, offset: row.local, len, remote });
+        flow.flying.push_back((id, progress.take(len.into())));
+        flow.bytes += u64::from(len);
+        flow.borrowed.entry(token).or_default().flying += 1;
+        if progress.is_all_cut() {
+            self.queue.remove(&progress.place);
+        }
+        Ok(true)
+    }
+
+    pub fn on_transferred<W: Wires>(&mut self, lane: LaneId, chunks: usize, cx: &mut Context<W>) {
+        for _ in 0..chunks {
+            let flow = &mut self.flows[lane.index()];
+            let Some((id, row)) = flow.flying.pop_front() else { return };
+            flow.bytes -= row.len;
+            let Some(progress) = self.all.get_mut(&id) else { continue };
+            let Transfer { token, direction, .. } = progress.transfer;
+            *match direction {
+                Direction::Read => &mut cx.traffic.bytes_read,
+                Direction::Write => &mut cx.traffic.bytes_written,
+            } += row.len;
+            progress.flying -= 1;
+            flow.borrowed.entry(token).and_modify(|borrowed| borrowed.flying -= 1);
+            flow.release(token, WireId { link: self.link, lane }, cx);
+            if progress.flying == 0 && (progress.ending.is_some() || progress.is_all_cut()) {
+                self.end(id, Status::Done, cx);
+            }
+        }
+    }
+
+    pub fn on_fenced<W>(&mut self, lane: LaneId, cx: &mut Context<W>) {
+        for (id, row) in std::mem::take(&mut self.flows[lane.index()]).flying.into_iter().rev() {
+            let Some(progress) = self.all.get_mut(&id) else { continue };
+            progress.flying -= 1;
+            progress.rows.push(row);
+            match progress.ending {
+                Some(status) => self.end(id, status, cx),
+                None => drop(self.queue.insert(progress.place, id)),
+            }
+        }
+    }
+
+    pub fn on_grant(&mut self, lane: LaneId, grant: Grant) {
+        self.flows[lane.index()].answered(grant.token).grants.push(grant);
+    }
+
+    pub fn on_refuse<W>(&mut self, lane: LaneId, token: Token, status: Status, cx: &mut Context<W>) {
+        let flow = &mut self.flows[lane.index()];
+        let borrowed = flow.answered(token);
+        if borrowed.grants.is_empty() && !borrowed.revoked {
+            flow.borrowed.remove(&token);
+        }
+        let ahead = self.queue.values().take(LOOKAHEAD).copied();
+        let refused = ahead.filter(|id| self.all.get(id).is_some_and(|progress| progress.transfer.token == token));
+        // Only the peer's agent speaks here, but a refusal must never pass for success.
+        let status = if status == Status::Done { Status::Revoked } else { status };
+        refused.collect::<Vec<_>>().into_iter().for_each(|id| self.end(id, status, cx));
+    }
+
+    pub fn on_revoke<W: Wires>(&mut self, lane: LaneId, token: Token, cx: &mut Context<W>) {
+        let flow = &mut self.flows[lane.index()];
+        flow.borrowed.entry(token).or_default().revoked = true;
+        flow.release(token, WireId { link: self.link, lane }, cx);
+    }
+}
+
+impl Flow {
+    /// The key for the start of `row`, if this lane has it and the whole transfer is allowed.
+    fn key_for(&self, token: Token, progress: &Progress, row: Row) -> Result<Option<Grant>, Status> {
+        let Some(borrowed) = self.borrowed.get(&token) else { return Ok(None) };
+        match borrowed.grants.first() {
+            _ if borrowed.revoked => Err(Status::Revoked),
+            Some(grant) if progress.reach > grant.len => Err(Status::OutOfRange),
+            Some(grant) if progress.transfer.direction == Direction::Write && !grant.writable => Err(Status::ReadOnly),
+            _ => {
+                Ok(borrowed.grants.iter().find(|it| row.len == 0 || (it.start..it.end).contains(&row.remote)).copied())
+            }
+        }
+    }
+
+    fn answered(&mut self, token: Token) -> &mut Borrowed {
+        self.asking = self.asking.saturating_sub(1);
+        let borrowed = self.borrowed.entry(token).or_default();
+        borrowed.asking = false;
+        borrowed
+    }
+
+    /// Gives a revoked export's keys back, once no chunk uses them.
+    fn release<W: Wires>(&mut self, token: Token, wire: WireId, cx: &mut Context<W>) {
+        if self.borrowed.get(&token).is_some_and(|borrowed| borrowed.revoked && borrowed.flying == 0) {
+            self.borrowed.remove(&token);
+            cx.wires.send(wire, &Frame::Released { token });
+        }
+    }
+}
+
+impl Progress {
+    fn is_all_cut(&self) -> bool {
+        self.rows.is_empty() && !matches!(self.transfer.rows, Rows::Table { count, .. } if self.next_row < count)
+    }
+
+    /// `None` while the table's block has not arrived. A row is copied out before it is checked.
+    fn next_row<W>(&mut self, cx: &Context<W>) -> Result<Option<Row>, Status> {
+        if let (true, Rows::Table { block, offset, count, .. }) = (self.rows.is_empty(), self.transfer.rows) {
+            let Some(table) = cx.blocks.get(&block) else { return Ok(None) };
+            let table = table.as_ref().map_err(|&why| Status::LocalMemory(why))?;
+            let size = size_of::<Row>() as u64;
+            let row = (|| {
+                let start = offset.checked_add(self.next_row.checked_mul(size)?)?;
+                let end = start.checked_add(size).filter(|&end| end <= table.len && self.next_row < count)?;
+                Row::read_from_bytes(table.shared()?.view(start.try_into().ok()?..end.try_into().ok()?)).ok()
+            })();
+            self.rows.push(row.filter(|row| row.len > 0).ok_or(Status::OutOfRange)?);
+            self.next_row += 1;
+        }
+        Ok(self.rows.last().copied())
+    }
+
+    fn take(&mut self, len: u64) -> Row {
+        let front = self.rows.last_mut().map(|row| row.split_off(len)).unwrap_or_default();
+        self.rows.pop_if(|row| row.len == 0);
+        (self.flying, self.touched) = (self.flying + 1, true);
+        front
+    }
+}
