@@ -1,4 +1,4 @@
-//! The lock around a member's [`State`], and blocking on it.
+//! The lock around a member's [`State`] and its rings, and blocking on it.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -8,17 +8,71 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use laneway_ipc::message::Phase;
+use laneway_ipc::ring::{Bell, Corrupt, Rings};
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::bulk::pool::Pool;
 use crate::calls::Micros;
-use crate::state::{State, micros};
+use crate::state::{Local, State, micros};
+use crate::{Error, ErrorKind};
+
+/// Nothing signals room in a full ring, so it is looked at this often.
+const BACKED_UP_POLL: Micros = 200;
+
+/// The rings to the present agent.
+pub(crate) struct Channel {
+    pub rings: Rings,
+    pub bell: Arc<Bell>,
+}
+
+pub(crate) struct Locked {
+    pub state: State,
+    pub channel: Option<Channel>,
+}
+
+impl Locked {
+    /// Handles what the agent has put in the ring. True if there was anything.
+    pub fn pump(&mut self, now: Micros) -> bool {
+        let mut any = false;
+        while let Some(channel) = &mut self.channel {
+            match channel.rings.pop() {
+                Ok(Some(descriptor)) => self.state.on_descriptor(descriptor, now),
+                Ok(None) => break,
+                Err(corrupt) => self.fail(corrupt, now),
+            }
+            any = true;
+        }
+        self.state.settle(now);
+        any
+    }
+
+    /// Gives the bell if it must be rung.
+    fn flush(&mut self, now: Micros) -> Option<Arc<Bell>> {
+        self.state.settle(now);
+        let descriptors = self.state.descriptors();
+        let channel = self.channel.as_mut()?;
+        descriptors.for_each(|descriptor| channel.rings.push(descriptor));
+        let flushed = channel.rings.flush().map(|asleep| asleep.then(|| channel.bell.clone()));
+        if channel.rings.is_backed_up() {
+            self.state.wake_driver_by(now + BACKED_UP_POLL);
+        }
+        flushed.map_err(|corrupt| self.fail(corrupt, now)).ok()?
+    }
+
+    fn fail(&mut self, corrupt: Corrupt, now: Micros) {
+        self.channel = None;
+        self.state.close(Error::new(ErrorKind::Unsupported, format!("this member's memory was overwritten: {corrupt}")), now);
+    }
+}
 
 pub(crate) struct Shared {
-    state: Mutex<State>,
+    locked: Mutex<Locked>,
     origin: Instant,
     /// Wakes the driver.
-    pub kick: OwnedFd,
+    pub kick: Arc<OwnedFd>,
     pub spin: Duration,
+    pub pool: Pool,
 }
 
 struct Unpark(Thread);
@@ -33,46 +87,69 @@ thread_local! {
     static UNPARK: Waker = Arc::new(Unpark(thread::current())).into();
 }
 
+pub(crate) fn random() -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+fn ring(kick: &OwnedFd) {
+    let _ = rustix::io::write(kick, &1u64.to_ne_bytes());
+}
+
 impl Shared {
     pub fn new(phase: Phase) -> io::Result<Self> {
-        Ok(Self {
-            state: Mutex::new(State::new(phase)),
-            origin: Instant::now(),
-            kick: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
-            spin: laneway_ipc::default_spin(),
-        })
+        let kick = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
+        let for_pool = kick.clone();
+        let pool = Pool::new(Some(Box::new(move || ring(&for_pool))));
+        let tokens = || random().expect("it gave the incarnation, and cannot fail later");
+        let locked = Mutex::new(Locked { state: State::new(phase, pool.clone(), Box::new(tokens)), channel: None });
+        Ok(Self { locked, origin: Instant::now(), kick, spin: laneway_ipc::default_spin(), pool })
     }
 
     pub fn instant(&self, time: Micros) -> Option<Instant> {
         self.origin.checked_add(Duration::from_micros(time))
     }
 
+    /// Another member's agent knows nothing of our blocks.
+    pub fn check_owner(&self, memory: &Local) -> Result<(), Error> {
+        match memory {
+            Local::Pooled(extent) if !self.pool.owns(extent) => {
+                Err(Error::new(ErrorKind::Denied, "that buffer belongs to another member: use one of this member's"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Runs `step` under the lock, then wakes whoever it gave work to.
-    pub fn with<T>(&self, step: impl FnOnce(&mut State, Micros) -> T) -> T {
+    pub fn lock<T>(&self, step: impl FnOnce(&mut Locked, Micros) -> T) -> T {
         // No code of the user's runs under the lock, so only a bug of ours poisons it.
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut locked = self.locked.lock().unwrap_or_else(PoisonError::into_inner);
         let now = micros(self.origin.elapsed());
-        let result = step(&mut state, now);
-        let bell = state.settle(now);
-        let (kick, wakers) = (std::mem::take(&mut state.kick), std::mem::take(&mut state.wakers));
-        drop(state);
+        let result = step(&mut locked, now);
+        let bell = locked.flush(now);
+        let (kick, wakers) = (std::mem::take(&mut locked.state.kick), std::mem::take(&mut locked.state.wakers));
+        drop(locked);
 
         if let Some(bell) = bell {
             bell.ring();
         }
         if kick {
-            let _ = rustix::io::write(&self.kick, &1u64.to_ne_bytes());
+            ring(&self.kick);
         }
         wakers.into_iter().for_each(Waker::wake);
         result
     }
 
+    pub fn with<T>(&self, step: impl FnOnce(&mut State, Micros) -> T) -> T {
+        self.lock(|locked, now| step(&mut locked.state, now))
+    }
+
     /// Polls after reading the ring, which saves waiting for the driver to do so.
     pub fn poll<T>(&self, poll: impl FnOnce(&mut State, Micros) -> Poll<T>) -> Poll<T> {
-        self.with(|state, now| {
-            state.pump(now);
-            state.settle_waits();
-            poll(state, now)
+        self.lock(|locked, now| {
+            locked.pump(now);
+            poll(&mut locked.state, now)
         })
     }
 

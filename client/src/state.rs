@@ -1,49 +1,49 @@
 //! Everything that a member knows, behind one lock: its peers, its operations and
-//! their deadlines. It reads no clock, and its only I/O is the rings.
+//! their deadlines. No I/O and no clock, so the simulator drives it as it ships.
 
+mod fetch;
+mod mail;
+mod moving;
 mod peers;
 mod waits;
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
+use laneway_ipc::BlockId;
 use laneway_ipc::descriptor::{Descriptor, LinkId};
 use laneway_ipc::message::{Grant, Incarnation, Phase, Terms, ToAgent};
-use laneway_ipc::ring::{Bell, Rings};
 use slotmap::SlotMap;
 
-pub(crate) use self::peers::{Change, PeerKey, Subscription};
+use self::fetch::Errand;
+use self::mail::Mail;
+pub use self::mail::Pattern;
+pub use self::moving::{Local, Motion};
+pub use self::peers::{Change, PeerKey, Subscription};
 use self::peers::{PeerState, Subscriber};
 use self::waits::Wait;
-pub(crate) use self::waits::{Goal, Ticket, Value};
+pub use self::waits::{Goal, Ticket, Value};
+use crate::bulk::Contact;
+use crate::bulk::pool::Pool;
+use crate::bulk::transfers::Transfers;
 use crate::calls::{Effects, Micros, NEVER};
 use crate::{Error, ErrorKind};
 
-/// Nothing signals room in a full ring, so it is looked at this often.
-const BACKED_UP_POLL: Micros = 200;
-
-pub(crate) fn micros(duration: Duration) -> Micros {
+pub fn micros(duration: Duration) -> Micros {
     duration.as_micros().try_into().unwrap_or(NEVER)
 }
 
-/// The rings to the present agent.
-pub(crate) struct Channel {
-    pub rings: Rings,
-    pub bell: Arc<Bell>,
-}
-
-pub(crate) struct State {
+pub struct State {
     pub phase: Phase,
     /// Both are set by the first join.
     pub grant: Option<Grant>,
     pub terms: Terms,
-    pub channel: Option<Channel>,
-    /// Why there is no channel, for the errors of those who wait.
+    contact: Contact,
+    /// Why there is no agent, for the errors of those who wait.
     pub stalled: String,
-    /// What the driver has yet to send over the socket.
+    /// What has yet to go over the socket.
     pub outbox: VecDeque<(ToAgent, Vec<OwnedFd>)>,
     /// Set once, when the membership ends.
     pub closed: Option<Error>,
@@ -54,10 +54,10 @@ pub(crate) struct State {
     pub wakers: Vec<Waker>,
 
     peers: SlotMap<PeerKey, PeerState>,
-    by_incarnation: HashMap<Incarnation, PeerKey>,
-    by_link: HashMap<LinkId, PeerKey>,
+    by_incarnation: BTreeMap<Incarnation, PeerKey>,
+    by_link: BTreeMap<LinkId, PeerKey>,
     /// Gone is final. Having forgotten a peer's calls, we could not tell a resumed one from a new one.
-    gone: HashSet<Incarnation>,
+    gone: BTreeSet<Incarnation>,
     /// The peers with requests waiting, which are served in turn.
     serving: VecDeque<PeerKey>,
     servers: Vec<Waker>,
@@ -66,19 +66,24 @@ pub(crate) struct State {
     next_sweep: Micros,
 
     waits: SlotMap<Ticket, Wait>,
-    /// The waits that are not calls.
+    /// The waits that are met by the state of things, and not by an event of their own.
     conditions: Vec<Ticket>,
     deadlines: BTreeSet<(Micros, Ticket)>,
     effects: Effects<Ticket>,
+    transfers: Transfers<Errand>,
+    mail: Mail,
+    /// The blocks that the present agent has been sent.
+    blocks: BTreeSet<BlockId>,
 }
 
 impl State {
-    pub fn new(phase: Phase) -> Self {
+    /// `random` gives the tokens of exports.
+    pub fn new(phase: Phase, pool: Pool, random: Box<dyn FnMut() -> u64 + Send>) -> Self {
         Self {
             phase,
             grant: None,
-            terms: Terms { request_timeout: Duration::ZERO, roles: Vec::new() },
-            channel: None,
+            terms: Terms { request_timeout: Duration::ZERO, roles: Vec::new(), dma_bufs: false },
+            contact: Contact::None,
             stalled: "the agent has not answered".into(),
             outbox: VecDeque::new(),
             closed: None,
@@ -86,9 +91,9 @@ impl State {
             kick: false,
             wakers: Vec::new(),
             peers: SlotMap::with_key(),
-            by_incarnation: HashMap::new(),
-            by_link: HashMap::new(),
-            gone: HashSet::new(),
+            by_incarnation: BTreeMap::new(),
+            by_link: BTreeMap::new(),
+            gone: BTreeSet::new(),
             serving: VecDeque::new(),
             servers: Vec::new(),
             subscribers: SlotMap::with_key(),
@@ -96,13 +101,16 @@ impl State {
             waits: SlotMap::with_key(),
             conditions: Vec::new(),
             deadlines: BTreeSet::new(),
-            effects: Effects::default(),
+            effects: Effects::new(pool, random),
+            transfers: Transfers::default(),
+            mail: Mail::default(),
+            blocks: BTreeSet::new(),
         }
     }
 
     /// Queues a message for the present agent. The next one learns all at the join.
-    pub fn tell(&mut self, message: ToAgent, fds: Vec<OwnedFd>) {
-        if self.channel.is_some() {
+    fn tell(&mut self, message: ToAgent, fds: Vec<OwnedFd>) {
+        if self.contact == Contact::Connected {
             self.outbox.push_back((message, fds));
             self.kick = true;
         }
@@ -120,29 +128,64 @@ impl State {
         }
     }
 
-    /// Handles what the agent has put in the ring. True if there was anything.
-    pub fn pump(&mut self, now: Micros) -> bool {
-        let mut any = false;
-        while let Some(channel) = &mut self.channel {
-            match channel.rings.pop() {
-                Ok(Some(descriptor)) => self.on_descriptor(descriptor, now),
-                Ok(None) => break,
-                Err(corrupt) => return self.fail_rings(corrupt),
+    pub fn on_descriptor(&mut self, descriptor: Descriptor, now: Micros) {
+        let Effects { descriptors: out, exports, .. } = &mut self.effects;
+        match descriptor {
+            Descriptor::Ended { link, id, status, touched } => self.transfers.on_ended(link, id, status, touched, out),
+            Descriptor::Revoked(token) => exports.on_revoked(token),
+            Descriptor::Ask(token) => exports.on_ask(token, out),
+            _ => {
+                if let Some(&key) = descriptor.link().and_then(|link| self.by_link.get(&link)) {
+                    self.on_peer_descriptor(key, descriptor, now);
+                }
             }
-            any = true;
         }
-        any
     }
 
-    fn fail_rings(&mut self, corrupt: laneway_ipc::ring::Corrupt) -> bool {
-        self.channel = None;
-        self.close(Error::new(ErrorKind::Unsupported, format!("this member's memory was overwritten: {corrupt}")));
-        false
+    /// The agent before this one must be known to be fenced.
+    pub fn on_agent_found(&mut self) {
+        self.on_agent_fenced();
+        self.effects.descriptors.clear();
+        self.set_contact(Contact::Connected);
+        self.tell(ToAgent::Phase(self.phase), Vec::new());
+        self.repeat_wants();
+        self.send_blocks();
     }
 
-    fn on_descriptor(&mut self, descriptor: Descriptor, now: Micros) {
-        if let Some(&key) = self.by_link.get(&descriptor.link()) {
-            self.on_peer_descriptor(key, descriptor, now);
+    /// Every region is let go: the old agent's queue pairs may outlive its socket.
+    pub fn on_agent_lost(&mut self) {
+        if self.contact == Contact::Connected {
+            self.set_contact(Contact::Lost);
+            self.outbox.clear();
+            self.blocks.clear();
+            self.transfers.on_agent_lost();
+            self.doubt_peers();
+        }
+    }
+
+    /// The agent that was lost can touch nothing any more.
+    pub fn on_agent_fenced(&mut self) {
+        self.set_contact(Contact::None);
+        self.transfers.on_fenced(None, &mut self.effects.descriptors);
+    }
+
+    fn set_contact(&mut self, contact: Contact) {
+        self.contact = contact;
+        self.effects.exports.on_contact(contact, &mut self.effects.descriptors);
+    }
+
+    fn send_blocks(&mut self) {
+        if self.contact != Contact::Connected {
+            return;
+        }
+        let ready = self.effects.pool.ready_blocks();
+        for id in self.blocks.extract_if(.., |id| !ready.contains_key(id)).collect::<Vec<_>>() {
+            self.tell(ToAgent::DropBlock { id }, Vec::new());
+        }
+        for (id, owned) in ready {
+            let Some((kind, fd)) = owned.offer().filter(|_| self.blocks.insert(id)) else { continue };
+            // Without its descriptor the agent refuses the block, and whatever names it fails.
+            self.tell(ToAgent::AddBlock { id, len: owned.block.len, kind }, fd.try_clone_to_owned().into_iter().collect());
         }
     }
 
@@ -152,53 +195,70 @@ impl State {
         if now >= self.next_sweep {
             self.release_idle_peers(now);
         }
+        self.settle(now);
         // An alarm that is still ahead stays, so that the next call need not kick the driver.
         let kept = if self.alarm > now { self.alarm } else { NEVER };
-        self.alarm = self.deadlines.first().map_or(NEVER, |&(deadline, _)| deadline).min(self.next_sweep).min(kept);
+        let deadline = self.deadlines.first().map_or(NEVER, |&(deadline, _)| deadline);
+        self.alarm = deadline.min(self.next_sweep).min(self.effects.exports.next_expiry()).min(kept);
     }
 
-    fn wake_driver_by(&mut self, time: Micros) {
+    pub fn wake_driver_by(&mut self, time: Micros) {
         if time < self.alarm {
             (self.alarm, self.kick) = (time, true);
         }
     }
 
-    /// Carries out what the last steps asked for. Gives the bell if it must be rung.
-    pub fn settle(&mut self, now: Micros) -> Option<Arc<Bell>> {
-        self.settle_waits();
-        let Some(channel) = &mut self.channel else {
-            self.effects.descriptors.clear();
-            return None;
-        };
-        self.effects.descriptors.drain(..).for_each(|descriptor| channel.rings.push(descriptor));
-        match channel.rings.flush() {
-            Ok(asleep) => {
-                let bell = asleep.then(|| channel.bell.clone());
-                if channel.rings.is_backed_up() {
-                    self.wake_driver_by(now + BACKED_UP_POLL);
-                }
-                bell
+    /// Follows up what the last steps have set off, until nothing is left.
+    pub fn settle(&mut self, now: Micros) {
+        loop {
+            if let Some((ticket, result)) = self.effects.finished.pop_front() {
+                self.on_call_finished(ticket, result, now);
+            } else if let Some(ended) = self.transfers.ended.pop_front() {
+                self.on_transfer_ended(ended, now);
+            } else {
+                break;
             }
-            Err(corrupt) => {
-                self.fail_rings(corrupt);
-                self.settle_waits();
-                None
-            }
+        }
+        self.effects.exports.collect(now, &mut self.effects.descriptors);
+        while let Some(ticket) = self.effects.exports.revoked.pop() {
+            self.finish(ticket, Ok(Value::Nothing));
+        }
+        self.settle_conditions();
+        if self.effects.pool.take_change() {
+            self.send_blocks();
         }
     }
 
-    /// Ends the membership and everything that waits on it.
-    pub fn close(&mut self, error: Error) {
+    /// For the ring, in order. With no agent they are to be dropped.
+    pub fn descriptors(&mut self) -> std::vec::Drain<'_, Descriptor> {
+        self.effects.descriptors.drain(..)
+    }
+
+    /// Asks for all the program's memory back, before a close. Wait for [`Goal::Released`].
+    pub fn recall(&mut self, now: Micros) {
+        self.give_up_all(&closed_by_the_program(), now);
+        self.transfers.stop_all(None, &mut self.effects.descriptors);
+        self.effects.exports.revoke_the_programs(&mut self.effects.descriptors);
+    }
+
+    /// Ends the membership and everything that waits on it. Memory that the agent
+    /// may still touch is never given back, since no word will come about it.
+    pub fn close(&mut self, error: Error, now: Micros) {
         if self.closed.is_some() {
             return;
         }
-        for (_, peer) in self.peers.drain() {
-            peer.conversation.end(&error, &mut self.effects);
-        }
+        self.give_up_all(&error, now);
+        self.settle(now);
+        self.waits.keys().collect::<Vec<_>>().into_iter().for_each(|ticket| self.declare_unfenced(ticket, &error));
+        self.peers.clear();
         self.by_link.clear();
         self.by_incarnation.clear();
         self.wakers.append(&mut self.servers);
         self.wakers.extend(self.subscribers.values_mut().flat_map(|subscriber| subscriber.waker.take()));
         (self.closed, self.kick) = (Some(error), true);
     }
+}
+
+pub fn closed_by_the_program() -> Error {
+    Error::new(ErrorKind::Cancelled, "this member has been closed")
 }

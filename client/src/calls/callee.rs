@@ -8,9 +8,17 @@ use std::collections::{BTreeMap, VecDeque};
 use laneway_ipc::descriptor::Turn;
 use laneway_ipc::{Cell, SlotIndex};
 
+use super::body::room;
 use super::header::{Header, Kind};
-use super::{Body, CallId, Effects, Link, Micros, NEVER};
-use crate::{Error, ErrorKind};
+use super::link::{Link, Parcel};
+use super::skew::Skew;
+use super::tags::{Letter, Sequence};
+use super::{Body, CallId, Effects, Far, Micros};
+use crate::Error;
+use crate::bulk::pool::Pool;
+
+/// How many large requests are fetched ahead of the handlers.
+const FETCH_AHEAD: usize = 4;
 
 /// A request, for a handler.
 #[derive(Debug)]
@@ -26,27 +34,31 @@ pub struct Incoming {
 pub enum Answer {
     Reply(Body),
     Failed { code: u32, text: String },
+    TooLarge,
     Dropped,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Arrival {
+    Request { op: u32, deadline: Micros },
+    Message { tag: u64, number: u64 },
 }
 
 #[derive(Debug)]
 enum Stage {
+    /// Its body is still with the caller. The second part is taken when the fetch starts.
+    Far(Arrival, Option<Far>),
     Queued(Incoming),
     /// The handler may be using the request's cell (`reading`) or the response's (`writing`).
-    Running {
-        reading: bool,
-        writing: bool,
-    },
-    Answered {
-        kind: Kind,
-        code: u32,
-        body: Body,
-    },
+    Running { reading: bool, writing: bool },
+    /// A message that the member has yet to take.
+    Posted { number: u64 },
+    Answered { kind: Kind, code: u32, parcel: Parcel },
 }
 
 impl Stage {
     fn bare(kind: Kind) -> Self {
-        Self::Answered { kind, code: 0, body: Body::default() }
+        Self::Answered { kind, code: 0, parcel: Parcel::default() }
     }
 }
 
@@ -59,39 +71,17 @@ struct Served {
     owed: bool,
 }
 
-/// How far this member's clock is ahead of the caller's, plus the shortest
-/// journey seen. It turns a caller's deadline into ours without synchronised
-/// clocks, and counts the time that a request was held up on the way.
-#[derive(Debug, Default)]
-struct Skew(Option<(i128, Micros)>);
-
-impl Skew {
-    /// Clocks are taken to drift apart by at most one part in this many.
-    const DRIFT: Micros = 2000;
-    /// A clock can also be slewed hard, or paused, so no estimate is trusted for longer than this.
-    const MEMORY: Micros = 10_000_000;
-
-    fn deadline(&mut self, header: &Header, now: Micros) -> Micros {
-        let seen = i128::from(now) - i128::from(header.sent_at.get());
-        let recent = self.0.filter(|&(_, at)| now.saturating_sub(at) < Self::MEMORY);
-        let known = recent.map(|(skew, at)| skew + i128::from(now.saturating_sub(at) / Self::DRIFT));
-        let skew = known.filter(|&known| known < seen).unwrap_or_else(|| self.0.insert((seen, now)).0);
-        match header.deadline.get() {
-            NEVER => NEVER,
-            deadline => Micros::try_from((i128::from(deadline) + skew).max(0)).unwrap_or(NEVER),
-        }
-    }
-}
-
 #[derive(Debug, Default)]
 pub(super) struct Callee {
     calls: BTreeMap<CallId, Served>,
-    /// The queued calls, in order of arrival.
+    /// The queued calls, and those whose fetch has not started, each in order of arrival.
     queue: VecDeque<CallId>,
+    far: VecDeque<CallId>,
     slots: Vec<Option<CallId>>,
     lent: u32,
     skew: Skew,
     draining: bool,
+    pub letters: Sequence,
 }
 
 impl Callee {
@@ -99,8 +89,16 @@ impl Callee {
         !self.queue.is_empty()
     }
 
+    pub fn awaits_bodies(&self) -> bool {
+        self.calls.values().any(|served| matches!(served.stage, Stage::Far(Arrival::Request { .. }, _)))
+    }
+
     pub fn is_serving(&self) -> bool {
-        self.calls.values().any(|served| !matches!(served.stage, Stage::Answered { .. }))
+        self.calls.values().any(|served| match &served.stage {
+            Stage::Answered { parcel, .. } => matches!(parcel.body, Body::Pooled(_)),
+            Stage::Posted { .. } => false,
+            _ => true,
+        })
     }
 
     pub fn drain(&mut self) {
@@ -117,8 +115,9 @@ impl Callee {
         for served in self.calls.values_mut() {
             (served.slot, served.owed) = (None, false);
             match &mut served.stage {
-                Stage::Queued(Incoming { body, .. }) | Stage::Answered { body, .. } => body.make_owned(),
+                Stage::Queued(Incoming { body, .. }) | Stage::Answered { parcel: Parcel { body, .. }, .. } => body.leave_cell(),
                 Stage::Running { reading, writing } => (*reading, *writing) = (false, false),
+                Stage::Far(..) | Stage::Posted { .. } => {}
             }
         }
     }
@@ -132,17 +131,27 @@ impl Callee {
         if let Some(slot) = served.slot {
             self.slots[slot.index()] = None;
         }
-        match served.stage {
+        self.vacate_stage(id, &served.stage);
+    }
+
+    /// Undoes what being at `stage` involved.
+    fn vacate_stage(&mut self, id: CallId, stage: &Stage) {
+        match *stage {
             Stage::Queued(_) => self.queue.retain(|&queued| queued != id),
             Stage::Running { reading, .. } => self.lent -= u32::from(reading),
-            Stage::Answered { .. } => {}
+            Stage::Far(Arrival::Message { number, .. }, _) | Stage::Posted { number } => self.letters.put(number, None),
+            Stage::Far(..) | Stage::Answered { .. } => {}
         }
     }
 
-    /// A turn on a slot acknowledges whichever other call last had it.
+    /// A turn on a slot acknowledges whichever other call last had it. A reply that is being fetched needs its receipt.
     fn vacate(&mut self, slot: SlotIndex, keep: CallId) {
-        if let Some(id) = self.slots[slot.index()].filter(|&id| id != keep) {
-            self.forget(id);
+        let Some(id) = self.slots[slot.index()].filter(|&id| id != keep) else { return };
+        match self.calls.get_mut(&id) {
+            Some(Served { stage: Stage::Answered { parcel: Parcel { export: Some(_), .. }, .. }, slot: held, .. }) => {
+                (*held, self.slots[slot.index()]) = (None, None);
+            }
+            _ => self.forget(id),
         }
     }
 
@@ -158,18 +167,93 @@ impl Callee {
             self.forget(first);
         }
         // A caller that keeps to the protocol never sends a request that we hold.
-        self.calls.entry(id).or_insert_with(|| {
-            let stage = if header.kind() != Some(Kind::Request) {
-                Stage::bare(Kind::Unreadable)
-            } else if self.draining {
-                Stage::bare(Kind::Draining)
-            } else {
-                self.queue.push_back(id);
-                Stage::Queued(Incoming { id, op: header.code.get(), body, deadline: self.skew.deadline(&header, now) })
-            };
-            Served { stage, slot: None, owed: false }
-        });
+        if !self.calls.contains_key(&id) {
+            let stage = self.admit(id, &header, body, now);
+            self.calls.insert(id, Served { stage, slot: None, owed: false });
+        }
         self.on_resume(link, slot, id, effects);
+    }
+
+    fn admit(&mut self, id: CallId, header: &Header, body: Body, now: Micros) -> Stage {
+        let (code, word) = (header.code.get(), header.word.get());
+        let arrival = match header.kind() {
+            Some(Kind::Request) if self.draining => return Stage::bare(Kind::Draining),
+            Some(Kind::Request) => Arrival::Request { op: code, deadline: self.skew.deadline(header, now) },
+            Some(Kind::Message) => Arrival::Message { tag: word, number: self.letters.widen(code) },
+            Some(Kind::Skip) => {
+                self.letters.put(self.letters.widen(code), None);
+                return Stage::bare(Kind::Reply);
+            }
+            Some(Kind::Receipt) => {
+                self.forget(CallId(word));
+                return Stage::bare(Kind::Reply);
+            }
+            _ => return Stage::bare(Kind::Unreadable),
+        };
+        match (header.far(), arrival) {
+            (None, _) => return self.accept(id, arrival, body),
+            // The sender's window bounds these, and they must not wait behind requests that nobody takes.
+            (Some(_), Arrival::Message { .. }) => self.far.push_front(id),
+            (Some(_), Arrival::Request { .. }) => self.far.push_back(id),
+        }
+        Stage::Far(arrival, header.far())
+    }
+
+    fn accept(&mut self, id: CallId, arrival: Arrival, mut body: Body) -> Stage {
+        match arrival {
+            Arrival::Request { op, deadline } => {
+                self.queue.push_back(id);
+                Stage::Queued(Incoming { id, op, body, deadline })
+            }
+            Arrival::Message { tag, number } => {
+                body.leave_cell();
+                let unanswered = self.letters.is_next(number).then_some(id);
+                self.letters.put(number, Some(Letter { tag, body, unanswered }));
+                unanswered.map_or_else(|| Stage::bare(Kind::Reply), |_| Stage::Posted { number })
+            }
+        }
+    }
+
+    /// The next body to fetch, if it is time for one.
+    pub fn next_fetch(&mut self) -> Option<(CallId, Far)> {
+        loop {
+            let &id = self.far.front()?;
+            let is_ahead = |served: &&Served| {
+                matches!(served.stage, Stage::Far(Arrival::Request { .. }, None) | Stage::Queued(Incoming { body: Body::Pooled(_), .. }))
+            };
+            let full = self.calls.values().filter(is_ahead).count() >= FETCH_AHEAD;
+            let far = match self.calls.get_mut(&id).map(|served| &mut served.stage) {
+                Some(Stage::Far(Arrival::Request { .. }, _)) if full => return None,
+                Some(Stage::Far(_, far)) => far.take(),
+                _ => None,
+            };
+            self.far.pop_front();
+            if let Some(far) = far {
+                return Some((id, far));
+            }
+        }
+    }
+
+    pub fn on_fetched<T>(&mut self, link: Option<&Link>, id: CallId, body: Option<Body>, effects: &mut Effects<T>) {
+        let Some(&Served { stage: Stage::Far(arrival, _), .. }) = self.calls.get(&id) else { return };
+        match body {
+            Some(body) => {
+                let stage = self.accept(id, arrival, body);
+                self.set_stage(link, id, stage, effects);
+            }
+            None => self.give_up(link, id, Kind::Unfetched, effects),
+        }
+    }
+
+    fn set_stage<T>(&mut self, link: Option<&Link>, id: CallId, stage: Stage, effects: &mut Effects<T>) -> Option<Stage> {
+        let served = self.calls.get_mut(&id)?;
+        let before = std::mem::replace(&mut served.stage, stage);
+        respond(link, id, served, effects);
+        Some(before)
+    }
+
+    fn give_up<T>(&mut self, link: Option<&Link>, id: CallId, kind: Kind, effects: &mut Effects<T>) {
+        self.set_stage(link, id, Stage::bare(kind), effects).into_iter().for_each(|before| self.vacate_stage(id, &before));
     }
 
     pub fn on_resume<T>(&mut self, link: &Link, slot: SlotIndex, id: CallId, effects: &mut Effects<T>) {
@@ -178,8 +262,8 @@ impl Callee {
         }
         self.vacate(slot, id);
         let Some(served) = self.calls.get_mut(&id) else {
-            let len = link.load(Cell::Response(slot), &Header::new(id, Kind::Missing, 0), &mut Body::default());
-            return len.into_iter().for_each(|len| link.take_turn(slot, Turn::Response { len }, effects));
+            let mut missing = Served { stage: Stage::bare(Kind::Missing), slot: Some(slot), owed: true };
+            return respond(Some(link), id, &mut missing, effects);
         };
         if let Some(before) = served.slot.replace(slot) {
             self.slots[before.index()] = None;
@@ -190,16 +274,18 @@ impl Callee {
     }
 
     pub fn on_cancel<T>(&mut self, link: &Link, id: CallId, effects: &mut Effects<T>) {
-        let Some(served) = self.calls.get_mut(&id) else { return };
-        served.stage = match served.stage {
-            Stage::Queued(_) => {
-                self.queue.retain(|&queued| queued != id);
-                Stage::bare(Kind::Expired)
-            }
-            Stage::Running { reading: false, writing: false } => Stage::bare(Kind::Abandoned),
+        let kind = match self.calls.get(&id).map(|served| &served.stage) {
+            Some(Stage::Far(..) | Stage::Queued(_) | Stage::Posted { .. }) => Kind::Expired,
+            Some(Stage::Running { reading: false, writing: false }) => Kind::Abandoned,
             _ => return,
         };
-        respond(Some(link), id, served, effects);
+        self.give_up(Some(link), id, kind, effects);
+    }
+
+    pub fn take_letter<T>(&mut self, link: Option<&Link>, effects: &mut Effects<T>) -> Option<Letter> {
+        let letter = self.letters.take()?;
+        letter.unanswered.and_then(|id| self.set_stage(link, id, Stage::bare(Kind::Reply), effects));
+        Some(letter)
     }
 
     pub fn next_request<T>(&mut self, link: Option<&Link>, now: Micros, effects: &mut Effects<T>) -> Option<Incoming> {
@@ -210,7 +296,7 @@ impl Callee {
                 Stage::Queued(mut incoming) if now < incoming.deadline => {
                     let reading = link.is_some_and(|link| link.may_lend(&incoming.body, self.lent));
                     if !reading {
-                        incoming.body.make_owned();
+                        incoming.body.leave_cell();
                     }
                     self.lent += u32::from(reading);
                     served.stage = Stage::Running { reading, writing: false };
@@ -221,63 +307,46 @@ impl Callee {
         }
     }
 
-    pub fn reserve(&mut self, link: Option<&Link>, id: CallId, len: usize) -> Body {
+    pub fn reserve(&mut self, link: Option<&Link>, id: CallId, len: usize, pool: &Pool) -> Result<Body, Error> {
         if let Some(link) = link
-            && let Some(Served { stage: Stage::Running { writing, .. }, slot: Some(slot), .. }) =
-                self.calls.get_mut(&id)
+            && let Some(Served { stage: Stage::Running { writing, .. }, slot: Some(slot), .. }) = self.calls.get_mut(&id)
             && let Some(place) = link.place(Cell::Response(*slot), len)
         {
             *writing = true;
-            return Body::InCell(link.region.clone(), place);
+            return Ok(Body::InCell(link.region.clone(), place));
         }
-        Body::Owned(vec![0; len])
+        if len <= 4096 { Ok(Body::Owned(vec![0; len])) } else { room(pool, len).map(Body::Pooled) }
     }
 
-    pub fn answer<T>(
-        &mut self,
-        link: Option<&Link>,
-        id: CallId,
-        answer: Answer,
-        effects: &mut Effects<T>,
-    ) -> Result<(), Error> {
-        let Some(served) = self.calls.get_mut(&id) else { return Ok(()) };
-        let Stage::Running { reading, .. } = served.stage else { return Ok(()) };
+    pub fn answer<T>(&mut self, link: Option<&Link>, id: CallId, answer: Answer, effects: &mut Effects<T>) {
+        let Some(&Served { stage: Stage::Running { reading, .. }, .. }) = self.calls.get(&id) else { return };
         self.lent -= u32::from(reading);
         let (kind, code, body) = match answer {
             Answer::Reply(body) => (Kind::Reply, 0, body),
             Answer::Failed { code, text } => (Kind::Failed, code, Body::Owned(text.into_bytes())),
+            Answer::TooLarge => (Kind::TooLarge, 0, Body::default()),
             Answer::Dropped => (Kind::Dropped, 0, Body::default()),
         };
-        let size = body.len();
-        served.stage = Stage::Answered { kind, code, body };
-        respond(link, id, served, effects);
-
-        match (&served.stage, link) {
-            (Stage::Answered { kind: Kind::TooLarge, .. }, Some(link)) => {
-                let limit = link.region.geometry.incoming.response;
-                let message = format!(
-                    "the reply has {size} bytes and a slot holds {limit}; raise the Transport's responseSlotSize"
-                );
-                Err(Error::new(ErrorKind::LimitExceeded, message).ran(true))
-            }
-            _ => Ok(()),
-        }
+        self.set_stage(link, id, Stage::Answered { kind, code, parcel: body.into() }, effects);
     }
 }
 
 /// Takes our turn, if the call is answered and the turn is ours.
 fn respond<T>(link: Option<&Link>, id: CallId, served: &mut Served, effects: &mut Effects<T>) {
     let (Some(link), Some(slot), true) = (link, served.slot, served.owed) else { return };
-    let Stage::Answered { kind, code, body } = &mut served.stage else { return };
+    let Stage::Answered { kind, code, parcel } = &mut served.stage else { return };
     let limit = link.region.geometry.incoming.response as usize;
-    if body.len() > limit {
-        match kind {
-            Kind::Failed => *body = Body::Owned(body[..limit].to_vec()),
-            _ => (*kind, *body) = (Kind::TooLarge, Body::default()),
-        }
+    if *kind == Kind::Failed && parcel.body.len() > limit {
+        parcel.body = Body::Owned(parcel.body[..limit].to_vec());
     }
-    if let Some(len) = link.load(Cell::Response(slot), &Header::new(id, *kind, *code), body) {
-        served.owed = false;
-        link.take_turn(slot, Turn::Response { len }, effects);
+    match link.load(Cell::Response(slot), Header::new(id, *kind, *code), parcel, effects) {
+        Ok(len) => {
+            served.owed = false;
+            link.take_turn(slot, Turn::Response { len }, effects);
+        }
+        Err(_) => {
+            served.stage = Stage::bare(Kind::TooLarge);
+            respond(Some(link), id, served, effects);
+        }
     }
 }

@@ -9,20 +9,56 @@ use std::collections::{BTreeMap, BTreeSet};
 use laneway_ipc::descriptor::Turn;
 use laneway_ipc::{Cell, SlotIndex};
 
+use super::body::{join_into, total_len};
 use super::header::{Header, Kind};
-use super::{Body, CallId, Delivery, Effects, Link, Micros};
+use super::link::{Link, Parcel};
+use super::{Body, CallId, Delivery, Effects, Micros, NEVER, Order, Purpose, Source};
 use crate::{Error, ErrorKind};
+
+#[derive(Clone, Copy, Debug)]
+enum Role {
+    Request { op: u32 },
+    /// It gets its number when the window lets it go.
+    Message { tag: u64, number: Option<u64> },
+    /// A message that was given up, whose number must still arrive.
+    Skip { number: u64 },
+    /// Says that a reply has been fetched.
+    Receipt { call: CallId },
+}
 
 #[derive(Debug)]
 struct Call<T> {
-    /// `None` once it is abandoned.
+    /// `None` once it is abandoned, and for the library's own.
     ticket: Option<T>,
-    op: u32,
+    role: Role,
     deadline: Micros,
-    body: Body,
+    parcel: Parcel,
     /// The peer may hold it.
     sent: bool,
+    /// What the peer may hold is no longer wanted.
+    cancelled: bool,
     slot: Option<SlotIndex>,
+}
+
+impl<T> Call<T> {
+    fn must_arrive(&self) -> bool {
+        self.ticket.is_some() || !matches!(self.role, Role::Request { .. })
+    }
+
+    fn number(&self) -> Option<u64> {
+        match self.role {
+            Role::Message { number, .. } => number,
+            Role::Skip { number } => Some(number),
+            Role::Request { .. } | Role::Receipt { .. } => None,
+        }
+    }
+
+    /// Gives it up. A message that has a number becomes a skip.
+    fn hollow(&mut self) -> Option<T> {
+        self.role = self.number().map_or(self.role, |number| Role::Skip { number });
+        self.parcel = Parcel::default();
+        self.ticket.take()
+    }
 }
 
 #[derive(Debug)]
@@ -36,26 +72,32 @@ pub(super) struct Caller<T> {
     /// A stack, so that a light load stays on warm cache lines.
     free: Vec<SlotIndex>,
     lent: u32,
+    /// The calls whose replies are being fetched.
+    fetching: BTreeSet<CallId>,
+    /// The messages without a number, and the numbers that have not been acknowledged.
+    unnumbered: BTreeSet<CallId>,
+    unacknowledged: BTreeSet<u64>,
+    next_number: u64,
 }
 
 impl<T> Caller<T> {
     pub fn new(peer: String) -> Self {
-        let (calls, waiting) = (BTreeMap::new(), BTreeSet::new());
-        Self { peer, next: CallId(1), calls, waiting, slots: Vec::new(), free: Vec::new(), lent: 0 }
+        let (calls, waiting, slots, free, lent, fetching, unnumbered, unacknowledged, next_number) = Default::default();
+        Self { peer, next: CallId(1), calls, waiting, slots, free, lent, fetching, unnumbered, unacknowledged, next_number }
     }
 
     pub fn is_calling(&self) -> bool {
-        self.calls.values().any(|call| call.ticket.is_some())
+        self.calls.values().any(Call::must_arrive)
     }
 
     pub fn detach(&mut self) {
-        self.calls.values_mut().for_each(|call| call.body.make_owned());
+        self.calls.values_mut().for_each(|call| call.parcel.body.leave_cell());
     }
 
     pub fn attach(&mut self, slots: u32) {
         for id in self.slots.drain(self.slots.len().min(slots as usize)..).flatten() {
             match self.calls.get_mut(&id) {
-                Some(call) if call.ticket.is_some() => {
+                Some(call) if call.must_arrive() => {
                     call.slot = None;
                     self.waiting.insert(id);
                 }
@@ -67,41 +109,44 @@ impl<T> Caller<T> {
         self.lent = 0;
     }
 
-    #[expect(clippy::too_many_arguments, reason = "a call, and what every step takes")]
-    pub fn call(
-        &mut self,
-        link: Option<&Link>,
-        ticket: T,
-        op: u32,
-        parts: &[&[u8]],
-        deadline: Micros,
-        now: Micros,
-        effects: &mut Effects<T>,
-    ) -> CallId {
+    pub fn call(&mut self, link: Option<&Link>, ticket: T, order: Order<'_>, now: Micros, effects: &mut Effects<T>) -> CallId {
+        let role = match order.purpose {
+            Purpose::Request { op } => Role::Request { op },
+            Purpose::Message { tag } => Role::Message { tag, number: None },
+        };
+        let body = match order.body {
+            Source::Whole(body) => body,
+            // With a slot at hand, the one copy goes straight into it.
+            Source::Parts(parts) => match link.and_then(|link| self.cell_at_hand(link, role, total_len(parts))) {
+                Some(mut body) => {
+                    body.fill(|place| join_into(parts, place));
+                    body
+                }
+                None => Body::Owned(parts.concat()),
+            },
+        };
+        let id = self.add(Some(ticket), role, order.deadline, body);
+        link.into_iter().for_each(|link| self.seat_waiting(link, now, effects));
+        id
+    }
+
+    fn cell_at_hand(&self, link: &Link, role: Role, len: usize) -> Option<Body> {
+        let held_back = matches!(role, Role::Message { .. }) && !(self.unnumbered.is_empty() && self.window_is_open());
+        let slot = self.free.last().filter(|_| link.span.is_some() && self.waiting.is_empty() && !held_back)?;
+        Some(Body::InCell(link.region.clone(), link.place(Cell::Request(*slot), len)?))
+    }
+
+    fn add(&mut self, ticket: Option<T>, role: Role, deadline: Micros, body: Body) -> CallId {
         let id = self.next;
         self.next.0 += 1;
-        let link = link.filter(|link| link.span.is_some());
-
-        // With a slot at hand, the one copy goes straight into it.
-        let len = parts.iter().map(|part| part.len()).sum();
-        let slot = self.free.last().filter(|_| self.waiting.is_empty());
-        let place = link.zip(slot).and_then(|(link, &slot)| Some((link, link.place(Cell::Request(slot), len)?)));
-        let body = match place {
-            Some((link, place)) => {
-                parts.iter().fold(place.start, |offset, part| {
-                    link.region.memory.write(offset, part);
-                    offset + part.len()
-                });
-                Body::InCell(link.region.clone(), place)
-            }
-            None => Body::Owned(parts.concat()),
-        };
-        self.calls.insert(id, Call { ticket: Some(ticket), op, deadline, body, sent: false, slot: None });
-        self.waiting.insert(id);
-        if let Some(link) = link {
-            self.seat_waiting(link, now, effects);
-        }
+        self.calls.insert(id, Call { ticket, role, deadline, parcel: body.into(), sent: false, cancelled: false, slot: None });
+        if matches!(role, Role::Message { .. }) { &mut self.unnumbered } else { &mut self.waiting }.insert(id);
         id
+    }
+
+    /// Messages take at most half the slots, so that a receiver that pushes back stalls no call.
+    fn window_is_open(&self) -> bool {
+        self.unacknowledged.first().is_none_or(|oldest| self.next_number - oldest < self.slots.len() as u64 / 2)
     }
 
     /// At an Up: takes a turn for every call that has a slot, or can get one.
@@ -115,8 +160,18 @@ impl<T> Caller<T> {
     }
 
     fn seat_waiting(&mut self, link: &Link, now: Micros, effects: &mut Effects<T>) {
-        while link.span.is_some()
-            && let Some(&slot) = self.free.last()
+        if link.span.is_none() {
+            return;
+        }
+        while self.window_is_open()
+            && let Some(id) = self.unnumbered.pop_first()
+            && let Some(Call { role: Role::Message { number, .. }, .. }) = self.calls.get_mut(&id)
+        {
+            self.unacknowledged.insert(*number.insert(self.next_number));
+            self.next_number += 1;
+            self.waiting.insert(id);
+        }
+        while let Some(&slot) = self.free.last()
             && let Some(id) = self.waiting.pop_first()
         {
             self.free.pop();
@@ -125,34 +180,36 @@ impl<T> Caller<T> {
         }
     }
 
+    #[expect(clippy::cast_possible_truncation, reason = "a message carries the low bits of its number")]
     fn take_turn(&mut self, link: &Link, slot: SlotIndex, id: CallId, now: Micros, effects: &mut Effects<T>) {
-        let floor = self.calls.first_key_value().map_or(id, |(&id, _)| id);
+        let floor = self.calls.keys().next().into_iter().chain(self.fetching.first()).min().map_or(id, |&id| id);
         let Some(call) = self.calls.get_mut(&id) else { return };
         call.slot = Some(slot);
         if call.sent {
             link.take_turn(slot, Turn::Resume { call: id.0 }, effects);
-            if call.ticket.is_none() {
+            if call.cancelled {
                 link.take_turn(slot, Turn::Cancel { call: id.0 }, effects);
             }
             return;
         }
-        let header = Header {
-            floor: floor.0.into(),
-            sent_at: now.into(),
-            deadline: call.deadline.into(),
-            ..Header::new(id, Kind::Request, call.op)
+        let (kind, code, word) = match call.role {
+            Role::Request { op } => (Kind::Request, op, 0),
+            Role::Message { tag, number } => (Kind::Message, number.unwrap_or(0) as u32, tag),
+            Role::Skip { number } => (Kind::Skip, number as u32, 0),
+            Role::Receipt { call } => (Kind::Receipt, 0, call.0),
         };
-        if let Some(len) = link.load(Cell::Request(slot), &header, &mut call.body) {
-            call.sent = true;
-            link.take_turn(slot, Turn::Request { len }, effects);
-        } else {
-            let (size, limit) = (call.body.len(), link.region.geometry.outgoing.request);
-            let message = format!(
-                "cannot call {}: the request has {size} bytes and a slot holds {limit}; \
-                 split it, or raise the Transport's requestSlotSize",
-                self.peer
-            );
-            self.finish(slot, Err(Error::new(ErrorKind::LimitExceeded, message)), effects);
+        let (floor, sent_at, deadline, word) = (floor.0.into(), now.into(), call.deadline.into(), word.into());
+        let header = Header { floor, sent_at, deadline, word, ..Header::new(id, kind, code) };
+        match link.load(Cell::Request(slot), header, &mut call.parcel, effects) {
+            Ok(len) => {
+                (call.sent, call.cancelled) = (true, false);
+                link.take_turn(slot, Turn::Request { len }, effects);
+            }
+            Err(error) if call.number().is_some() => {
+                effects.finished.extend(call.hollow().map(|ticket| (ticket, Err(error))));
+                self.take_turn(link, slot, id, now, effects);
+            }
+            Err(error) => self.finish(slot, Err(error), effects),
         }
     }
 
@@ -160,25 +217,31 @@ impl<T> Caller<T> {
         let Some(&Some(id)) = self.slots.get(slot.index()) else { return };
         let Some(call) = self.calls.get_mut(&id) else { return };
         let (header, mut body) = link.unload(Cell::Response(slot), len).unwrap_or_default();
-        let kind = header.kind().filter(|_| header.call.get() == id.0);
+        let (kind, wanted) = (header.kind().filter(|_| header.call.get() == id.0), call.ticket.is_some());
 
-        if kind == Some(Kind::Missing) && call.ticket.is_some() {
+        if kind == Some(Kind::Missing) && call.must_arrive() {
             call.sent = false;
             self.take_turn(link, slot, id, now, effects);
-        } else if kind == Some(Kind::Reply) {
-            let lend = call.ticket.is_some() && link.may_lend(&body, self.lent);
-            if !lend {
-                body.make_owned();
+        } else if let (Some(Kind::Reply), Some(far)) = (kind, header.far()) {
+            self.fetching.insert(id);
+            self.finish(slot, Ok(Delivery::Far(id, far)), effects);
+            if !wanted {
+                self.fetched(Some(link), id, now, effects);
             }
-            self.finish(slot, Ok(Delivery { body, slot: lend.then_some(slot) }), effects);
+        } else if kind == Some(Kind::Reply) {
+            let lend = wanted && link.may_lend(&body, self.lent);
+            if !lend {
+                body.leave_cell();
+            }
+            self.finish(slot, Ok(Delivery::Here(body, lend.then_some(slot))), effects);
         } else {
-            let error = self.failure(link, kind, header.code.get(), &body);
+            let error = self.failure(kind, header.code.get(), &body);
             self.finish(slot, Err(error), effects);
         }
         self.seat_waiting(link, now, effects);
     }
 
-    fn failure(&self, link: &Link, kind: Option<Kind>, code: u32, body: &[u8]) -> Error {
+    fn failure(&self, kind: Option<Kind>, code: u32, body: &[u8]) -> Error {
         let error = |kind, text: &str| Error::new(kind, format!("{} {text}", self.peer));
         match kind {
             Some(Kind::Failed) => {
@@ -187,31 +250,30 @@ impl<T> Caller<T> {
             }
             Some(Kind::Dropped) => error(ErrorKind::Remote, "dropped the request without answering it").ran(true),
             Some(Kind::TooLarge) => {
-                let limit = link.region.geometry.outgoing.response;
-                let text = format!(
-                    "ran the call, but its reply is larger than a slot's {limit} bytes; \
-                     ask for less, or raise the Transport's responseSlotSize"
-                );
-                error(ErrorKind::LimitExceeded, &text).ran(true)
+                error(ErrorKind::LimitExceeded, "ran the call, but its reply is over 1 GiB or it has no memory for it").ran(true)
             }
             Some(Kind::Abandoned) => error(ErrorKind::Cancelled, "gave the call up").ran(true),
             Some(Kind::Expired | Kind::Missing) => error(ErrorKind::Timeout, "did not get to the call by its deadline"),
             Some(Kind::Draining) => error(ErrorKind::Draining, "is draining and takes no new calls"),
+            Some(Kind::Unfetched) => error(ErrorKind::LimitExceeded, "could not allocate or pin memory for the body"),
             Some(Kind::Unreadable) => error(ErrorKind::Unsupported, "could not read the request: upgrade its library"),
-            Some(Kind::Request | Kind::Reply) | None => {
+            Some(Kind::Request | Kind::Reply | Kind::Message | Kind::Skip | Kind::Receipt) | None => {
                 error(ErrorKind::Unsupported, "sent a response that this library cannot read").ran(true)
             }
         }
     }
 
     fn finish(&mut self, slot: SlotIndex, result: Result<Delivery, Error>, effects: &mut Effects<T>) {
-        if result.as_ref().is_ok_and(Delivery::is_lent) {
+        if let Ok(Delivery::Here(_, Some(_))) = result {
             self.lent += 1;
         } else {
             self.free.push(slot);
         }
-        let call = self.slots[slot.index()].take().and_then(|id| self.calls.remove(&id));
-        effects.finished.extend(call.and_then(|call| call.ticket).map(|ticket| (ticket, result)));
+        let Some(call) = self.slots[slot.index()].take().and_then(|id| self.calls.remove(&id)) else { return };
+        if let Some(number) = call.number() {
+            self.unacknowledged.remove(&number);
+        }
+        effects.finished.extend(call.ticket.map(|ticket| (ticket, result)));
     }
 
     pub fn release(&mut self, link: &Link, slot: SlotIndex, now: Micros, effects: &mut Effects<T>) {
@@ -220,20 +282,24 @@ impl<T> Caller<T> {
         self.seat_waiting(link, now, effects);
     }
 
+    pub fn fetched(&mut self, link: Option<&Link>, call: CallId, now: Micros, effects: &mut Effects<T>) {
+        self.fetching.remove(&call);
+        self.add(None, Role::Receipt { call }, NEVER, Body::default());
+        link.into_iter().for_each(|link| self.seat_waiting(link, now, effects));
+    }
+
     pub fn abandon(&mut self, link: Option<&Link>, id: CallId, effects: &mut Effects<T>) -> bool {
         let Some(call) = self.calls.get_mut(&id) else { return true };
         let sent = call.sent;
-        match call.slot {
-            Some(slot) => {
-                call.body = Body::default();
-                if let (Some(link), Some(_)) = (link, call.ticket.take()) {
-                    link.take_turn(slot, Turn::Cancel { call: id.0 }, effects);
-                }
-            }
-            None => {
+        call.cancelled = call.hollow().is_some() && sent;
+        match (link, call.slot) {
+            (Some(link), Some(slot)) => link.take_turn(slot, Turn::Cancel { call: id.0 }, effects),
+            (_, None) if call.number().is_none() => {
                 self.waiting.remove(&id);
+                self.unnumbered.remove(&id);
                 self.calls.remove(&id);
             }
+            _ => {}
         }
         sent
     }

@@ -1,6 +1,7 @@
 //! The start of every cell, which one library writes and the other reads.
 
 use laneway_ipc::HEADER_SIZE;
+use laneway_ipc::bulk::Token;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -10,15 +11,18 @@ pub(super) struct Header {
     pub call: U64,
     /// A [`Kind`].
     pub kind: U32,
-    /// A request's operation, or a failure's code.
+    /// A request's operation, a failure's code, or the low bits of a message's number.
     pub code: U32,
     /// In a request: the caller has seen the end of every call below this id.
     pub floor: U64,
     /// In a request: the caller's clock when it was sent, and at its deadline.
     pub sent_at: U64,
     pub deadline: U64,
-    /// Zero when written, and ignored when read.
-    pub reserved: [u8; 24],
+    /// A message's tag, or the call that a receipt is for.
+    pub word: U64,
+    /// If the length is not zero, the body is this export.
+    pub far_token: U64,
+    pub far_len: U64,
 }
 
 const _: () = assert!(size_of::<Header>() == HEADER_SIZE);
@@ -31,7 +35,7 @@ pub(super) enum Kind {
     Failed = 3,
     /// The handler dropped it.
     Dropped = 4,
-    /// It ran, but its reply does not fit.
+    /// It ran, but its reply is over the limit, or there was no memory for it.
     TooLarge = 5,
     /// The caller cancelled it while it ran.
     Abandoned = 6,
@@ -43,6 +47,13 @@ pub(super) enum Kind {
     Draining = 9,
     /// It did not run, because the callee could not read it.
     Unreadable = 10,
+    /// It did not run, because its body could not be fetched.
+    Unfetched = 11,
+    Message = 12,
+    /// Takes the number of a message that was given up.
+    Skip = 13,
+    /// The reply to a call has been fetched, and need not be kept.
+    Receipt = 14,
 }
 
 impl Header {
@@ -50,10 +61,15 @@ impl Header {
         Self { call: call.0.into(), kind: (kind as u32).into(), code: code.into(), ..Self::default() }
     }
 
+    pub fn far(&self) -> Option<super::Far> {
+        let len = usize::try_from(self.far_len.get()).unwrap_or(usize::MAX);
+        (len > 0).then_some(super::Far { token: Token(self.far_token.get()), len })
+    }
+
     /// `None` for a kind that a later library added.
     pub fn kind(&self) -> Option<Kind> {
         use Kind::*;
-        [Request, Reply, Failed, Dropped, TooLarge, Abandoned, Missing, Expired, Draining, Unreadable]
+        [Request, Reply, Failed, Dropped, TooLarge, Abandoned, Missing, Expired, Draining, Unreadable, Unfetched, Message, Skip, Receipt]
             .into_iter()
             .find(|&kind| kind as u32 == self.kind.get())
     }

@@ -1,6 +1,8 @@
-use laneway_ipc::{Geometry, SlotSizes};
+use laneway_ipc::descriptor::Span;
+use laneway_ipc::{Cell, Geometry, SlotSizes};
 
 use super::*;
+use crate::ErrorKind;
 
 /// Two conversations, and a stand-in for the agents between them.
 struct Pair {
@@ -26,11 +28,11 @@ fn region(slots: u32) -> Arc<Region> {
 impl Pair {
     fn new(slots: u32) -> Self {
         let end = |name: &str| End {
-            conversation: Conversation::new(name.into()),
+            conversation: Conversation::new(&Identity { role: name.into(), rank: 0, incarnation: Incarnation(0) }),
             region: region(slots),
-            effects: Effects::default(),
+            effects: Effects::new(Pool::new(None), Box::new(|| 7)),
         };
-        let mut pair = Self { ends: [end("ps-0"), end("trainer-0")], span: 0, now: 0 };
+        let mut pair = Self { ends: [end("ps"), end("trainer")], span: 0, now: 0 };
         pair.attach(CALLER, slots);
         pair.attach(CALLEE, slots);
         pair.recover();
@@ -73,8 +75,26 @@ impl Pair {
     }
 
     fn call_by(&mut self, name: &'static str, body: &[u8], deadline: Micros) -> CallId {
+        self.order(name, Purpose::Request { op: 7 }, body, deadline)
+    }
+
+    fn send(&mut self, tag: u64) -> CallId {
+        self.order("message", Purpose::Message { tag }, b"", NEVER)
+    }
+
+    fn tags(&mut self) -> Vec<u64> {
+        let next = || {
+            self.deliver();
+            let end = &mut self.ends[CALLEE];
+            end.conversation.take_letter(&mut end.effects).map(|letter| letter.tag)
+        };
+        std::iter::from_fn(next).collect()
+    }
+
+    fn order(&mut self, name: &'static str, purpose: Purpose, body: &[u8], deadline: Micros) -> CallId {
         let end = &mut self.ends[CALLER];
-        end.conversation.call(name, 7, &[body], deadline, self.now, &mut end.effects)
+        let order = Order { purpose, body: Source::Parts(&[body]), deadline };
+        end.conversation.call(name, order, self.now, &mut end.effects)
     }
 
     fn call(&mut self, name: &'static str, body: &[u8]) -> CallId {
@@ -92,24 +112,25 @@ impl Pair {
         end.conversation.next_request(self.now, &mut end.effects)
     }
 
-    fn answer(&mut self, id: CallId, answer: Answer) -> Result<(), Error> {
+    fn answer(&mut self, id: CallId, answer: Answer) {
         let end = &mut self.ends[CALLEE];
-        end.conversation.answer(id, answer, &mut end.effects)
+        end.conversation.answer(id, answer, &mut end.effects);
     }
 
     fn echo(&mut self, request: Incoming) {
-        let mut body = self.ends[CALLEE].conversation.reserve(request.id, request.body.len());
+        let mut body = self.ends[CALLEE].conversation.reserve(request.id, request.body.len(), &Pool::new(None)).unwrap();
         body.fill(|place| place.copy_from_slice(&request.body));
-        self.answer(request.id, Answer::Reply(body)).unwrap();
+        self.answer(request.id, Answer::Reply(body));
     }
 
-    fn finished(&mut self) -> Vec<(&'static str, Result<Delivery, Error>)> {
+    fn finished(&mut self) -> Vec<(&'static str, Result<Body, Error>)> {
         self.deliver();
-        std::mem::take(&mut self.ends[CALLER].effects.finished)
+        let body = |delivery| if let Delivery::Here(body, _) = delivery { body } else { panic!("a far reply") };
+        self.ends[CALLER].effects.finished.drain(..).map(|(name, result)| (name, result.map(body))).collect()
     }
 
     fn replies(&mut self) -> Vec<(&'static str, Vec<u8>)> {
-        self.finished().into_iter().map(|(name, result)| (name, result.unwrap().body.to_vec())).collect()
+        self.finished().into_iter().map(|(name, result)| (name, result.unwrap().to_vec())).collect()
     }
 
     fn error(&mut self) -> Error {
@@ -201,8 +222,8 @@ fn holding_replies_does_not_stall_later_calls() {
         pair.echo(request);
         held.push(pair.finished().pop().unwrap().1.unwrap());
     }
-    assert_eq!(held.iter().filter(|reply| reply.is_lent()).count(), 2);
-    assert!(held.iter().zip(0..).all(|(reply, fill)| *reply.body == [fill; 2000]));
+    assert_eq!(held.iter().filter(|reply| matches!(reply, Body::InCell(..))).count(), 2);
+    assert!(held.iter().zip(0..).all(|(reply, fill)| **reply == [fill; 2000]));
 }
 
 #[test]
@@ -238,22 +259,6 @@ fn a_cancelled_request_that_still_waits_is_never_dispatched() {
 }
 
 #[test]
-fn bodies_over_the_slot_size_name_the_field_to_raise() {
-    let mut pair = Pair::new(1);
-    pair.call("a", &[0; 2049]);
-    let error = pair.error();
-    assert_eq!((error.kind(), error.may_have_run()), (ErrorKind::LimitExceeded, false));
-    assert!(error.to_string().contains("requestSlotSize"));
-
-    pair.call("b", b"");
-    let id = pair.request().unwrap().id;
-    assert!(pair.answer(id, Answer::Reply(Body::Owned(vec![0; 2049]))).is_err());
-    let error = pair.error();
-    assert_eq!((error.kind(), error.may_have_run()), (ErrorKind::LimitExceeded, true));
-    assert!(error.to_string().contains("responseSlotSize"));
-}
-
-#[test]
 fn a_draining_callee_finishes_what_it_has_and_refuses_the_rest() {
     let mut pair = Pair::new(2);
     pair.call("before", b"one");
@@ -265,4 +270,27 @@ fn a_draining_callee_finishes_what_it_has_and_refuses_the_rest() {
     let request = pair.request().unwrap();
     pair.echo(request);
     assert_eq!(pair.replies(), [("before", b"one".to_vec())]);
+}
+
+#[test]
+fn a_message_that_is_given_up_and_lost_does_not_hold_up_later_ones() {
+    let mut pair = Pair::new(8);
+    let ids = [1, 2, 3, 4, 5, 6].map(|tag| pair.send(tag));
+    pair.abandon(ids[1]);
+    pair.abandon(ids[4]);
+    pair.recover();
+    assert_eq!(pair.tags(), [1, 3, 4, 6]);
+    assert_eq!(pair.replies().len(), 4);
+}
+
+#[test]
+fn messages_that_nobody_takes_push_back_and_leave_slots_for_calls() {
+    let mut pair = Pair::new(4);
+    (0..100).for_each(|tag| _ = pair.send(tag));
+    assert_eq!(pair.replies().len(), 1, "only the one behind the first is acknowledged");
+    pair.call("call", b"one");
+    let request = pair.request().unwrap();
+    pair.echo(request);
+    assert_eq!(pair.replies(), [("call", b"one".to_vec())]);
+    assert_eq!(pair.tags(), Vec::from_iter(0..100));
 }

@@ -1,99 +1,167 @@
 //! Operations in progress: what each waits for, and until when.
+//!
+//! Timing out and cancelling are one thing, giving up. An operation that has lent the
+//! program's memory to the agent does not end then, but when the agent gives it back.
+//! If that takes too long it ends as `Unfenced`, without the memory.
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use laneway_ipc::SlotIndex;
+use laneway_ipc::bulk::{Token, TransferId};
 use laneway_ipc::message::{Identity, Incarnation};
 
-use super::{PeerKey, State, micros};
-use crate::calls::{CallId, Delivery, Micros, NEVER, peer_gone};
+use super::moving::{Local, Moving};
+use super::peers::peer_gone;
+use super::{Pattern, PeerKey, State, micros};
+use crate::bulk::Contact;
+use crate::bulk::exports::{Guard, Rights};
+use crate::bulk::pool::Extent;
+use crate::calls::{Body, CallId, Letter, Micros, NEVER, Order, Purpose, Source};
 use crate::{Error, ErrorKind};
 
+/// How long the agent has to give memory back. It uses force well before this.
+const FENCE_PATIENCE: Micros = 2_000_000;
+
 slotmap::new_key_type! {
-    pub(crate) struct Ticket;
+    pub struct Ticket;
 }
 
-pub(crate) enum Goal {
+pub enum Goal {
     Joined,
-    Rank {
-        role: String,
-        rank: u32,
-    },
+    Rank { role: String, rank: u32 },
     Incarnation(Incarnation),
     Drained,
+    /// The agent has none of our memory.
+    Released,
     /// The id is set once the call has started.
     Call(PeerKey, Option<CallId>),
+    /// The call has run, and its reply is being fetched.
+    Reply(PeerKey, TransferId),
+    Message(Pattern),
+    Transfer(Box<Moving>),
+    Revoked,
 }
 
-pub(crate) enum Value {
+#[derive(Debug)]
+pub enum Value {
     Nothing,
     Peer(PeerKey, Arc<Identity>),
-    Reply(PeerKey, Delivery),
+    /// With its slot, if that is lent.
+    Reply(Body, Option<(PeerKey, SlotIndex)>),
+    Message(PeerKey, Arc<Identity>, Letter),
+    Memory(Local),
 }
 
 pub(super) struct Wait {
-    goal: Goal,
+    pub goal: Goal,
     timeout: Duration,
-    deadline: Micros,
+    /// The operation's own deadline, and when it is next looked at, which may be sooner or later.
+    pub deadline: Micros,
+    alarm: Micros,
+    /// The program's, which goes back with the result.
+    pub memory: Option<Local>,
+    /// Why it will fail, once the agent has given the memory back.
+    pub doom: Option<Error>,
+    /// Part of it has had its effect.
+    pub touched: bool,
     waker: Option<Waker>,
     result: Option<Result<Value, Error>>,
+    /// Nobody will take the result.
+    discarded: bool,
 }
 
 impl State {
     /// Starts an operation. `timeout` defaults to the transport's.
-    pub fn start(&mut self, goal: Goal, timeout: Option<Duration>, now: Micros) -> Ticket {
+    pub fn start(&mut self, goal: Goal, timeout: Option<Duration>, memory: Option<Local>, now: Micros) -> Ticket {
         let timeout = timeout.unwrap_or(self.terms.request_timeout);
         let deadline = now.saturating_add(micros(timeout));
-        let is_call = matches!(goal, Goal::Call(..));
-        let ticket = self.waits.insert(Wait { goal, timeout, deadline, waker: None, result: None });
-        if !is_call {
-            self.conditions.push(ticket);
-        }
-        if deadline != NEVER {
-            self.deadlines.insert((deadline, ticket));
-            self.wake_driver_by(deadline);
-        }
+        let is_condition = matches!(goal, Goal::Joined | Goal::Rank { .. } | Goal::Incarnation(_) | Goal::Drained | Goal::Released);
+        let (doom, touched, waker, result, discarded) = Default::default();
+        let ticket = self.waits.insert(Wait { goal, timeout, deadline, alarm: NEVER, memory, doom, touched, waker, result, discarded });
+        self.conditions.extend(is_condition.then_some(ticket));
+        self.set_alarm(ticket, deadline);
         ticket
     }
 
+    /// An operation that has failed before it began.
+    pub fn refuse(&mut self, error: Error, memory: Option<Local>, now: Micros) -> Ticket {
+        let ticket = self.start(Goal::Revoked, Some(Duration::MAX), memory, now);
+        self.finish(ticket, Err(error));
+        ticket
+    }
+
+    pub(super) fn set_alarm(&mut self, ticket: Ticket, time: Micros) {
+        let Some(wait) = self.waits.get_mut(ticket) else { return };
+        self.deadlines.remove(&(std::mem::replace(&mut wait.alarm, time), ticket));
+        if time != NEVER {
+            self.deadlines.insert((time, ticket));
+            self.wake_driver_by(time);
+        }
+    }
+
+    pub(super) fn pending(&mut self, ticket: Ticket) -> Option<&mut Wait> {
+        self.waits.get_mut(ticket).filter(|wait| wait.result.is_none())
+    }
+
+    /// Starts a call or a message. A reply goes to `into`, if that is given.
     pub fn call(
         &mut self,
         (key, identity): (PeerKey, &Identity),
-        op: u32,
-        parts: &[&[u8]],
+        (purpose, body): (Purpose, Source<'_>),
+        into: Option<Extent>,
         timeout: Option<Duration>,
         now: Micros,
     ) -> Ticket {
-        let ticket = self.start(Goal::Call(key, None), timeout, now);
-        self.note_use(key, now);
-        let wait = &mut self.waits[ticket];
-        match self.peers.get_mut(key) {
-            Some(peer) => {
-                let id = peer.conversation.call(ticket, op, parts, wait.deadline, now, &mut self.effects);
-                wait.goal = Goal::Call(key, Some(id));
-            }
-            None => self.finish(ticket, Err(self.closed.clone().unwrap_or_else(|| peer_gone(identity)))),
+        let ticket = self.start(Goal::Call(key, None), timeout, into.map(Local::Pooled), now);
+        if !self.place_call(ticket, key, purpose, body, now) {
+            self.finish(ticket, Err(self.closed.clone().unwrap_or_else(|| peer_gone(identity))));
         }
         ticket
     }
 
-    fn finish(&mut self, ticket: Ticket, result: Result<Value, Error>) {
-        let Some(wait) = self.waits.get_mut(ticket).filter(|wait| wait.result.is_none()) else { return };
-        self.deadlines.remove(&(wait.deadline, ticket));
-        self.wakers.extend(wait.waker.take());
-        wait.result = Some(result);
+    /// False if the peer is gone.
+    pub(super) fn place_call(&mut self, ticket: Ticket, key: PeerKey, purpose: Purpose, body: Source<'_>, now: Micros) -> bool {
+        self.note_use(key, now);
+        let (Some(peer), Some(wait)) = (self.peers.get_mut(key), self.waits.get_mut(ticket)) else { return false };
+        let id = peer.conversation.call(ticket, Order { purpose, body, deadline: wait.deadline }, now, &mut self.effects);
+        wait.goal = Goal::Call(key, Some(id));
+        true
     }
 
-    pub fn settle_waits(&mut self) {
-        let mut finished = std::mem::take(&mut self.effects.finished);
-        for (ticket, result) in finished.drain(..) {
-            if let Some(&Wait { goal: Goal::Call(key, _), .. }) = self.waits.get(ticket) {
-                self.finish(ticket, result.map(|delivery| Value::Reply(key, delivery)));
-            }
-        }
-        self.effects.finished = finished;
+    pub fn export(&mut self, memory: Extent, rights: Rights) -> Result<Guard, Error> {
+        self.closed.clone().map_or(Ok(()), Err)?;
+        self.wake_driver_by(rights.expires);
+        self.effects.exports.add(memory, rights, false, &mut self.effects.descriptors)
+    }
 
+    pub fn revoke(&mut self, token: Token, memory: Local, timeout: Option<Duration>, now: Micros) -> Ticket {
+        let ticket = self.start(Goal::Revoked, timeout, Some(memory), now);
+        self.effects.exports.revoke(token, Some(ticket), &mut self.effects.descriptors);
+        if let Some(error) = self.closed.clone() {
+            self.settle(now);
+            self.declare_unfenced(ticket, &error);
+        }
+        ticket
+    }
+
+    pub(super) fn finish(&mut self, ticket: Ticket, result: Result<Value, Error>) {
+        let Some(wait) = self.pending(ticket) else { return };
+        wait.result = Some(match (result, wait.memory.take()) {
+            (Ok(_), Some(memory)) => Ok(Value::Memory(memory)),
+            (Ok(value), None) => Ok(value),
+            (Err(error), memory) => Err(error.also_ran(wait.touched).with_memory(memory)),
+        });
+        let (waker, discarded) = (wait.waker.take(), wait.discarded);
+        self.wakers.extend(waker);
+        self.set_alarm(ticket, NEVER);
+        if discarded {
+            self.waits.remove(ticket);
+        }
+    }
+
+    pub(super) fn settle_conditions(&mut self) {
         let mut conditions = std::mem::take(&mut self.conditions);
         conditions.retain(|&ticket| {
             let Some(wait) = self.waits.get(ticket).filter(|wait| wait.result.is_none()) else { return false };
@@ -107,8 +175,9 @@ impl State {
             return Some(Err(error.clone()));
         }
         let found = |(key, identity): (PeerKey, &Arc<Identity>)| Ok(Value::Peer(key, identity.clone()));
+        let met = |condition: bool| condition.then_some(Ok(Value::Nothing));
         match goal {
-            Goal::Joined => self.grant.as_ref().map(|_| Ok(Value::Nothing)),
+            Goal::Joined => met(self.grant.is_some()),
             Goal::Rank { role, .. } if !self.terms.roles.iter().any(|known| known.name == *role) => {
                 let known: Vec<_> = self.terms.roles.iter().map(|role| &role.name).collect();
                 let message = format!(
@@ -120,65 +189,117 @@ impl State {
             Goal::Rank { role, rank } => {
                 self.ready_peers().find(|(_, peer)| peer.role == *role && peer.rank == *rank).map(found)
             }
-            Goal::Incarnation(id) if self.gone.contains(id) => {
-                Some(Err(Error::new(ErrorKind::PeerGone, format!("member {id} is gone"))))
-            }
+            Goal::Incarnation(id) if self.gone.contains(id) => Some(Err(peer_gone(&format_args!("member {id}")))),
             Goal::Incarnation(id) => self.ready_peers().find(|(_, peer)| peer.incarnation == *id).map(found),
-            Goal::Drained => {
-                self.peers.values().all(|peer| !peer.conversation.is_serving()).then_some(Ok(Value::Nothing))
-            }
-            Goal::Call(..) => None,
+            Goal::Drained => met(self.peers.values().all(|peer| !peer.conversation.is_serving())),
+            Goal::Released => met(self.contact == Contact::None || (self.transfers.is_empty() && self.effects.exports.is_empty())),
+            _ => None,
         }
     }
 
     pub(super) fn expire(&mut self, now: Micros) {
-        self.settle_waits();
-        while let Some(&(deadline, ticket)) = self.deadlines.first()
-            && deadline <= now
+        self.settle(now);
+        while let Some(&(alarm, ticket)) = self.deadlines.first()
+            && alarm <= now
         {
             self.deadlines.pop_first();
             let Some(wait) = self.waits.get(ticket) else { continue };
-            let message = format!("timed out after {:?}: {}", wait.timeout, self.holdup(&wait.goal));
-            self.give_up(ticket, Error::new(ErrorKind::Timeout, message));
+            let timed_out = || {
+                let message = format!("timed out after {:?}: {}", wait.timeout, self.holdup(&wait.goal));
+                Error::new(ErrorKind::Timeout, message)
+            };
+            match (&wait.doom, &wait.goal) {
+                (Some(doom), _) => self.declare_unfenced(ticket, &doom.clone()),
+                (None, Goal::Revoked) => self.declare_unfenced(ticket, &timed_out()),
+                (None, _) if now < wait.deadline => self.check_owner(ticket, now),
+                (None, _) => self.give_up(ticket, timed_out(), now),
+            }
+            self.settle(now);
         }
     }
 
     /// What a wait is held up by, and where to look.
     fn holdup(&self, goal: &Goal) -> String {
         const ADVICE: &str = "`laneway status` tells why";
+        let by_id = |id| self.by_incarnation.get(id).and_then(|&key| self.peers.get(key));
         let peer = match goal {
-            _ if self.channel.is_none() => return self.stalled.clone(),
+            _ if self.contact != Contact::Connected => return self.stalled.clone(),
             Goal::Joined => return self.stalled.clone(),
-            Goal::Drained => return "handlers still hold requests".into(),
-            Goal::Call(key, _) => self.peers.get(*key),
-            Goal::Incarnation(id) => self.by_incarnation.get(id).and_then(|&key| self.peers.get(key)),
+            Goal::Drained => return "handlers still hold requests, or callers have yet to fetch their replies".into(),
+            Goal::Released | Goal::Revoked => return "the agent does not answer".into(),
+            Goal::Message(_) => return "no matching message has come".into(),
+            Goal::Call(key, _) | Goal::Reply(key, _) => self.peers.get(*key),
+            Goal::Incarnation(id) => by_id(id),
+            Goal::Transfer(moving) => by_id(&moving.target.peer),
             Goal::Rank { role, rank } => {
                 self.peers.values().find(|peer| peer.identity.role == *role && peer.identity.rank == *rank)
             }
         };
         match (peer, goal) {
-            (None, Goal::Rank { role, rank }) => {
-                format!("{role}-{rank} has not joined, or is not paired with us; {ADVICE}")
-            }
+            (None, Goal::Rank { role, rank }) => format!("{role}-{rank} has not joined, or is not paired with us; {ADVICE}"),
             (None, _) => format!("the peer has not joined; {ADVICE}"),
             (Some(peer), _) if !peer.conversation.is_up() => format!("no lane to {} is ready; {ADVICE}", peer.identity),
             (Some(peer), Goal::Call(..)) => format!("{} did not answer", peer.identity),
+            (Some(peer), Goal::Reply(..) | Goal::Transfer(_)) => format!("the transfer with {} has not finished", peer.identity),
             (Some(peer), _) => format!("{} is {:?}, not Ready", peer.identity, peer.phase),
         }
     }
 
-    fn give_up(&mut self, ticket: Ticket, error: Error) {
-        let mut may_have_run = false;
-        if let Some(&Wait { goal: Goal::Call(key, Some(id)), result: None, .. }) = self.waits.get(ticket)
-            && let Some(peer) = self.peers.get_mut(key)
-        {
-            may_have_run = peer.conversation.abandon(id, &mut self.effects);
+    pub(super) fn give_up(&mut self, ticket: Ticket, error: Error, now: Micros) {
+        let Some(wait) = self.waits.get_mut(ticket).filter(|wait| wait.result.is_none() && wait.doom.is_none()) else {
+            return;
+        };
+        let (out, pooled) = (&mut self.effects.descriptors, matches!(wait.memory, Some(Local::Pooled(_))));
+        let lent = match &wait.goal {
+            &Goal::Call(key, Some(id)) => {
+                wait.touched |= self.peers.get_mut(key).is_none_or(|peer| peer.conversation.abandon(id, &mut self.effects));
+                false
+            }
+            Goal::Reply(_, id) => {
+                self.transfers.stop(*id, out);
+                pooled
+            }
+            Goal::Transfer(moving) => {
+                moving.parts().for_each(|id| self.transfers.stop(id, out));
+                moving.parts().next().is_some()
+            }
+            // It cannot be undone, and the memory is not free before it is done.
+            Goal::Revoked => return,
+            Goal::Message(_) => {
+                self.mail.withdraw(ticket);
+                false
+            }
+            _ => false,
+        };
+        if lent {
+            wait.doom = Some(error);
+            self.set_alarm(ticket, now + FENCE_PATIENCE);
+        } else {
+            self.finish(ticket, Err(error));
         }
-        self.finish(ticket, Err(error.ran(may_have_run)));
     }
 
-    pub fn cancel(&mut self, ticket: Ticket) {
-        self.give_up(ticket, Error::new(ErrorKind::Cancelled, "the operation was cancelled"));
+    pub(super) fn give_up_all(&mut self, error: &Error, now: Micros) {
+        self.settle(now);
+        self.waits.keys().collect::<Vec<_>>().into_iter().for_each(|ticket| self.give_up(ticket, error.clone(), now));
+    }
+
+    /// Ends an operation without waiting any longer for the agent.
+    pub(super) fn declare_unfenced(&mut self, ticket: Ticket, cause: &Error) {
+        let Some(wait) = self.pending(ticket) else { return };
+        // Ordinary memory is only ever copied, so the agent never had it.
+        let error = match wait.memory.take_if(|memory| matches!(memory, Local::Pooled(_))) {
+            Some(_) => {
+                let message = format!("the agent has not confirmed that the memory is free, so it stays lent ({cause})");
+                Error::new(ErrorKind::Unfenced, message)
+            }
+            None => cause.clone(),
+        };
+        self.finish(ticket, Err(error.ran(true)));
+    }
+
+    pub fn cancel(&mut self, ticket: Ticket, now: Micros) {
+        self.give_up(ticket, Error::new(ErrorKind::Cancelled, "the operation was cancelled"), now);
     }
 
     pub fn is_done(&self, ticket: Ticket) -> bool {
@@ -187,7 +308,7 @@ impl State {
 
     /// Gives the result once, and forgets the operation.
     pub fn poll(&mut self, ticket: Ticket, waker: &Waker) -> Poll<Result<Value, Error>> {
-        if let Some(wait) = self.waits.get_mut(ticket).filter(|wait| wait.result.is_none()) {
+        if let Some(wait) = self.pending(ticket) {
             wait.waker = Some(waker.clone());
             return Poll::Pending;
         }
@@ -197,15 +318,21 @@ impl State {
 
     /// For an operation whose result nobody will take.
     pub fn discard(&mut self, ticket: Ticket, now: Micros) {
-        self.cancel(ticket);
-        if let Some(Wait { result: Some(Ok(Value::Reply(key, delivery))), .. }) = self.waits.remove(ticket) {
-            self.release(key, &delivery, now);
+        self.cancel(ticket, now);
+        if let Some(wait) = self.pending(ticket) {
+            wait.discarded = true;
+            return;
+        }
+        match self.waits.remove(ticket).and_then(|wait| wait.result) {
+            Some(Ok(Value::Reply(body, Some(loan)))) => self.release(&body, loan, now),
+            Some(Ok(Value::Message(key, identity, letter))) => self.put_back(key, identity, letter),
+            _ => {}
         }
     }
 
-    pub fn release(&mut self, key: PeerKey, delivery: &Delivery, now: Micros) {
+    pub fn release(&mut self, body: &Body, (key, slot): (PeerKey, SlotIndex), now: Micros) {
         if let Some(peer) = self.peers.get_mut(key) {
-            peer.conversation.release(delivery, now, &mut self.effects);
+            peer.conversation.release(body, slot, now, &mut self.effects);
         }
     }
 }

@@ -1,0 +1,123 @@
+//! Matching tagged messages with those who wait for them.
+//!
+//! A message goes to the oldest receive that matches it, and a receive takes the oldest
+//! message that it matches. Each peer may have only so much unmatched. Beyond that its
+//! next message is left unacknowledged, and so its sends wait.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use laneway_ipc::message::Identity;
+
+use super::peers::peer_gone;
+use super::{Goal, PeerKey, State, Ticket, Value};
+use crate::calls::{Letter, Micros};
+
+const UNMATCHED_MESSAGES: usize = 1024;
+const UNMATCHED_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Pattern {
+    pub tag: u64,
+    /// The bits of the tag that must agree.
+    pub mask: u64,
+    pub peer: Option<PeerKey>,
+}
+
+impl Pattern {
+    fn matches(self, key: PeerKey, letter: &Letter) -> bool {
+        (self.tag ^ letter.tag) & self.mask == 0 && self.peer.is_none_or(|peer| peer == key)
+    }
+}
+
+/// How much of one peer's is unmatched.
+#[derive(Default)]
+pub(super) struct Backlog {
+    messages: usize,
+    bytes: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Mail {
+    /// Both oldest first.
+    receives: VecDeque<(Ticket, Pattern)>,
+    unmatched: VecDeque<(PeerKey, Arc<Identity>, Letter)>,
+    /// The peers whose next message has found no room.
+    held_back: BTreeSet<PeerKey>,
+}
+
+impl Mail {
+    pub fn withdraw(&mut self, ticket: Ticket) {
+        self.receives.iter().position(|(waiting, _)| *waiting == ticket).and_then(|at| self.receives.remove(at));
+    }
+
+    fn receiver(&self, key: PeerKey, letter: &Letter) -> Option<usize> {
+        self.receives.iter().position(|(_, pattern)| pattern.matches(key, letter))
+    }
+}
+
+impl State {
+    pub fn receive(&mut self, pattern: Pattern, timeout: Option<Duration>, now: Micros) -> Ticket {
+        let ticket = self.start(Goal::Message(pattern), timeout, None, now);
+        let found = self.mail.unmatched.iter().position(|(key, _, letter)| pattern.matches(*key, letter));
+        let sender_gone = pattern.peer.filter(|&key| !self.peers.contains_key(key)).map(|_| peer_gone(&"the sender"));
+        if let Some((key, identity, letter)) = found.and_then(|at| self.mail.unmatched.remove(at)) {
+            if let Some(peer) = self.peers.get_mut(key) {
+                peer.backlog.messages -= 1;
+                peer.backlog.bytes -= letter.body.len();
+            }
+            self.finish(ticket, Ok(Value::Message(key, identity, letter)));
+        } else if let Some(error) = self.closed.clone().or(sender_gone) {
+            self.finish(ticket, Err(error));
+        } else {
+            self.mail.receives.push_back((ticket, pattern));
+        }
+        std::mem::take(&mut self.mail.held_back).into_iter().for_each(|key| self.collect_mail(key));
+        ticket
+    }
+
+    /// Takes in as many of a peer's messages as are wanted, or have room.
+    pub(super) fn collect_mail(&mut self, key: PeerKey) {
+        while let Some(peer) = self.peers.get_mut(key)
+            && let Some(letter) = peer.conversation.peek_letter()
+        {
+            let full = peer.backlog.messages >= UNMATCHED_MESSAGES || peer.backlog.bytes >= UNMATCHED_BYTES;
+            if full && !letter.is_acknowledged() && self.mail.receiver(key, letter).is_none() {
+                self.mail.held_back.insert(key);
+                return;
+            }
+            let Some(letter) = peer.conversation.take_letter(&mut self.effects) else { return };
+            let identity = peer.identity.clone();
+            self.sort(key, identity, letter, VecDeque::push_back);
+        }
+    }
+
+    fn sort(&mut self, key: PeerKey, identity: Arc<Identity>, letter: Letter, keep: Keep) {
+        match self.mail.receiver(key, &letter).and_then(|at| self.mail.receives.remove(at)) {
+            Some((ticket, _)) => self.finish(ticket, Ok(Value::Message(key, identity, letter))),
+            None => {
+                if let Some(peer) = self.peers.get_mut(key) {
+                    peer.backlog.messages += 1;
+                    peer.backlog.bytes += letter.body.len();
+                }
+                keep(&mut self.mail.unmatched, (key, identity, letter));
+            }
+        }
+    }
+
+    /// For a message whose receive was dropped before it was looked at.
+    pub(super) fn put_back(&mut self, key: PeerKey, identity: Arc<Identity>, letter: Letter) {
+        self.sort(key, identity, letter, VecDeque::push_front);
+    }
+
+    /// What a peer that has gone had sent is still delivered. Then those who wait for it alone are told.
+    pub(super) fn close_mail(&mut self, key: PeerKey, identity: &Arc<Identity>, last: impl Iterator<Item = Letter>) {
+        last.for_each(|letter| self.sort(key, identity.clone(), letter, VecDeque::push_back));
+        let (theirs, others) = std::mem::take(&mut self.mail.receives).into_iter().partition(|(_, it)| it.peer == Some(key));
+        self.mail.receives = others;
+        VecDeque::into_iter(theirs).for_each(|(ticket, _)| self.finish(ticket, Err(peer_gone(identity))));
+    }
+}
+
+type Keep = fn(&mut VecDeque<(PeerKey, Arc<Identity>, Letter)>, (PeerKey, Arc<Identity>, Letter));
