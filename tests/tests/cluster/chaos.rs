@@ -1,0 +1,56 @@
+//! Eight loaders update two shards over `Tcp`, through random faults.
+//!
+//! LANEWAY_CHAOS_TCP_FAULTS says how many. LANEWAY_SEED repeats their order, targets and lengths; how they fall
+//! against the traffic is up to the scheduler.
+
+mod fault;
+mod footprint;
+mod loader;
+mod rig;
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use futures::future::join_all;
+use laneway_tests::faults;
+
+use self::fault::Deck;
+use self::footprint::Footprints;
+use self::rig::Rig;
+
+#[test]
+fn no_update_is_lost_or_doubled_and_nothing_leaks_through_chaos_over_tcp() {
+    let count = setting("LANEWAY_CHAOS_TCP_FAULTS").unwrap_or(Deck::SIZE as u64 * 3 / 2);
+    let seed = setting("LANEWAY_SEED").unwrap_or_else(|| fastrand::u64(..));
+    println!("LANEWAY_SEED={seed} LANEWAY_CHAOS_TCP_FAULTS={count}");
+
+    faults::isolated(async |network| {
+        let mut rig = Rig::start(network).await;
+        let baseline = Footprints::at_rest(&mut rig).await;
+        let (mut deck, mut tally, start) = (Deck::new(seed), BTreeMap::new(), Instant::now());
+        let (mut done, mut overlaps) = (0, 0);
+        while done < count {
+            let hand = deck.deal();
+            let kinds: Vec<_> = hand.iter().map(|fault| fault.kind).collect();
+            println!("{:7.2} s: fault {done}: {kinds:?}", start.elapsed().as_secs_f64());
+            // The loaders hurry for a moment after this, so that the fault finds calls in flight.
+            rig.see_traffic().await;
+            join_all(hand.into_iter().map(|fault| fault.strike(&rig))).await;
+            rig.see_traffic().await;
+            rig.recover().await;
+
+            done += kinds.len() as u64;
+            overlaps += u64::from(kinds.len() > 1);
+            kinds.into_iter().for_each(|kind| *tally.entry(kind).or_insert(0_u32) += 1);
+        }
+        println!("{done} faults in {:.0?}, with {overlaps} overlapping pairs: {tally:?}", start.elapsed());
+
+        baseline.await_return(&mut rig).await;
+        println!("{} updates, each applied once, and no call failed", rig.finish().await);
+    });
+}
+
+fn setting(name: &str) -> Option<u64> {
+    let text = std::env::var(name).ok().filter(|text| !text.is_empty())?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name} is {text:?}, which is not a number")))
+}

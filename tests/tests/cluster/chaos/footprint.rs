@@ -1,0 +1,124 @@
+//! What agents and members hold, to compare after the faults with what they held before.
+
+use std::collections::HashSet;
+use std::fmt::Write;
+use std::fs;
+
+use anyhow::{Context, ensure};
+use laneway_tests::wait;
+
+use super::rig::{LANE_SETS, Rig, Shape};
+
+/// The allocator keeps what a process needed at its busiest, which comes with the first few faults.
+const HEAP_ALLOWANCE_KIB: u64 = 2048;
+/// So does the pool of connections to the API. Each lane set has at most one write in flight.
+const API_ALLOWANCE: usize = LANE_SETS;
+
+#[derive(Debug, Default, PartialEq)]
+struct Held {
+    /// But for those to the API, as for `fds`.
+    sockets: usize,
+    fds: usize,
+    regions: usize,
+    region_kib: u64,
+}
+
+#[derive(Debug, Default)]
+struct Footprint {
+    held: Held,
+    api_connections: usize,
+    heap_kib: u64,
+}
+
+impl Footprint {
+    fn of(pid: u32, api_sockets: &HashSet<String>) -> anyhow::Result<Self> {
+        let mut this = Self::default();
+        for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
+            let target = fs::read_link(entry?.path())?.to_string_lossy().into_owned();
+            if api_sockets.contains(&target) {
+                this.api_connections += 1;
+            } else {
+                this.held.fds += 1;
+                this.held.sockets += usize::from(target.starts_with("socket:"));
+            }
+        }
+        for line in fs::read_to_string(format!("/proc/{pid}/maps"))?.lines().filter(|line| line.contains("/memfd:")) {
+            let (start, end) = line.split(' ').next().and_then(|range| range.split_once('-')).context("a range")?;
+            this.held.regions += 1;
+            this.held.region_kib += (u64::from_str_radix(end, 16)? - u64::from_str_radix(start, 16)?) / 1024;
+        }
+        let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+        let heap = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
+        this.heap_kib = heap.context("the process has ended")?.trim().parse()?;
+        Ok(this)
+    }
+
+    fn is_back_at(&self, baseline: &Self) -> bool {
+        self.held == baseline.held
+            && self.api_connections <= baseline.api_connections + API_ALLOWANCE
+            && self.heap_kib <= baseline.heap_kib + HEAP_ALLOWANCE_KIB
+    }
+}
+
+pub struct Footprints(Vec<(String, Footprint)>);
+
+impl Footprints {
+    /// Of a rig that has seen traffic and no fault.
+    pub async fn at_rest(rig: &mut Rig<'_>) -> Self {
+        rig.see_traffic().await;
+        rig.recover().await;
+        // An agent has files open for a moment now and then, and those are no part of its baseline.
+        wait::until("a steady baseline", async || {
+            let (first, second) = (Self::now(rig).await?, Self::now(rig).await?);
+            let steady = first.0.iter().zip(&second.0).all(|((_, first), (_, second))| first.held == second.held);
+            ensure!(steady, "\n{}", first.table(&second));
+            Ok(second)
+        })
+        .await
+    }
+
+    /// Undoes the edits, and waits until every process holds what it did.
+    pub async fn await_return(&self, rig: &mut Rig<'_>) {
+        rig.edit(Shape::FIRST).await;
+        rig.see_traffic().await;
+        rig.recover().await;
+        let table = wait::until("every process to be back at its baseline", async || {
+            let now = Self::now(rig).await?;
+            let back = now.0.iter().zip(&self.0).all(|((_, now), (_, before))| now.is_back_at(before));
+            ensure!(back, "\n{}", self.table(&now));
+            Ok(self.table(&now))
+        });
+        print!("{}", table.await);
+    }
+
+    async fn now(rig: &Rig<'_>) -> anyhow::Result<Self> {
+        let sockets = rig.network.sockets().await;
+        // One that no process holds would show in no process's count.
+        let ends = sockets.iter().filter(|socket| ![socket.local.port(), socket.peer.port()].contains(&rig.api_port));
+        let (ends, wanted) =
+            (ends.filter(|end| end.state != "LISTEN").count(), LANE_SETS * Shape::FIRST.lanes as usize * 2);
+        ensure!(ends == wanted, "lanes have {ends} sockets, not {wanted}");
+
+        let api_sockets = sockets.dialled_to(rig.api_port).map(|socket| format!("socket:[{}]", socket.inode)).collect();
+        let measure = |(name, pid): (String, u32)| Ok((name.clone(), Footprint::of(pid, &api_sockets).context(name)?));
+        rig.processes().into_iter().map(measure).collect::<anyhow::Result<_>>().map(Self)
+    }
+
+    fn table(&self, after: &Self) -> String {
+        let cells = |Footprint { held, api_connections, heap_kib }: &Footprint| {
+            let [sockets, fds, regions, api] =
+                [held.sockets, held.fds, held.regions, *api_connections].map(|n| n as u64);
+            [sockets, fds, regions, held.region_kib, api, *heap_kib]
+        };
+        let mut table = format!("{:24}", "before, after");
+        table.extend(
+            ["sockets", "fds", "regions", "region KiB", "to the API", "heap KiB"].map(|head| format!("{head:>16}")),
+        );
+        for ((name, before), (_, after)) in self.0.iter().zip(&after.0) {
+            let _ = write!(table, "\n{name:24}");
+            let pairs = cells(before).into_iter().zip(cells(after));
+            table.extend(pairs.map(|(before, after)| format!("{:>16}", format!("{before}, {after}"))));
+        }
+        table + "\n"
+    }
+}

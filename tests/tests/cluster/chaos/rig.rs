@@ -1,0 +1,195 @@
+//! What the faults act on: `laneway dev` with four nodes, two shards and eight loaders.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+
+use anyhow::{Context, ensure};
+use futures::future::join_all;
+use kube::Api;
+use kube::config::Kubeconfig;
+use laneway_crds::{Config, Epoch, Transport};
+use laneway_tests::dev::Dev;
+use laneway_tests::faults::{Network, Socket};
+use laneway_tests::wait;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use tokio::process::Child;
+
+use super::loader::Loader;
+
+pub const TRANSPORT: &str = "chaos";
+pub const SHARDS: u32 = 2;
+const LOADERS: u32 = 8;
+pub const LANE_SETS: usize = (SHARDS * LOADERS) as usize;
+/// Pods are dealt to the nodes in turn, so nodes 0 and 1 have a shard, and each node has two loaders.
+pub const NODES: usize = 4;
+/// The other agents are never killed, so whatever they leak adds up over the whole run.
+pub const MORTAL_NODES: [usize; 2] = [1, 2];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shape {
+    pub lanes: u32,
+    pub slots_per_lane: u32,
+    pub request_slot_size: u32,
+    pub response_slot_size: u32,
+}
+
+impl Shape {
+    pub const FIRST: Self = Self { lanes: 2, slots_per_lane: 8, request_slot_size: 16384, response_slot_size: 65536 };
+
+    fn manifest(self) -> String {
+        let role =
+            |name, replicas| format!("name: {name}, replicas: {replicas}, selector: {{matchLabels: {{app: {name}}}}}");
+        let (shards, loaders) = (role("ps", SHARDS), role("loader", LOADERS));
+        let Self { lanes, slots_per_lane, request_slot_size, response_slot_size } = self;
+        format!(
+            "apiVersion: laneway.dev/v1alpha1
+kind: Transport
+metadata: {{name: {TRANSPORT}}}
+spec:
+  roles:
+    - {{{shards}}}
+    - {{{loaders}, connectsTo: [{{role: ps}}]}}
+  lanes: {lanes}
+  slotsPerLane: {slots_per_lane}
+  requestSlotSize: {request_slot_size}
+  responseSlotSize: {response_slot_size}
+  requestTimeout: 10m
+  fabric: {{providers: [Tcp]}}
+"
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Daemon {
+    Agent(usize),
+    Operator,
+}
+
+pub struct Signalled {
+    pid: Pid,
+    pub handle: OwnedFd,
+}
+
+pub struct Rig<'a> {
+    pub network: &'a Network,
+    pub api_port: u16,
+    loaders: Vec<Loader>,
+    shards: Vec<Child>,
+    pub dev: Dev,
+}
+
+impl<'a> Rig<'a> {
+    pub async fn start(network: &'a Network) -> Self {
+        let nodes = NODES.to_string();
+        let dev = Dev::start_with(&Shape::FIRST.manifest(), None, |dev| _ = dev.args(["--nodes", &nodes])).await;
+        let log = |pod: &str| File::create(dev.dir().join(format!("{pod}.log"))).expect("a log");
+        let shard = |pod: String| {
+            let (mut shard, log) = (dev.ps(&pod, &["serve", "--transport", TRANSPORT]), log(&pod));
+            shard.stdout(log.try_clone().expect("a log")).stderr(log).spawn().expect("a shard")
+        };
+        let shards = (0..SHARDS).map(|index| shard(format!("ps-{index}"))).collect();
+        let pods = (0..LOADERS).map(|index| format!("loader-{index}"));
+        let loaders = pods.map(|pod| Loader::start(&pod, &dev.socket(&pod), log(&pod))).collect();
+
+        let mut clusters = Kubeconfig::read_from(dev.kubeconfig()).expect("a kubeconfig").clusters.into_iter();
+        let api_port = clusters.find_map(|named| named.cluster?.server?.rsplit(':').next()?.parse().ok());
+        Self { network, api_port: api_port.expect("the API's port"), loaders, shards, dev }
+    }
+
+    /// Waits until every loader has made new updates on both shards, and has read them back.
+    pub async fn see_traffic(&mut self) {
+        join_all(self.loaders.iter_mut().map(Loader::hurry)).await;
+    }
+
+    /// Waits until every lane is Ready. `laneway dev` would hide a daemon's crash by starting it again.
+    pub async fn recover(&self) {
+        self.dev.ready_lane_sets(LANE_SETS).await;
+        let log = self.dev.log();
+        assert!(log.lines().all(|line| line.contains("(SIGKILL)") || line.contains("applied /")), "{log}");
+    }
+
+    /// Ends the loaders, and gives the number of updates that they made and checked.
+    pub async fn finish(&mut self) -> u64 {
+        join_all(self.loaders.drain(..).map(Loader::finish)).await.into_iter().sum()
+    }
+
+    /// The agents and the members, by name.
+    pub fn processes(&self) -> Vec<(String, u32)> {
+        let agents = (0..NODES).map(|node| {
+            let fate = if MORTAL_NODES.contains(&node) { "" } else { " (never killed)" };
+            (format!("agent {node}{fate}"), self.dev.agent_pid(node).as_raw_pid().cast_unsigned())
+        });
+        let shards =
+            self.shards.iter().zip(0..).map(|(shard, rank)| (format!("ps-{rank}"), shard.id().expect("a pid")));
+        agents.chain(shards).chain(self.loaders.iter().map(|loader| (loader.name.clone(), loader.pid()))).collect()
+    }
+
+    /// The dialling end of each lane.
+    pub async fn lanes(&self) -> Vec<Socket> {
+        let sockets = self.network.sockets().await;
+        let doors = sockets.iter().filter(|socket| socket.state == "LISTEN" && socket.local.port() != self.api_port);
+        doors.flat_map(|door| sockets.dialled_to(door.local.port())).cloned().collect()
+    }
+
+    pub async fn any_lane(&self, draw: usize) -> Socket {
+        wait::until("a lane", async || {
+            let mut lanes = self.lanes().await;
+            Ok(lanes.swap_remove(draw.checked_rem(lanes.len()).context("there is none")?))
+        })
+        .await
+    }
+
+    fn pid(&self, daemon: Daemon) -> Pid {
+        match daemon {
+            Daemon::Agent(node) => self.dev.agent_pid(node),
+            Daemon::Operator => self.dev.operator_pid(),
+        }
+    }
+
+    /// If the daemon is being replaced, its successor gets the signal.
+    pub async fn signal(&self, daemon: Daemon, signal: Signal) -> Signalled {
+        wait::until("a daemon to signal", async || {
+            let pid = self.pid(daemon);
+            let handle = pidfd_open(pid, PidfdFlags::empty())?;
+            pidfd_send_signal(&handle, signal)?;
+            Ok(Signalled { pid, handle })
+        })
+        .await
+    }
+
+    /// Returns once `laneway dev` has started its successor.
+    pub async fn kill(&self, daemon: Daemon) {
+        let killed = self.signal(daemon, Signal::KILL).await.pid;
+        wait::until("a daemon to be replaced", async || {
+            ensure!(self.pid(daemon) != killed, "{daemon:?} has no successor");
+            Ok(())
+        })
+        .await;
+    }
+
+    async fn active(&self) -> (Epoch, Config) {
+        let transport = Api::<Transport>::namespaced(self.dev.client(), "default").get(TRANSPORT).await;
+        transport.expect("the transport").active_config().expect("an epoch")
+    }
+
+    pub async fn epoch(&self) -> Epoch {
+        self.active().await.0
+    }
+
+    pub async fn shape(&self) -> Shape {
+        let (_, Config { lanes, slots_per_lane, request_slot_size, response_slot_size, .. }) = self.active().await;
+        Shape { lanes, slots_per_lane, request_slot_size, response_slot_size }
+    }
+
+    /// Returns once the operator has adopted the edit.
+    pub async fn edit(&self, shape: Shape) {
+        self.dev.edit(&shape.manifest());
+        wait::until("an edit to be adopted", async || {
+            let present = self.shape().await;
+            ensure!(present == shape, "it is {present:?}, not {shape:?}");
+            Ok(())
+        })
+        .await;
+    }
+}
