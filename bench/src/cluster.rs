@@ -1,0 +1,196 @@
+//! A real API server, the operator, and two nodes with an agent and a pod each. There is no kubelet: this module
+//! starts the agents, with their defaults, and asks them for the pods' volumes.
+
+use std::fs::{self, OpenOptions};
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::api::{DeleteParams, ListParams, PostParams};
+use kube::{Api, Client, ResourceExt};
+use laneway::Member;
+use laneway_agent::csi::proto::NodePublishVolumeRequest;
+use laneway_agent::csi::proto::node_client::NodeClient;
+use laneway_agent::{csi, volume};
+use laneway_crds::{LaneSet, LaneState, TRANSPORT_LABEL, Transport};
+use laneway_tests::api::ApiServer;
+use laneway_tests::{command, wait};
+use serde_json::{Value, from_value, json};
+use tempfile::TempDir;
+use tokio::process::{Child, Command};
+
+const NAMESPACE: &str = "default";
+
+/// A role, and the name of its one pod and of that pod's node.
+#[derive(Clone, Copy, Debug)]
+pub enum Role {
+    Caller,
+    Server,
+}
+
+impl Role {
+    pub const BOTH: [Self; 2] = [Self::Caller, Self::Server];
+
+    pub fn name(self) -> &'static str {
+        ["caller", "server"][self as usize]
+    }
+
+    /// Where its agent takes lanes.
+    pub fn port(self) -> u16 {
+        7471 + self as u16
+    }
+}
+
+pub struct Cluster {
+    /// By [`Role`].
+    agents: Vec<Child>,
+    operator: Option<Child>,
+    client: Client,
+    api: ApiServer,
+    dir: TempDir,
+}
+
+impl Cluster {
+    pub async fn start() -> anyhow::Result<Self> {
+        let (api, dir) = (ApiServer::start().await, TempDir::with_prefix("laneway-bench-")?);
+        let mut this = Self { agents: Vec::new(), operator: None, client: api.client().await, api, dir };
+        this.operator = Some(this.daemon("laneway-operator", "operator")?.spawn()?);
+        for role in Role::BOTH {
+            let node = from_value(json!({"metadata": {"name": role.name()}}))?;
+            Api::<Node>::all(this.client.clone()).create(&PostParams::default(), &node).await?;
+            this.agents.push(this.agent(role)?.spawn()?);
+            this.add_pod(role).await?;
+        }
+        Ok(this)
+    }
+
+    fn daemon(&self, program: &str, title: &str) -> anyhow::Result<Command> {
+        let path = std::env::current_exe()?.with_file_name(program);
+        ensure!(path.is_file(), "{} is missing: run `make build` first", path.display());
+        let log = OpenOptions::new().create(true).append(true).open(self.dir.path().join(format!("{title}.log")))?;
+        let mut daemon = command(path);
+        // No setting of the user's may reach it, be it a proxy or a timeout.
+        daemon.env_clear().env("KUBECONFIG", self.api.kubeconfig()).args(["--namespace", NAMESPACE]).stderr(log);
+        Ok(daemon)
+    }
+
+    fn agent(&self, role: Role) -> anyhow::Result<Command> {
+        let mut agent = self.daemon("laneway-agent", role.name())?;
+        agent.args(["--node-name", role.name(), "--tcp-address", "127.0.0.1", "--tcp-port", &role.port().to_string()]);
+        agent.arg("--kubelet-dir").arg(self.kubelet_dir(role));
+        Ok(agent)
+    }
+
+    fn kubelet_dir(&self, role: Role) -> PathBuf {
+        self.dir.path().join(role.name())
+    }
+
+    fn volume(&self, role: Role) -> PathBuf {
+        self.kubelet_dir(role).join("pods").join(role.name())
+    }
+
+    async fn add_pod(&self, role: Role) -> anyhow::Result<()> {
+        let name = role.name();
+        let pod = from_value(json!({
+            "metadata": {"name": name, "labels": {"app": name, "apps.kubernetes.io/pod-index": "0"}},
+            "spec": {
+                "nodeName": name,
+                "containers": [{"name": "main", "image": "none"}],
+                // Its node never reports, so it would be evicted.
+                "tolerations": [{"operator": "Exists"}],
+            },
+        }))?;
+        let pod = Api::<Pod>::namespaced(self.client.clone(), NAMESPACE).create(&PostParams::default(), &pod).await?;
+        let context = [
+            (csi::POD_NAMESPACE_KEY, NAMESPACE),
+            (csi::POD_NAME_KEY, name),
+            (csi::POD_UID_KEY, &pod.uid().unwrap_or_default()),
+            ("csi.storage.k8s.io/ephemeral", "true"),
+        ];
+        let request = NodePublishVolumeRequest {
+            volume_id: name.into(),
+            target_path: self.volume(role).display().to_string(),
+            volume_context: context.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
+        };
+        fs::create_dir_all(self.kubelet_dir(role).join("pods"))?;
+        let socket = format!("unix://{}", csi::plugin_dir(&self.kubelet_dir(role)).join(csi::SOCKET_NAME).display());
+        let mut driver =
+            wait::until("an agent to start", async || Ok(NodeClient::connect(socket.clone()).await?)).await;
+        driver.node_publish_volume(request).await.context("cannot publish a volume").map(drop)
+    }
+
+    pub fn agent_pid(&self, role: Role) -> anyhow::Result<u32> {
+        self.agents[role as usize].id().context("an agent has ended")
+    }
+
+    /// Sends SIGKILL, and waits for the process to end.
+    pub async fn kill_agent(&mut self, role: Role) -> anyhow::Result<()> {
+        Ok(self.agents[role as usize].kill().await?)
+    }
+
+    pub fn start_agent(&mut self, role: Role) -> anyhow::Result<()> {
+        self.agents[role as usize] = self.agent(role)?.spawn()?;
+        Ok(())
+    }
+
+    /// Makes a transport in which each of that many callers connects to as many servers. `spec` has its other fields.
+    pub async fn create_transport(&self, name: &str, processes: u32, mut spec: Value) -> anyhow::Result<()> {
+        spec["roles"] = Vec::from(Role::BOTH.map(Role::name).map(
+            |name| json!({"name": name, "selector": {"matchLabels": {"app": name}}, "processesPerPod": processes}),
+        ))
+        .into();
+        spec["roles"][Role::Caller as usize]["connectsTo"] = json!([{"role": Role::Server.name()}]);
+        spec["fabric"] = json!({"providers": ["Tcp"]});
+        let transport = from_value(json!({"metadata": {"name": name}, "spec": spec}))?;
+        self.transports().create(&PostParams::default(), &transport).await?;
+        Ok(())
+    }
+
+    /// Its members must have left. Returns once its lane sets are gone.
+    pub async fn delete_transport(&self, name: &str) -> anyhow::Result<()> {
+        self.ready_lane_sets(name, 0).await;
+        self.transports().delete(name, &DeleteParams::default()).await?;
+        Ok(())
+    }
+
+    pub async fn join(&self, transport: &str, role: Role, local_rank: u32) -> Result<Member, laneway::Error> {
+        laneway::join(transport).socket(self.volume(role).join(volume::SOCKET_NAME)).local_rank(local_rank).await
+    }
+
+    fn transports(&self) -> Api<Transport> {
+        Api::namespaced(self.client.clone(), NAMESPACE)
+    }
+
+    pub fn lane_sets(&self) -> Api<LaneSet> {
+        Api::namespaced(self.client.clone(), NAMESPACE)
+    }
+
+    /// Waits until a transport has that many lane sets, and all their lanes are Ready.
+    pub async fn ready_lane_sets(&self, transport: &str, count: usize) -> Vec<LaneSet> {
+        let params = ListParams::default().labels(&format!("{TRANSPORT_LABEL}={transport}"));
+        wait::until("every lane to be Ready", async || {
+            let sets = self.lane_sets().list(&params).await?.items;
+            let ready = sets.iter().filter(|set| is_ready(set)).count();
+            ensure!(
+                sets.len() == count && ready == count,
+                "{ready} of {} lane sets are, of {count} wanted",
+                sets.len()
+            );
+            Ok(sets)
+        })
+        .await
+    }
+
+    pub fn print_logs(&self) {
+        laneway_tests::print_logs(self.dir.path());
+    }
+}
+
+pub fn is_ready(set: &LaneSet) -> bool {
+    (0..set.spec.lanes.len()).all(|lane| set.lane_state(lane) == LaneState::Ready)
+}
+
+/// How often its lanes have been rebuilt, in all.
+pub fn rebuilds(set: &LaneSet) -> u32 {
+    set.spec.lanes.iter().map(|lane| lane.generation.0 - 1).sum()
+}
