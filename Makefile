@@ -9,9 +9,10 @@ DOCKER ?= docker
 # One profile and one set of features everywhere, the Dockerfile included, so that nothing is compiled twice.
 CARGO_FLAGS := --release --locked --workspace
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
+CARGO_TEST := cargo test $(CARGO_FLAGS) --no-fail-fast --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/run-test']"
 SCRIPTS = $(shell grep -rlE '^.!/.*\b(ba)?sh$$' .ci scripts tests)
 
-.PHONY: build demo lint test image dist
+.PHONY: build demo lint test chaos bench image dist
 .NOTPARALLEL:
 
 build: setup-build
@@ -32,7 +33,17 @@ lint: setup-lint
 # TEST_ARGS narrows the run, as in: make test TEST_ARGS='--test host'
 test: setup-test lint build
 	tests/lab/prepare
-	cargo test $(CARGO_FLAGS) --no-fail-fast --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/run-test']" $(TEST_ARGS)
+	$(CARGO_TEST) $(TEST_ARGS)
+
+# The long form of the chaos runs. LANEWAY_SEED repeats one.
+chaos: export LANEWAY_CHAOS_TCP_FAULTS ?= 1100
+chaos: export LANEWAY_CHAOS_VERBS_FAULTS ?= 110
+chaos: setup-test build
+	$(CARGO_TEST) --test cluster -- chaos --nocapture
+
+# BENCH_ARGS narrows the run, as in: make bench BENCH_ARGS='reset silence --faults 50'
+bench: setup-bench build
+	scripts/as-root $(BIN)/laneway-bench $(BENCH_ARGS)
 
 image:
 	$(DOCKER) build --tag $(IMAGE) .
