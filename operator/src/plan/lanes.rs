@@ -4,13 +4,18 @@ use fastrand::Rng;
 use k8s_openapi::jiff::Timestamp;
 use laneway_crds::{Half, LaneSet, LaneSetSpec, LaneSpec, LaneState, Side};
 
-use super::{Plan, Running, Write, nodes::Nodes};
+use super::{Kind, Plan, Running, Write, nodes::Nodes};
 use crate::rebuild::{self, Decision};
 
 /// At most one write. What else is due follows when that has been seen.
 pub(super) fn maintain(set: &LaneSet, running: &Running, nodes: &Nodes, now: Timestamp, rng: &mut Rng) -> Plan {
     if !is_current(set, running) {
-        return Plan { writes: vec![Write::Update(enter_epoch(set, running, nodes))], wake: None };
+        // Agents judge a lane set once an epoch, so one that contradicts its epoch is made anew, not mended.
+        let write = match set.spec.epoch == running.epoch {
+            true => Write::delete(Kind::LaneSet, &set.metadata, None),
+            false => Write::Update(enter_epoch(set, running, nodes)),
+        };
+        return Plan { writes: vec![write], wake: None };
     }
     let mut plan = rebuild(set, running.requested_rebuilds, now, rng);
     if plan.writes.is_empty() {
@@ -23,6 +28,7 @@ pub(super) fn is_current(set: &LaneSet, running: &Running) -> bool {
     let spec = &set.spec;
     (spec.epoch, &spec.config_digest, &spec.fabric_digest, spec.lanes.len())
         == (running.epoch, &running.config_digest, &running.fabric_digest, running.config.lanes as usize)
+        && running.config.fabric.providers.contains(&spec.provider)
 }
 
 /// Every lane starts afresh, with a full budget and a generation that it has not had.

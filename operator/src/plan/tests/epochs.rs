@@ -23,6 +23,23 @@ fn a_change_of_geometry_updates_each_lane_set_in_place_in_a_new_epoch() {
 }
 
 #[test]
+fn a_lane_set_that_contradicts_its_epoch_is_replaced() {
+    let edits: [fn(&mut LaneSet); 4] = [
+        |set| set.spec.config_digest = "0".repeat(64),
+        |set| set.spec.fabric_digest = "0".repeat(64),
+        |set| set.spec.lanes.truncate(1),
+        |set| set.spec.provider = laneway_crds::Provider::Tcp,
+    ];
+    for edit in edits {
+        let mut cluster = Cluster::running("");
+        let before = cluster.set(0).spec.clone();
+        edit(cluster.set(0));
+        assert!(matches!(cluster.settle()[..], [Write::Delete(_), Write::Create(_)]));
+        assert_eq!(cluster.set(0).spec, before);
+    }
+}
+
+#[test]
 fn an_edit_outside_the_digests_is_adopted_within_the_epoch() {
     let mut cluster = Cluster::running("");
     cluster.edit(|spec| (spec.request_timeout, spec.roles[1].replicas) = ("5s".into(), Some(9)));
