@@ -4,8 +4,11 @@ mod calls;
 mod cli;
 mod demo;
 mod dev;
+mod members;
 mod ps;
+mod recovery;
 mod rig;
+mod traffic;
 
 /// The transport `job`, over Tcp: `trainers` pods that call one shard. `extra` is further fields of its spec.
 fn job(trainers: u32, extra: &str) -> String {
