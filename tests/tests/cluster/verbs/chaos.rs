@@ -1,0 +1,214 @@
+//! Eight loaders and two shards through seeded faults, with traffic seen to flow between one and the next.
+//!
+//! LANEWAY_CHAOS_VERBS_FAULTS is the number of faults, by default one of each kind. LANEWAY_SEED repeats their order.
+//! A fault does not wait for the lanes that the last one broke, only for traffic, so recoveries overlap.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use fastrand::Rng;
+use laneway_crds::Epoch;
+use laneway_tests::guests::{Cluster, NODES, RAILS, Resources};
+use laneway_tests::{Outcome, wait};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use super::job::{Job, TRANSPORT};
+
+const LOADERS: usize = 8;
+const KEYS: usize = 32;
+/// What the allocator may keep of the memory that an agent has freed.
+const HEAP_SLACK_KIB: u64 = 4 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    FlapLink,
+    FlapAllLinks,
+    LosePackets,
+    MoveGid,
+    KillAgent,
+    StopAgent,
+    KillOperator,
+    EditGeometry,
+    Restart,
+}
+
+const KINDS: [Fault; 9] = [
+    Fault::FlapLink,
+    Fault::FlapAllLinks,
+    Fault::LosePackets,
+    Fault::MoveGid,
+    Fault::KillAgent,
+    Fault::StopAgent,
+    Fault::KillOperator,
+    Fault::EditGeometry,
+    Fault::Restart,
+];
+
+struct Run {
+    job: Job,
+    rng: Rng,
+    epoch: Epoch,
+    geometry: Value,
+    /// The node whose agent is never killed, so that whatever it leaks adds up.
+    survivor: usize,
+}
+
+#[tokio::test]
+async fn chaos_over_verbs_fails_no_call_repeats_no_update_and_leaks_nothing() {
+    let seed = setting("LANEWAY_SEED").unwrap_or_else(|| fastrand::u64(..));
+    let count = setting("LANEWAY_CHAOS_VERBS_FAULTS").unwrap_or(KINDS.len());
+    println!("LANEWAY_SEED={seed} LANEWAY_CHAOS_VERBS_FAULTS={count}");
+    let mut rng = Rng::with_seed(seed);
+    let mut faults: Vec<_> = KINDS.into_iter().cycle().take(count).collect();
+    rng.shuffle(&mut faults);
+
+    let cluster = Cluster::start().await;
+    let survivor = rng.usize(..NODES);
+    let idle = resources(&cluster).await;
+    let job = Job::start(cluster, LOADERS, KEYS, json!({"ackTimeout": 16})).await;
+    let mut run = Run { job, rng, epoch: Epoch(1), geometry: default_geometry(), survivor };
+    let busy = run.settle().await;
+
+    let mut pauses = BTreeMap::<_, Vec<_>>::new();
+    for (number, fault) in (1..).zip(faults) {
+        print!("fault {number}: {fault:?} ");
+        run.inject(fault).await;
+        let healed = Instant::now();
+        run.job.traffic().await;
+        println!("- traffic seen {:.1?} later", healed.elapsed());
+        pauses.entry(fault).or_default().push(healed.elapsed());
+    }
+    for (fault, pauses) in &mut pauses {
+        pauses.sort();
+        let (times, median, longest) = (pauses.len(), pauses[pauses.len() / 2], pauses[pauses.len() - 1]);
+        println!("{fault:?}: {times} times; traffic seen after {median:.1?} (median), {longest:.1?} (longest)");
+    }
+
+    // Every lane must come back by itself before anything else is changed.
+    run.settle().await;
+    if run.geometry != default_geometry() {
+        run.set_geometry(default_geometry()).await;
+    }
+    run.job.ready("the first geometry", |_, lane| lane.epoch == run.epoch).await;
+    println!("the agent of node{} lived through every fault, up to epoch {}", survivor + 1, run.epoch);
+    back_at("under load", &run.job.cluster, busy, busy).await;
+    run.job.finish().await;
+    back_at("with no members", &run.job.cluster, idle, busy).await;
+}
+
+impl Run {
+    async fn settle(&self) -> [Resources; NODES] {
+        self.job.ready("every lane to be Ready", |_, lane| lane.epoch == self.epoch).await;
+        self.job.traffic().await;
+        resources(&self.job.cluster).await
+    }
+
+    /// Returns once the cause of the fault is over.
+    async fn inject(&mut self, fault: Fault) {
+        let (node, rail) = (self.rng.usize(..NODES), self.rng.usize(..RAILS));
+        // From less than any timeout to more than all of them.
+        let length = Duration::from_millis(50 << self.rng.u32(..8));
+        let lasts = async || {
+            print!("for {length:?} ");
+            tokio::time::sleep(length).await;
+        };
+        let (cluster, guest) = (&self.job.cluster, self.job.cluster.guest(node));
+        match fault {
+            Fault::FlapLink | Fault::FlapAllLinks => {
+                let rails = if fault == Fault::FlapLink { rail..rail + 1 } else { 0..RAILS };
+                print!("rails {rails:?} of {} ", guest.name());
+                for rail in rails.clone() {
+                    guest.cut(rail).await;
+                }
+                lasts().await;
+                for rail in rails {
+                    guest.mend(rail).await;
+                }
+            }
+            Fault::LosePackets => {
+                let percent = [2, 10, 40, 100][self.rng.usize(..4)];
+                print!("{percent}% on rail {rail} from {} ", guest.name());
+                guest.sh(&format!("tc qdisc add dev fab{rail} root netem loss {percent}%")).await;
+                lasts().await;
+                guest.sh(&format!("tc qdisc del dev fab{rail} root")).await;
+            }
+            Fault::MoveGid => {
+                let index = guest.move_gid(rail, self.rng.bool()).await;
+                print!("on rail {rail} of {} to {index} ", guest.name());
+            }
+            Fault::KillAgent => {
+                cluster.kill_agent(1 - self.survivor).await;
+                self.job.cluster.start_agent(1 - self.survivor).await;
+            }
+            Fault::StopAgent => {
+                print!("of {} ", guest.name());
+                guest.signal(cluster.agent(node), Signal::STOP).await;
+                lasts().await;
+                guest.signal(cluster.agent(node), Signal::CONT).await;
+            }
+            // An idle operator would not be missed, so it is given rebuilds to do.
+            Fault::KillOperator => {
+                Outcome::of(&mut cluster.laneway(&["rebuild", TRANSPORT])).await.success();
+                tokio::time::sleep(length / 16).await;
+                self.job.cluster.restart_operator().await;
+            }
+            Fault::EditGeometry => {
+                let mut next = self.geometry.clone();
+                while next == self.geometry {
+                    next = geometry(self.rng.u32(1..=3), 2 << self.rng.u32(..4), 2048 << self.rng.u32(..5));
+                }
+                print!("{next} ");
+                self.set_geometry(next).await;
+            }
+            Fault::Restart => {
+                Outcome::of(&mut cluster.laneway(&["restart", TRANSPORT])).await.success();
+                self.epoch = self.job.epoch_after(self.epoch).await;
+            }
+        }
+    }
+
+    async fn set_geometry(&mut self, geometry: Value) {
+        self.job.edit(geometry.clone()).await;
+        (self.geometry, self.epoch) = (geometry, self.job.epoch_after(self.epoch).await);
+    }
+}
+
+fn geometry(lanes: u32, slots: u32, size: u32) -> Value {
+    let (request, response) = (format!("{}Ki", size >> 10), format!("{}Ki", size >> 8));
+    json!({"lanes": lanes, "slotsPerLane": slots, "requestSlotSize": request, "responseSlotSize": response})
+}
+
+fn default_geometry() -> Value {
+    geometry(2, 8, 16 << 10)
+}
+
+async fn resources(cluster: &Cluster) -> [Resources; NODES] {
+    let of = async |node| cluster.guest(node).resources(cluster.agent(node)).await;
+    tokio::join!(of(0), of(1)).into()
+}
+
+/// Waits until no node holds more than it did at `baseline`. Pools of connections and of heap memory shrink slowly or
+/// never, so they are held to what they were when `busy`.
+async fn back_at(what: &str, cluster: &Cluster, baseline: [Resources; NODES], busy: [Resources; NODES]) {
+    let counts = |it: &Resources| [it.qps, it.mrs, it.cqs, it.pds, it.contexts, it.fds, it.regions, it.pinned_kib];
+    let now = wait::until(&format!("resources to be back at their baseline {what}"), async || {
+        let now = resources(cluster).await;
+        for ((now, baseline), busy) in now.iter().zip(&baseline).zip(&busy) {
+            let within = counts(now).into_iter().zip(counts(baseline)).all(|(now, baseline)| now <= baseline);
+            let pools = now.connections <= 2 * busy.connections && now.heap_kib <= busy.heap_kib + HEAP_SLACK_KIB;
+            ensure!(within && pools, "{baseline:?} became {now:?}");
+        }
+        Ok(now)
+    })
+    .await;
+    for node in 0..NODES {
+        println!("node{} {what}:\n  before {:?}\n  after  {:?}", node + 1, baseline[node], now[node]);
+    }
+}
+
+fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
+    let text = std::env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}")))
+}
