@@ -4,6 +4,9 @@ use std::time::Duration;
 
 /// A connection to a lost API server can stay silent for minutes.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
+/// How long one watch request lasts. A watch on a server that has gone silent ends only by this, and rebuilds wait
+/// on watches. The next request resumes it without a list.
+pub const WATCH_SECONDS: u32 = 15;
 
 pub async fn in_time<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     tokio::time::timeout(REQUEST_TIMEOUT, request).await.map_err(|elapsed| kube::Error::Service(elapsed.into()))?

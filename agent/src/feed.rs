@@ -53,7 +53,7 @@ where
     }
 
     async fn follow(api: Api<K>, config: watcher::Config, table: Arc<Mutex<Table<K>>>) {
-        let mut events = watcher::watcher(api, config).boxed();
+        let mut events = watcher::watcher(api, config.timeout(api::WATCH_SECONDS)).boxed();
         let (mut listed, mut failures) = (Vec::new(), 0);
         while let Some(event) = events.next().await {
             match event {

@@ -27,7 +27,7 @@ pub(super) async fn keep(shared: Arc<Shared>) {
     let name = &shared.settings.name;
     let api = Api::<FabricNode>::all(shared.client.clone());
     let only_ours = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    let mut events = pin!(watcher(api.clone(), only_ours).default_backoff());
+    let mut events = pin!(watcher(api.clone(), only_ours.timeout(crate::api::WATCH_SECONDS)).default_backoff());
     let mut inventory = shared.inventory.subscribe();
     let (mut seen, mut failing) = (Seen::Unknown, false);
     let mut listed = None;

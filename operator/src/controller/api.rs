@@ -62,9 +62,13 @@ async fn await_crd<K: Watched>(client: &Client) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// How long one watch request lasts. A watch on a server that has gone silent ends only by this, and rebuilds wait
+/// on watches. The next request resumes it without a list.
+const WATCH_SECONDS: u32 = 15;
+
 /// Every object of a kind, and each change to one. It never ends.
 pub fn watch<K: Watched>(client: &Client) -> BoxStream<'static, watcher::Event<K>> {
-    let events = watcher(Api::<K>::all(client.clone()), watcher::Config::default());
+    let events = watcher(Api::<K>::all(client.clone()), watcher::Config::default().timeout(WATCH_SECONDS));
     let events = events.filter_map(async |event| {
         if let Err(error) = &event {
             warn!("cannot watch {}: {error}", K::plural(&()));
