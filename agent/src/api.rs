@@ -1,12 +1,19 @@
 //! What every request to the API server has in common.
 
+use std::fmt::Debug;
 use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use serde::de::DeserializeOwned;
 
 /// A connection to a lost API server can stay silent for minutes.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long one watch request lasts. A watch on a server that has gone silent ends only by this, and rebuilds wait
 /// on watches. The next request resumes it without a list.
-pub const WATCH_SECONDS: u32 = 15;
+const WATCH_SECONDS: u32 = 15;
 
 pub async fn in_time<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     tokio::time::timeout(REQUEST_TIMEOUT, request).await.map_err(|elapsed| kube::Error::Service(elapsed.into()))?
@@ -25,4 +32,29 @@ pub fn refusal(error: &kube::Error) -> Option<u16> {
 pub fn backoff(failures: u32) -> Duration {
     let ceiling = (Duration::from_millis(50) * 2_u32.pow(failures.min(8))).min(Duration::from_secs(3));
     ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
+}
+
+/// A watch that never ends: after a failure it tries again, with [`backoff`].
+pub fn watch<K>(api: Api<K>, config: watcher::Config) -> BoxStream<'static, Event<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
+{
+    let events = watcher::watcher(api, config.timeout(WATCH_SECONDS)).boxed();
+    let events = stream::unfold((events, 0_u32), |(mut events, mut failures)| async move {
+        loop {
+            match events.next().await? {
+                // It comes before the list is asked for, so it is no sign of success.
+                Ok(Event::Init) => return Some((Event::Init, (events, failures))),
+                Ok(event) => return Some((event, (events, 0))),
+                Err(error) => {
+                    if failures % 20 == 0 {
+                        tracing::warn!(%error, "cannot watch {}; ready lanes are not affected", K::plural(&()));
+                    }
+                    tokio::time::sleep(backoff(failures)).await;
+                    failures = failures.saturating_add(1);
+                }
+            }
+        }
+    });
+    events.boxed()
 }

@@ -53,28 +53,16 @@ where
     }
 
     async fn follow(api: Api<K>, config: watcher::Config, table: Arc<Mutex<Table<K>>>) {
-        let mut events = watcher::watcher(api, config.timeout(api::WATCH_SECONDS)).boxed();
-        let (mut listed, mut failures) = (Vec::new(), 0);
+        let mut events = api::watch(api, config);
+        let mut listed = Vec::new();
         while let Some(event) = events.next().await {
             match event {
-                Ok(Event::Init) => {
-                    listed.clear();
-                    continue;
-                }
-                Ok(Event::InitApply(object)) => listed.push(object),
-                Ok(Event::InitDone) => lock(&table).replace(std::mem::take(&mut listed)),
-                Ok(Event::Apply(object)) => lock(&table).apply(object),
-                Ok(Event::Delete(object)) => lock(&table).delete(&object.uid().unwrap_or_default()),
-                Err(error) => {
-                    if failures % 20 == 0 {
-                        tracing::warn!(%error, "cannot watch {}; ready lanes are not affected", K::plural(&()));
-                    }
-                    tokio::time::sleep(api::backoff(failures)).await;
-                    failures += 1;
-                    continue;
-                }
+                Event::Init => listed.clear(),
+                Event::InitApply(object) => listed.push(object),
+                Event::InitDone => lock(&table).replace(std::mem::take(&mut listed)),
+                Event::Apply(object) => lock(&table).apply(object),
+                Event::Delete(object) => lock(&table).delete(&object.uid().unwrap_or_default()),
             }
-            failures = 0;
         }
     }
 

@@ -1,6 +1,5 @@
 //! Keeps this node's `FabricNode`: creates it when it is missing, follows its spec, and writes its status on change.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +7,7 @@ use futures::StreamExt;
 use k8s_openapi::jiff::Timestamp;
 use kube::Api;
 use kube::api::PostParams;
-use kube::runtime::{WatchStreamExt, watcher};
+use kube::runtime::watcher::{self, Event};
 use laneway_crds::{FabricNode, FabricNodeSpec};
 
 use super::{Shared, refusal, request, status};
@@ -27,7 +26,7 @@ pub(super) async fn keep(shared: Arc<Shared>) {
     let name = &shared.settings.name;
     let api = Api::<FabricNode>::all(shared.client.clone());
     let only_ours = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    let mut events = pin!(watcher(api.clone(), only_ours.timeout(crate::api::WATCH_SECONDS)).default_backoff());
+    let mut events = crate::api::watch(api.clone(), only_ours);
     let mut inventory = shared.inventory.subscribe();
     let (mut seen, mut failing) = (Seen::Unknown, false);
     let mut listed = None;
@@ -35,19 +34,15 @@ pub(super) async fn keep(shared: Arc<Shared>) {
         tokio::select! {
             Some(event) = events.next() => {
                 let object = match event {
-                    Ok(watcher::Event::Apply(object)) => Some(object),
-                    Ok(watcher::Event::Delete(_)) => None,
-                    Ok(watcher::Event::InitDone) => listed.take(),
-                    Ok(watcher::Event::Init) => {
+                    Event::Apply(object) => Some(object),
+                    Event::Delete(_) => None,
+                    Event::InitDone => listed.take(),
+                    Event::Init => {
                         listed = None;
                         continue;
                     }
-                    Ok(watcher::Event::InitApply(object)) => {
+                    Event::InitApply(object) => {
                         listed = Some(object);
-                        continue;
-                    }
-                    Err(error) => {
-                        tracing::warn!("cannot watch FabricNode {name}, and will keep trying: {error}");
                         continue;
                     }
                 };
