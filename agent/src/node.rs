@@ -11,7 +11,7 @@ mod tests;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -55,20 +55,21 @@ struct Shared {
     settings: Settings,
     inventory: watch::Sender<Inventory>,
     spec_known: watch::Sender<bool>,
-    /// Held during a scan, so that an older reading never replaces a newer one.
-    scanning: Mutex<()>,
+    /// Held during a scan, so that an older reading never replaces a newer one. Holds when the last one began.
+    scanning: Mutex<Instant>,
 }
 
 impl Node {
     /// Reads sysfs once before it returns. Needs a tokio runtime.
     pub fn start(client: Client, settings: Settings) -> Self {
+        let began = Instant::now();
         let inventory = Inventory { ports: discover::ports(&settings.sysfs), spec: FabricNodeSpec::default() };
         let shared = Arc::new(Shared {
             client,
             settings,
             inventory: watch::Sender::new(inventory),
             spec_known: watch::Sender::new(false),
-            scanning: Mutex::new(()),
+            scanning: Mutex::new(began),
         });
         let mut tasks = JoinSet::new();
         tasks.spawn(follow_sysfs(Arc::clone(&shared)));
@@ -82,7 +83,7 @@ impl Node {
         self.shared.inventory.subscribe()
     }
 
-    /// Reads sysfs now. A GID's index can move at any time, so each new QP starts from this.
+    /// What sysfs says now. Callers that wait together share one reading.
     pub async fn rescan(&self) -> Inventory {
         self.shared.scan().await;
         self.shared.inventory.borrow().clone()
@@ -104,10 +105,16 @@ async fn follow_sysfs(shared: Arc<Shared>) {
 
 impl Shared {
     async fn scan(&self) {
-        let _scanning = self.scanning.lock().await;
-        let sysfs = self.settings.sysfs.clone();
+        let asked = Instant::now();
+        let mut last_began = self.scanning.lock().await;
+        // A scan takes firmware commands, and a port that fails has every one of its lanes asking.
+        if *last_began > asked {
+            return;
+        }
+        let (sysfs, began) = (self.settings.sysfs.clone(), Instant::now());
         if let Ok(ports) = tokio::task::spawn_blocking(move || discover::ports(&sysfs)).await {
             self.inventory.send_if_modified(|inventory| replace(&mut inventory.ports, ports));
+            *last_began = began;
         }
     }
 

@@ -163,6 +163,19 @@ async fn each_change_costs_one_write_and_a_scan_that_finds_none_is_silent() {
     assert_eq!(scene.server.borrow().status_writes, 2);
 }
 
+#[tokio::test]
+async fn a_scan_that_began_after_the_caller_asked_is_not_repeated() {
+    let scene = Scene::new(Held::default());
+    let mut scanning = scene.node.shared.scanning.lock().await;
+    let mut caller = Box::pin(scene.node.rescan());
+    assert!(futures::FutureExt::now_or_never(&mut caller).is_none());
+    *scanning = Instant::now() + Duration::from_nanos(1);
+    scene.sysfs.roce_port().gid(5, IPV4_GID, "RoCE v2");
+    drop(scanning);
+    assert_eq!(caller.await.ports.len(), 0);
+    assert_eq!(scene.node.rescan().await.ports.len(), 1);
+}
+
 #[test]
 fn a_status_is_the_same_later_and_after_a_trip_through_the_api() {
     let sysfs = Sysfs::new();
