@@ -15,6 +15,7 @@ pub mod discover;
 mod feed;
 pub mod lanes;
 pub mod node;
+mod offload;
 mod open;
 mod session;
 pub mod volume;

@@ -10,6 +10,7 @@ use laneway_transport::{Wire, tcp};
 use tokio::sync::oneshot;
 
 use crate::lanes::Opening;
+use crate::offload::Offload;
 
 pub fn parse_gid(text: &str) -> Option<Ipv6Addr> {
     Some(match text.parse().ok()? {
@@ -44,13 +45,14 @@ impl Opener {
         opening: Opening,
         region: Arc<Region>,
         exchange: Exchange<impl FnOnce(LaneStatus)>,
-    ) -> Result<Wire, Fault> {
+    ) -> Result<Offload<Wire>, Fault> {
         match opening.provider {
             Provider::Verbs => self.open_verbs(opening, region, exchange).await,
             Provider::Tcp => {
                 let stream = self.open_tcp(opening.peer, exchange).await?;
                 let wire = tcp::Wire::new(stream, region);
-                Ok(Wire::Tcp(Box::new(wire.map_err(|error| Fault::passing(format!("the connection broke: {error}")))?)))
+                let wire = wire.map_err(|error| Fault::passing(format!("the connection broke: {error}")))?;
+                Ok(Offload::new(Wire::Tcp(Box::new(wire))))
             }
         }
     }
@@ -80,7 +82,7 @@ impl Opener {
         _: Opening,
         _: Arc<Region>,
         _: Exchange<impl FnOnce(LaneStatus)>,
-    ) -> Result<Wire, Fault> {
+    ) -> Result<Offload<Wire>, Fault> {
         Err(Fault::permanent("this agent was built without the verbs feature"))
     }
 
@@ -90,22 +92,24 @@ impl Opener {
         opening: Opening,
         region: Arc<Region>,
         exchange: Exchange<impl FnOnce(LaneStatus)>,
-    ) -> Result<Wire, Fault> {
+    ) -> Result<Offload<Wire>, Fault> {
         use laneway_transport::route::QpAddress;
         use laneway_transport::verbs::Opened;
 
         async fn blocking<T: Send + 'static>(
             work: impl FnOnce() -> Result<T, Fault> + Send + 'static,
-        ) -> Result<T, Fault> {
-            tokio::task::spawn_blocking(work).await.map_err(|error| Fault::passing(error.to_string()))?
+        ) -> Result<Offload<T>, Fault> {
+            tokio::task::spawn_blocking(|| work().map(Offload::new))
+                .await
+                .map_err(|error| Fault::passing(error.to_string()))?
         }
-        let connect = async |opened: Opened, peer: Option<LaneStatus>| {
+        let connect = async |opened: Offload<Opened>, peer: Option<LaneStatus>| {
             let address = peer.and_then(|peer| {
                 let gid = parse_gid(&peer.gid?)?;
                 Some(QpAddress { lid: peer.lid.unwrap_or(0), gid, mtu: peer.mtu?, qpn: peer.qpn?, psn: peer.psn? })
             });
             let address = address.ok_or_else(|| incomplete("queue pair"))?;
-            blocking(move || opened.connect(&address).map(|wire| Wire::Verbs(Box::new(wire)))).await
+            blocking(move || opened.into_inner().connect(&address).map(|wire| Wire::Verbs(Box::new(wire)))).await
         };
 
         let route = opening.route.ok_or_else(|| Fault::passing("no port was chosen"))?;

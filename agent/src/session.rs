@@ -38,6 +38,7 @@ use crate::api::in_time;
 use crate::claim::{Claim, Standing};
 use crate::feed::Change;
 use crate::lanes::{Action, Lanes, Publication};
+use crate::offload::Offload;
 use crate::volume::{Connection, PodRef};
 
 /// How long a leaving member's last replies get to reach its peers.
@@ -131,7 +132,7 @@ struct Session {
     line: Line,
     seat: Seat,
     reports: UnboundedReceiver<Report>,
-    regions: BTreeMap<LinkId, Arc<Region>>,
+    regions: BTreeMap<LinkId, Offload<Arc<Region>>>,
     attempts: Attempts,
     api: Api<LaneSet>,
     writes: JoinSet<(LinkId, Option<String>)>,
@@ -234,8 +235,8 @@ impl Session {
                     .awaited_geometry(link)
                     .zip(fds.first())
                     .ok_or_else(|| broke("it sent a stray region"))?;
-                let adopted =
-                    Region::adopt(fd.as_fd(), geometry).map(|region| drop(self.regions.insert(link, Arc::new(region))));
+                let adopted = Region::adopt(fd.as_fd(), geometry)
+                    .map(|region| drop(self.regions.insert(link, Offload::new(Arc::new(region)))));
                 self.lanes.on_region(
                     link,
                     adopted.map_err(|error| format!("its slots cannot be mapped: {error}")),
@@ -279,7 +280,7 @@ impl Session {
                 Action::Command(command) => self.seat.command(command),
                 Action::Open(opening) => {
                     if let Some(region) = self.regions.get(&opening.attempt.wire.link) {
-                        self.attempts.start(opening, region.clone());
+                        self.attempts.start(opening, Arc::clone(region));
                     }
                 }
                 Action::Connect(attempt, peer) => self.attempts.answer(attempt, peer),

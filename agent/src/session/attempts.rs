@@ -13,27 +13,30 @@ use tokio::task::JoinSet;
 
 use crate::lanes::{Attempt, Opening, Progress};
 use crate::node::Node;
+use crate::offload::Offload;
 use crate::open::{Exchange, Opener};
 
 struct Running {
+    attempt: Attempt,
     answer: Option<oneshot::Sender<LaneStatus>>,
     /// Dropping it ends the task.
     _task: JoinSet<()>,
 }
 
 pub struct Attempts {
-    opener: Opener,
+    /// The last holder of the opener frees its protection domains, and may close devices.
+    opener: Arc<Offload<Opener>>,
     node: Node,
     /// The newest attempt of each lane.
     running: BTreeMap<WireId, Running>,
-    sender: UnboundedSender<(Attempt, Progress<Wire>)>,
-    progress: UnboundedReceiver<(Attempt, Progress<Wire>)>,
+    sender: UnboundedSender<(Attempt, Progress<Offload<Wire>>)>,
+    progress: UnboundedReceiver<(Attempt, Progress<Offload<Wire>>)>,
 }
 
 impl Attempts {
     pub fn new(opener: Opener, node: Node) -> Self {
         let (sender, progress) = unbounded_channel();
-        Self { opener, node, running: BTreeMap::new(), sender, progress }
+        Self { opener: Arc::new(Offload::new(opener)), node, running: BTreeMap::new(), sender, progress }
     }
 
     pub fn start(&mut self, opening: Opening, region: Arc<Region>) {
@@ -56,7 +59,7 @@ impl Attempts {
                 }
             }
         });
-        self.running.insert(attempt.wire, Running { answer: Some(answer), _task: task });
+        self.running.insert(attempt.wire, Running { attempt, answer: Some(answer), _task: task });
     }
 
     pub fn answer(&mut self, attempt: Attempt, peer: LaneStatus) {
@@ -69,7 +72,18 @@ impl Attempts {
         self.running.remove(&attempt.wire);
     }
 
+    /// Leaves out the attempts that were aborted or replaced, whose wires must not be dropped here.
     pub async fn next(&mut self) -> Option<(Attempt, Progress<Wire>)> {
-        self.progress.recv().await
+        loop {
+            let (attempt, progress) = self.progress.recv().await?;
+            if self.running.get(&attempt.wire).is_some_and(|running| running.attempt == attempt) {
+                let progress = match progress {
+                    Progress::Opened(address) => Progress::Opened(address),
+                    Progress::Connected(wire) => Progress::Connected(wire.into_inner()),
+                    Progress::Failed(fault) => Progress::Failed(fault),
+                };
+                return Some((attempt, progress));
+            }
+        }
     }
 }
