@@ -10,10 +10,14 @@ use laneway_crds::{LaneSet, TRANSPORT_LABEL, Transport, TransportMember, node_la
 use laneway_ipc::message::Incarnation;
 use laneway_transport::tcp::Door;
 use laneway_transport::worker::Worker;
+use tokio::sync::Semaphore;
 
 use crate::feed::Feed;
 use crate::node::Node;
 use crate::open::Opener;
+
+/// Writes to lane sets that are under way at once. Each takes a connection, and a restart has one for every set.
+const MAX_PUBLISHING: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Presence {
@@ -36,6 +40,7 @@ pub struct Agent {
     pub lane_sets: Feed<LaneSet>,
     /// Held while a pod without an index of its own is given one.
     pub indexing: tokio::sync::Mutex<()>,
+    pub publishing: Arc<Semaphore>,
     workers: Vec<Worker>,
     door: Option<Door>,
     #[cfg(feature = "verbs")]
@@ -67,6 +72,7 @@ impl Agent {
             node,
             started: Instant::now(),
             indexing: tokio::sync::Mutex::new(()),
+            publishing: Arc::new(Semaphore::new(MAX_PUBLISHING)),
             workers,
             door,
             transports: Mutex::default(),

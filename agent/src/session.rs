@@ -26,7 +26,7 @@ use laneway_transport::engine::{Command, Report};
 use laneway_transport::worker::Seat;
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tracing::{Instrument, debug, info, warn};
 
@@ -103,6 +103,7 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
         regions: BTreeMap::new(),
         attempts: Attempts::new(agent.opener(), agent.node.clone()),
         api: Api::namespaced(agent.client.clone(), &pod.namespace),
+        publishing: agent.publishing.clone(),
         writes: JoinSet::new(),
         standing: watch::Sender::new(Standing { phase: join.phase, wants: Vec::new() }),
     };
@@ -135,6 +136,7 @@ struct Session {
     regions: BTreeMap<LinkId, Offload<Arc<Region>>>,
     attempts: Attempts,
     api: Api<LaneSet>,
+    publishing: Arc<Semaphore>,
     writes: JoinSet<(LinkId, Option<String>)>,
     standing: watch::Sender<Standing>,
 }
@@ -286,7 +288,8 @@ impl Session {
                 Action::Connect(attempt, peer) => self.attempts.answer(attempt, peer),
                 Action::Abort(attempt) => self.attempts.abort(attempt),
                 Action::Publish(publication) => {
-                    drop(self.writes.spawn(publish(self.api.clone(), publication).in_current_span()))
+                    self.writes
+                        .spawn(publish(self.api.clone(), self.publishing.clone(), publication).in_current_span());
                 }
                 Action::Release(link) => drop(self.regions.remove(&link)),
             }
@@ -298,6 +301,7 @@ impl Session {
 /// the epoch and generations that it is about; so the two ends never conflict.
 async fn publish(
     api: Api<LaneSet>,
+    turns: Arc<Semaphore>,
     Publication { link, name, uid, side, half }: Publication,
 ) -> (LinkId, Option<String>) {
     let patch = json!([
@@ -306,6 +310,8 @@ async fn publish(
     ]);
     let written = async {
         let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
+        // The wait for a turn does not count against the request's time.
+        let _turn = turns.acquire().await;
         in_time(api.patch_status(&name, &PatchParams::default(), &patch)).await
     };
     let written = written.await.inspect_err(|error| match crate::api::refusal(error) {

@@ -81,8 +81,8 @@ pub struct Pacer {
 impl Pacer {
     /// Lane sets of one node that are rebuilt at once.
     const BURST: u32 = 64;
-    /// The time between further ones.
-    const INTERVAL: Duration = Duration::from_millis(20);
+    /// The time between further ones. A few thousand must fit well within a call's default deadline.
+    const INTERVAL: Duration = Duration::from_millis(4);
 
     /// Books the rebuild of one lane set between these nodes, and says when it may start.
     pub fn book(&mut self, a: &str, b: &str, now: Instant) -> Instant {
@@ -182,5 +182,12 @@ mod tests {
 
         let later = now + Duration::from_secs(60);
         assert_eq!(pacer.book("broken", "peer-1", later), later);
+    }
+
+    #[test]
+    fn a_busy_node_is_rebuilt_well_within_the_default_deadline() {
+        let (mut pacer, now) = (Pacer::default(), Instant::now());
+        let last = (0..8 * 256).map(|set| pacer.book("restarted", &format!("peer-{}", set % 32), now)).max().unwrap();
+        assert!(last - now < Duration::from_secs(10));
     }
 }
