@@ -18,7 +18,10 @@ operator:
   resources:
     requests: {cpu: 50m, memory: 64Mi}
   nodeSelector: {}
-  tolerations: []
+  # No lane is rebuilt without an operator, so it leaves a lost node after 10 s and not the usual 5 minutes.
+  tolerations:
+    - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+    - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
 
 agent:
   # The kubelet's --root-dir.
@@ -36,4 +39,5 @@ agent:
   nodeSelector: {}
   tolerations:
     - operator: Exists
+  # GKE admits this class outside kube-system only with a ResourceQuota; see docs/install.md.
   priorityClassName: system-node-critical
