@@ -15,6 +15,7 @@ use tokio::sync::Semaphore;
 use crate::feed::Feed;
 use crate::node::Node;
 use crate::open::Opener;
+use crate::quota::Quotas;
 
 /// Writes to lane sets that are under way at once. Each takes a connection, and a restart has one for every set.
 const MAX_PUBLISHING: usize = 16;
@@ -40,6 +41,7 @@ pub struct Agent {
     pub lane_sets: Feed<LaneSet>,
     /// Held while a pod without an index of its own is given one.
     pub indexing: tokio::sync::Mutex<()>,
+    pub quotas: Quotas,
     pub publishing: Arc<Semaphore>,
     workers: Vec<Worker>,
     door: Option<Door>,
@@ -72,6 +74,7 @@ impl Agent {
             node,
             started: Instant::now(),
             indexing: tokio::sync::Mutex::new(()),
+            quotas: Quotas::default(),
             publishing: Arc::new(Semaphore::new(MAX_PUBLISHING)),
             workers,
             door,

@@ -17,6 +17,7 @@ pub mod lanes;
 pub mod node;
 mod offload;
 mod open;
+mod quota;
 mod session;
 pub mod volume;
 

@@ -65,8 +65,11 @@ impl From<io::Error> for Ending {
 pub async fn serve(agent: Arc<Agent>, Connection { pod, socket }: Connection) {
     let span = tracing::info_span!("member", namespace = pod.namespace, pod = pod.name);
     let session = async {
+        let Some(mut share) = agent.quotas.connect(&pod.uid) else {
+            return debug!("closed a connection: the pod has too many");
+        };
         let Ok(mut line) = Line::new(socket) else { return };
-        match join::join(&agent, &pod, &mut line).await {
+        match join::join(&agent, &pod, &mut share, &mut line).await {
             Ok(joined) => attend(&agent, &pod, line, joined).await,
             Err(ending) => say_goodbye(&mut line, &ending).await,
         }

@@ -69,7 +69,11 @@ pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> io::Result<(T, Ve
         return Err(invalid(format!("a message exceeds {MAX_PACKET} bytes")));
     }
     if received.flags.contains(ReturnFlags::CTRUNC) {
-        return Err(invalid("file descriptors were dropped: too many were sent, or too many are open".into()));
+        // With room left for more, it was this process that could take no more, and the sender is not at fault.
+        return Err(match fds.len() < MAX_FDS {
+            true => io::Error::other("file descriptors were dropped: too many are open"),
+            false => invalid("too many file descriptors were sent".into()),
+        });
     }
     let message = postcard::from_bytes(&packet[..received.bytes]);
     Ok((message.map_err(|error| invalid(format!("malformed message: {error}")))?, fds))

@@ -16,6 +16,7 @@ use crate::agent::{Agent, Registration, TransportFeeds};
 use crate::api::backoff;
 use crate::claim::{Claim, Failure};
 use crate::feed::Change;
+use crate::quota::Share;
 use crate::volume::PodRef;
 
 /// A library sends its join at once.
@@ -35,7 +36,7 @@ fn denied(reason: String) -> Ending {
     Ending::Refused(Refusal::Denied, reason)
 }
 
-pub async fn join(agent: &Arc<Agent>, pod: &PodRef, line: &mut Line) -> Result<Joined, Ending> {
+pub async fn join(agent: &Arc<Agent>, pod: &PodRef, share: &mut Share, line: &mut Line) -> Result<Joined, Ending> {
     let first = tokio::time::timeout(PATIENCE, async {
         line.greet().await?;
         line.receive().await
@@ -49,6 +50,12 @@ pub async fn join(agent: &Arc<Agent>, pod: &PodRef, line: &mut Line) -> Result<J
     if !(1..=63).contains(&join.transport.len()) || !join.transport.chars().all(is_name) || !edges {
         return Err(denied(format!("{:?} cannot name a transport: use a-z, 0-9, '-' and '.'", join.transport)));
     }
+    share.join(&join.transport).map_err(|limit| {
+        Ending::Refused(
+            Refusal::LimitExceeded,
+            format!("pod {} cannot join transport {}: {limit}", pod.name, join.transport),
+        )
+    })?;
     let mut fds = fds.into_iter();
     let rings = fds.next().ok_or_else(|| denied("the join came without rings".into()))?;
     let rings = Rings::adopt(rings.as_fd()).map_err(|error| denied(format!("cannot use the rings: {error}")))?;
