@@ -36,6 +36,9 @@ impl From<kube::Error> for Failure {
         match refusal(&error) {
             Some(400 | 422) => Self::Refused(Refusal::Denied, format!("the API server refused the member: {error}")),
             Some(409) => Self::Passing("another process is claiming the same rank".into()),
+            Some(401 | 403) => {
+                Self::Passing(format!("the API server refuses the agent; check the chart's RBAC and quotas: {error}"))
+            }
             _ => Self::Passing(format!("the agent cannot reach the API server: {error}")),
         }
     }
@@ -224,7 +227,16 @@ impl Claim {
                 match self.restore(wanted).await {
                     Ok(()) => break,
                     Err(Failure::Refused(refusal, reason)) => return (refusal, reason),
-                    Err(Failure::Passing(_)) => tokio::time::sleep(backoff(failures)).await,
+                    Err(Failure::Passing(reason)) => {
+                        // One conflict is routine.
+                        if failures % 20 == 2 {
+                            tracing::warn!(
+                                "cannot update TransportMember {}, and will keep trying: {reason}",
+                                self.name()
+                            );
+                        }
+                        tokio::time::sleep(backoff(failures)).await;
+                    }
                 }
             }
         }

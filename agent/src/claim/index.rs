@@ -38,21 +38,24 @@ pub async fn take_lowest_free(
     let spec = &like.object.spec;
     let is_sibling = |member: &TransportMember| member.spec.pod_uid == spec.pod_uid;
     let before = holders(role, like).await?;
-    if let Some((&index, _)) = before.iter().find(|(_, members)| members.iter().any(is_sibling)) {
+    let ours = before.iter().find(|(_, members)| members.iter().any(is_sibling));
+    // This member's own object is what an earlier try left half done, and settles nothing.
+    if let Some((&index, members)) = ours
+        && members.iter().any(|member| is_sibling(member) && !like.is_ours(member))
+    {
         let claim = at(index)?;
-        return claim.take(since).await.map(|()| claim);
+        let within_pod = members.iter().any(|member| is_sibling(member) && member.spec.rank == claim.object.spec.rank);
+        return match claim.take(since).await {
+            // A pod that lost the race for this index is about to give the rank back.
+            Err(Failure::Refused(Refusal::RankTaken, reason)) if !within_pod => Err(Failure::Passing(reason)),
+            taken => taken.map(|()| claim),
+        };
     }
 
-    let mut index = (0..=u32::MAX).find(|index| !before.contains_key(index)).unwrap_or(u32::MAX);
-    // With every declared index held, this pod probably replaces one that is going.
-    if role.replicas.is_some_and(|replicas| index >= replicas) {
-        for (&held, members) in before.range(..index) {
-            if are_dead(agent, members, &spec.transport_uid).await? {
-                index = held;
-                break;
-            }
-        }
-    }
+    let index = match ours {
+        Some((&index, _)) => index,
+        None => lowest_free(agent, role, &before, &spec.transport_uid).await?,
+    };
     let claim = at(index)?;
     let contested = || Failure::Passing(format!("another pod is claiming index {index}"));
     match claim.take(since).await {
@@ -69,6 +72,24 @@ pub async fn take_lowest_free(
         }
     }
     Ok(claim)
+}
+
+async fn lowest_free(
+    agent: &Agent,
+    role: &Role,
+    holders: &BTreeMap<u32, Vec<TransportMember>>,
+    transport_uid: &str,
+) -> Result<u32, Failure> {
+    let free = (0..=u32::MAX).find(|index| !holders.contains_key(index)).unwrap_or(u32::MAX);
+    // With every declared index held, this pod probably replaces one that is going.
+    if role.replicas.is_some_and(|replicas| free >= replicas) {
+        for (&held, members) in holders.range(..free) {
+            if are_dead(agent, members, transport_uid).await? {
+                return Ok(held);
+            }
+        }
+    }
+    Ok(free)
 }
 
 async fn are_dead(agent: &Agent, members: &[TransportMember], transport_uid: &str) -> Result<bool, Failure> {

@@ -19,6 +19,7 @@ pub async fn sweep(agent: &Agent) {
     loop {
         let all = Api::<TransportMember>::all(agent.client.clone());
         let listed = in_time(all.list(&ListParams::default().labels(&node_label(&agent.node_name)))).await;
+        let listed = listed.inspect_err(|error| tracing::warn!(%error, "cannot list this node's TransportMembers"));
         let mut absent = HashSet::new();
         for member in listed.map(|list| list.items).unwrap_or_default() {
             if member.spec.incarnation.parse().is_ok_and(|incarnation| agent.presence(incarnation).is_some()) {
