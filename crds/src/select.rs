@@ -167,14 +167,14 @@ fn address(gid: &Gid) -> Option<Ipv6Addr> {
 }
 
 /// In order of preference. Both ends must use one IP version, so dual-stack ports all take IPv4.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
     RoutableV4,
     RoutableV6,
     LinkLocal,
 }
 
-fn reach(address: Ipv6Addr) -> Reach {
+pub fn reach(address: Ipv6Addr) -> Reach {
     match address.to_canonical() {
         IpAddr::V4(address) if !address.is_link_local() => Reach::RoutableV4,
         IpAddr::V6(address) if !address.is_unicast_link_local() => Reach::RoutableV6,

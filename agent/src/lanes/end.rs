@@ -20,7 +20,7 @@ use laneway_transport::provider::{Fault, LaneId, WireId};
 use laneway_transport::route::Route;
 
 use super::publish::{Publisher, has_address};
-use super::rail::{self, Port, Wish};
+use super::rail::{self, Network, Port, Wish};
 use super::{Action, Attempt, Context, Opening, Progress, Publication};
 
 /// With no lane ready for this long, lanes stop waiting for the ports that they had.
@@ -58,6 +58,7 @@ struct Lane {
     status: LaneStatus,
     route: Option<Route>,
     port: Option<Port>,
+    network: Option<Network>,
 }
 
 impl Lane {
@@ -336,6 +337,7 @@ impl End {
             let wish = Wish {
                 rotation: (set.spec.a.rank as usize + set.spec.b.rank as usize) * self.lanes.len() + index,
                 last: self.lanes[index].port.as_ref(),
+                last_network: self.lanes[index].network,
                 siblings: &others.filter_map(|lane| lane.port.clone()).collect::<Vec<_>>(),
                 peer: peer.and_then(|peer| crate::open::parse_gid(peer.gid.as_deref()?)),
                 stranded: self.stranded_at.is_some_and(|time| time <= now),
@@ -352,6 +354,7 @@ impl End {
             }
         };
         lane.port = lane.route.as_ref().map(|route| (route.device.clone(), route.port));
+        lane.network = lane.route.as_ref().map(Network::of_route);
         let attempt = Attempt { wire: WireId { link: self.link, lane: lane.id }, serial: cx.next_serial() };
         let (generation, route) = (lane.status.generation, lane.route.clone());
         let (lane_set_uid, epoch, peer) = (self.uid.clone(), self.epoch, peer.cloned());
@@ -390,7 +393,8 @@ fn inherit(set: &LaneSet, side: Side, id: LaneId, generation: Generation) -> Lan
         set.half(side).filter(|half| half.epoch == set.spec.epoch).and_then(|half| half.lanes.get(id.index()));
     let status = earlier.cloned().unwrap_or_default();
     let port = status.device.clone().zip(status.port);
-    let mut lane = Lane { id, stage: Stage::Dirty, status, route: None, port };
+    let network = Network::published(&status);
+    let mut lane = Lane { id, stage: Stage::Dirty, status, route: None, port, network };
     match set.report(side, id.index()) {
         Some(report) if report.state.is_broken() => {}
         Some(report) if has_address(report) => lane.spoil(&Fault::passing("the agent restarted")),

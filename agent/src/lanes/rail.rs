@@ -6,20 +6,49 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use laneway_crds::select::{self, Choice, Verdict};
-use laneway_crds::{Fabric, GidKind};
+use laneway_crds::select::{self, Choice, Reach, Verdict};
+use laneway_crds::{Fabric, GidKind, LaneStatus};
 use laneway_transport::route::{Mode, Route};
 
 use crate::node::Inventory;
+use crate::open::parse_gid;
 
 /// A device and one of its ports.
 pub type Port = (String, u8);
+
+/// The sort of network that an address is on, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Network {
+    InfiniBand,
+    Ethernet(Reach),
+}
+
+impl Network {
+    fn new(infiniband: bool, gid: Ipv6Addr) -> Self {
+        if infiniband { Self::InfiniBand } else { Self::Ethernet(select::reach(gid)) }
+    }
+
+    fn of(choice: Choice) -> Self {
+        Self::new(choice.kind == GidKind::InfiniBand, choice.gid)
+    }
+
+    pub fn of_route(route: &Route) -> Self {
+        Self::new(matches!(route.mode, Mode::InfiniBand), route.gid)
+    }
+
+    /// Only an InfiniBand end publishes a LID.
+    pub fn published(status: &LaneStatus) -> Option<Self> {
+        Some(Self::new(status.lid.is_some(), parse_gid(status.gid.as_deref()?)?))
+    }
+}
 
 pub struct Wish<'a> {
     /// Where the search starts. Both ends work out the same number.
     pub rotation: usize,
     /// The port that the lane last had.
     pub last: Option<&'a Port>,
+    /// What the lane's address was on there.
+    pub last_network: Option<Network>,
     /// The ports that the set's other lanes have, or last had.
     pub siblings: &'a [Port],
     /// The other end's GID, at end b.
@@ -63,10 +92,15 @@ pub fn choose(inventory: &Inventory, fabric: &Fabric, wish: &Wish<'_>) -> Result
         inventory.spec.disabled_ports.iter().any(|off| off.device == verdict.device && off.port == verdict.port)
     };
     let last = wish.last.and_then(|last| verdicts.iter().find(|verdict| is(verdict, last)));
-    match last {
-        Some(last) if last.choice.is_none() && !disabled(last) && sharers(best) > 0 && !wish.stranded => {
-            Err(format!("waiting for its port: {}", describe(last)))
-        }
+    // A port that has lost its routable address is still usable by a link-local one, which the peer cannot reach.
+    let is_worse = |choice: Choice| wish.last_network.is_some_and(|network| Network::of(choice) > network);
+    let lost = last.filter(|last| last.choice.is_none_or(is_worse) && !disabled(last));
+    match lost {
+        Some(lost) if (sharers(best) > 0 || is_worse(choice)) && !wish.stranded => Err(format!(
+            "waiting for its {}: {}",
+            if lost.choice.is_some() { "address" } else { "port" },
+            describe(lost)
+        )),
         _ => Ok(route(best, choice, fabric)),
     }
 }
@@ -131,7 +165,8 @@ mod tests {
         Inventory { ports: addresses.iter().enumerate().map(port).collect(), ..Inventory::default() }
     }
 
-    const WISH: Wish<'_> = Wish { rotation: 0, last: None, siblings: &[], peer: None, stranded: false };
+    const WISH: Wish<'_> =
+        Wish { rotation: 0, last: None, last_network: None, siblings: &[], peer: None, stranded: false };
 
     fn device(node: &Inventory, wish: &Wish<'_>) -> Result<String, String> {
         choose(node, &Fabric::default(), wish).map(|route| route.device)
@@ -170,5 +205,14 @@ mod tests {
         assert_eq!(check(&node, &fabric, &route), Ok(()));
         node.ports[0].gids[0].index = 5;
         assert!(check(&node, &fabric, &route).unwrap_err().contains("GID changed"));
+    }
+
+    #[test]
+    fn a_lane_waits_for_its_routable_address_rather_than_take_a_link_local_one() {
+        let last = ("nic0".into(), 1);
+        let wish = Wish { last: Some(&last), last_network: Some(Network::Ethernet(Reach::RoutableV4)), ..WISH };
+        assert!(device(&node(&["fe80::1"]), &wish).unwrap_err().contains("waiting for its address: nic0/1"));
+        assert_eq!(device(&node(&["10.0.0.1"]), &wish).unwrap(), "nic0");
+        assert_eq!(device(&node(&["fe80::1"]), &Wish { stranded: true, ..wish }).unwrap(), "nic0");
     }
 }

@@ -97,7 +97,8 @@ fn check_peer(route: &Route, peer: &QpAddress) -> Result<(), Fault> {
         Mode::InfiniBand if !(1..0xc000).contains(&peer.lid) => {
             invalid(format!("LID {}, which is not the address of a port: is it on InfiniBand too?", peer.lid))
         }
-        Mode::RoCEv2 if gid.is_ipv4() != route.gid.to_canonical().is_ipv4() => Err(Fault::permanent(format!(
+        // An address that returns a moment after its port looks like this too, so it may pass.
+        Mode::RoCEv2 if gid.is_ipv4() != route.gid.to_canonical().is_ipv4() => Err(Fault::passing(format!(
             "{} cannot reach {gid}, as one is IPv4 and the other IPv6: narrow fabric.devices.subnets to one family",
             route.gid.to_canonical()
         ))),
