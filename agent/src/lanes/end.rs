@@ -20,7 +20,7 @@ use laneway_transport::provider::{Fault, LaneId, WireId};
 use laneway_transport::route::Route;
 
 use super::publish::{Publisher, has_address};
-use super::rail::{self, Network, Port, Wish};
+use super::rail::{self, Network, Peer, Port, Wish};
 use super::{Action, Attempt, Context, Opening, Progress, Publication};
 
 /// With no lane ready for this long, lanes stop waiting for the ports that they had.
@@ -339,7 +339,8 @@ impl End {
                 last: self.lanes[index].port.as_ref(),
                 last_network: self.lanes[index].network,
                 siblings: &others.filter_map(|lane| lane.port.clone()).collect::<Vec<_>>(),
-                peer: peer.and_then(|peer| crate::open::parse_gid(peer.gid.as_deref()?)),
+                peer: peer.and_then(Peer::published),
+                failing: set.spec.lanes[index].attempts >= 2,
                 stranded: self.stranded_at.is_some_and(|time| time <= now),
             };
             rail::choose(&cx.inventory, &self.config.fabric, &wish)

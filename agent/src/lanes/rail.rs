@@ -1,9 +1,11 @@
 //! Which port a lane uses.
 //!
-//! End a spreads its lanes over the usable ports, and end b answers each from the
-//! port whose address is nearest. A lane whose port is down waits for it rather than
+//! End a spreads its lanes over the usable ports of its best kind, and end b answers each
+//! from a port that can reach it. A lane whose port is down waits for it rather than
 //! double up on another, so that a repaired rail is used again without anyone's help.
+//! A lane whose port is up but cannot connect tries the others in turn.
 
+use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv6Addr};
 
 use laneway_crds::select::{self, Choice, Reach, Verdict};
@@ -42,6 +44,25 @@ impl Network {
     }
 }
 
+/// What end a has chosen.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    gid: Ipv6Addr,
+    network: Network,
+}
+
+impl Peer {
+    pub fn published(status: &LaneStatus) -> Option<Self> {
+        Some(Self { gid: parse_gid(status.gid.as_deref()?)?, network: Network::published(status)? })
+    }
+
+    fn is_reached_from(self, choice: Choice) -> bool {
+        let is_ipv4 = |gid: Ipv6Addr| gid.to_canonical().is_ipv4();
+        (choice.kind == GidKind::InfiniBand) == (self.network == Network::InfiniBand)
+            && (choice.kind != GidKind::RoCEv2 || is_ipv4(choice.gid) == is_ipv4(self.gid))
+    }
+}
+
 pub struct Wish<'a> {
     /// Where the search starts. Both ends work out the same number.
     pub rotation: usize,
@@ -51,8 +72,10 @@ pub struct Wish<'a> {
     pub last_network: Option<Network>,
     /// The ports that the set's other lanes have, or last had.
     pub siblings: &'a [Port],
-    /// The other end's GID, at end b.
-    pub peer: Option<Ipv6Addr>,
+    /// At end b.
+    pub peer: Option<Peer>,
+    /// The lane has been rebuilt before without becoming ready, so its port may be why.
+    pub failing: bool,
     /// No lane has been ready for a while, so any port is better than waiting.
     pub stranded: bool,
 }
@@ -72,22 +95,55 @@ fn likeness(one: Ipv6Addr, other: Ipv6Addr) -> usize {
     }
 }
 
+type Candidate<'a> = (&'a Verdict, Choice);
+
+fn keep_least<K: Ord>(candidates: &mut Vec<Candidate<'_>>, key: impl Fn(&Candidate<'_>) -> K) {
+    let least = candidates.iter().map(&key).min();
+    candidates.retain(|candidate| Some(key(candidate)) == least);
+}
+
+/// The ports that a lane could use, at least one. The error says what it waits for.
+fn candidates(verdicts: &[Verdict], peer: Option<Peer>) -> Result<Vec<Candidate<'_>>, String> {
+    let reasons = || verdicts.iter().map(describe).collect::<Vec<_>>().join("; ");
+    let mut usable: Vec<_> = verdicts.iter().filter_map(|verdict| Some((verdict, verdict.choice?))).collect();
+    if verdicts.is_empty() {
+        return Err("waiting for an RDMA device: this node has none".into());
+    }
+    if usable.is_empty() {
+        return Err(format!("waiting for a usable port: {}", reasons()));
+    }
+    if let Some(peer) = peer {
+        usable.retain(|&(_, choice)| peer.is_reached_from(choice));
+        if usable.is_empty() {
+            return Err(format!(
+                "waiting for a port that can reach {} {} (if the nodes differ, set fabric.mode, or narrow \
+                 fabric.devices.subnets to one family): {}",
+                if peer.network == Network::InfiniBand { "InfiniBand" } else { "RoCE" },
+                peer.gid.to_canonical(),
+                reasons()
+            ));
+        }
+        keep_least(&mut usable, |&(_, choice)| Network::of(choice) != peer.network);
+    }
+    // The rest are a storage network, or a cable that nobody has given an address.
+    keep_least(&mut usable, |&(_, choice)| (choice.kind, Network::of(choice)));
+    Ok(usable)
+}
+
 /// The error says what the lane waits for.
 pub fn choose(inventory: &Inventory, fabric: &Fabric, wish: &Wish<'_>) -> Result<Route, String> {
     let verdicts = select::ports(&inventory.ports, &inventory.spec, fabric);
-    let usable: Vec<_> = verdicts.iter().filter_map(|verdict| Some((verdict, verdict.choice?))).collect();
+    let mut ports = candidates(&verdicts, wish.peer)?;
+    let turn = wish.rotation % ports.len();
+    ports.rotate_left(turn);
+    keep_least(&mut ports, |(_, choice)| Reverse(wish.peer.map(|peer| likeness(choice.gid, peer.gid))));
+    if wish.failing {
+        let last = ports.iter().position(|(verdict, _)| wish.last.is_some_and(|last| is(verdict, last)));
+        ports.rotate_left(last.map_or(0, |last| last + 1));
+    }
     let sharers = |verdict: &Verdict| wish.siblings.iter().filter(|port| is(verdict, port)).count();
-    let in_turn = usable.iter().cycle().skip(wish.rotation % usable.len().max(1)).take(usable.len());
-    let best = in_turn.min_by_key(|(verdict, choice)| {
-        (std::cmp::Reverse(wish.peer.map(|peer| likeness(choice.gid, peer))), sharers(verdict))
-    });
-    let Some(&(best, choice)) = best else {
-        let reasons: Vec<_> = verdicts.iter().map(describe).collect();
-        return Err(match reasons.is_empty() {
-            true => "waiting for an RDMA device: this node has none".into(),
-            false => format!("waiting for a usable port: {}", reasons.join("; ")),
-        });
-    };
+    let &(best, choice) = ports.iter().min_by_key(|(verdict, _)| sharers(verdict)).ok_or("waiting for a port")?;
+
     let disabled = |verdict: &Verdict| {
         inventory.spec.disabled_ports.iter().any(|off| off.device == verdict.device && off.port == verdict.port)
     };
@@ -148,6 +204,8 @@ fn route(verdict: &Verdict, choice: Choice, fabric: &Fabric) -> Route {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use laneway_crds::{Gid, LinkLayer, PortRef, PortStatus};
 
     use super::*;
@@ -165,11 +223,32 @@ mod tests {
         Inventory { ports: addresses.iter().enumerate().map(port).collect(), ..Inventory::default() }
     }
 
-    const WISH: Wish<'_> =
-        Wish { rotation: 0, last: None, last_network: None, siblings: &[], peer: None, stranded: false };
+    const WISH: Wish<'_> = Wish {
+        rotation: 0,
+        last: None,
+        last_network: None,
+        siblings: &[],
+        peer: None,
+        failing: false,
+        stranded: false,
+    };
 
     fn device(node: &Inventory, wish: &Wish<'_>) -> Result<String, String> {
         choose(node, &Fabric::default(), wish).map(|route| route.device)
+    }
+
+    fn peer(gid: &str, lid: Option<u16>) -> Option<Peer> {
+        Peer::published(&LaneStatus { gid: Some(gid.into()), lid, ..LaneStatus::default() })
+    }
+
+    fn make_infiniband(port: &mut PortStatus) {
+        (port.link_layer, port.lid, port.gids[0].kind) = (LinkLayer::InfiniBand, 7, GidKind::InfiniBand);
+    }
+
+    /// The devices that lanes with this wish get, over every rotation.
+    fn spread(node: &Inventory, wish: &Wish<'_>) -> String {
+        let devices: BTreeSet<_> = (0..40).map(|rotation| device(node, &Wish { rotation, ..*wish }).unwrap()).collect();
+        Vec::from_iter(devices).join(" ")
     }
 
     #[test]
@@ -181,7 +260,7 @@ mod tests {
 
     #[test]
     fn the_answer_comes_from_the_same_network_and_a_flat_one_still_spreads() {
-        let peer = Some("::ffff:10.0.1.3".parse().unwrap());
+        let peer = peer("10.0.1.3", None);
         assert_eq!(device(&node(&["10.0.0.2", "10.0.1.2"]), &Wish { peer, ..WISH }).unwrap(), "nic1");
         assert_eq!(device(&node(&["10.0.1.2", "10.0.1.200"]), &Wish { peer, rotation: 1, ..WISH }).unwrap(), "nic1");
     }
@@ -214,5 +293,36 @@ mod tests {
         assert!(device(&node(&["fe80::1"]), &wish).unwrap_err().contains("waiting for its address: nic0/1"));
         assert_eq!(device(&node(&["10.0.0.1"]), &wish).unwrap(), "nic0");
         assert_eq!(device(&node(&["fe80::1"]), &Wish { stranded: true, ..wish }).unwrap(), "nic0");
+    }
+
+    #[test]
+    fn only_ports_of_the_best_kind_get_lanes() {
+        let mut node = node(&["fe80::1", "fe80::2", "10.0.0.1", "10.0.1.1", "fe80::5"]);
+        assert_eq!(spread(&node, &WISH), "nic2 nic3");
+        node.ports[..2].iter_mut().for_each(make_infiniband);
+        assert_eq!(spread(&node, &WISH), "nic0 nic1");
+    }
+
+    #[test]
+    fn the_answer_comes_from_a_port_of_the_peers_kind_or_waits_for_one() {
+        let mut node = node(&["fe80::1", "fe80::2", "10.0.0.1"]);
+        let answering = |gid, lid| Wish { peer: peer(gid, lid), ..WISH };
+        assert!(device(&node, &answering("fe80::9", Some(4))).unwrap_err().contains("can reach InfiniBand fe80::9"));
+        make_infiniband(&mut node.ports[0]);
+        assert_eq!(spread(&node, &answering("fe80::9", Some(4))), "nic0");
+        assert_eq!(spread(&node, &answering("fe80::9", None)), "nic1");
+        assert_eq!(spread(&node, &answering("192.0.2.9", None)), "nic2");
+        node.ports[2].state = "DOWN".into();
+        assert!(device(&node, &answering("192.0.2.9", None)).unwrap_err().contains("one family"));
+    }
+
+    #[test]
+    fn a_lane_that_keeps_failing_tries_each_port_that_no_sibling_has() {
+        let node = node(&["10.0.0.1", "10.0.1.1", "10.0.2.1", "10.0.3.1"]);
+        let (mut last, siblings) = (("nic0".to_owned(), 1), [("nic1".into(), 1)]);
+        for expected in ["nic2", "nic3", "nic0", "nic2"] {
+            last.0 = device(&node, &Wish { last: Some(&last), siblings: &siblings, failing: true, ..WISH }).unwrap();
+            assert_eq!(last.0, expected);
+        }
     }
 }
