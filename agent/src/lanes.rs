@@ -24,6 +24,7 @@ use laneway_transport::route::Route;
 use self::end::End;
 use self::roster::Roster;
 use crate::node::Inventory;
+use crate::topology::Place;
 
 /// One try at making a lane's wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,6 +88,7 @@ struct Context<W> {
     epoch: Epoch,
     config: Arc<Config>,
     inventory: Inventory,
+    near: Place,
     actions: VecDeque<Action<W>>,
     /// Starts at a random number.
     serial: u64,
@@ -131,13 +133,29 @@ impl<W> Lanes<W> {
     pub fn new(me: Identity, transport_uid: String, (epoch, config): (Epoch, Config), random: u64) -> Self {
         let (config, inventory, actions) = (Arc::new(config), Inventory::default(), VecDeque::new());
         Self {
-            cx: Context { me, transport_uid, epoch, config, inventory, actions, serial: random },
+            cx: Context {
+                me,
+                transport_uid,
+                epoch,
+                config,
+                inventory,
+                near: Place::default(),
+                actions,
+                serial: random,
+            },
             roster: Roster::default(),
             sets: BTreeMap::new(),
             ends: BTreeMap::new(),
             links: Vec::new(),
             timers: BTreeSet::new(),
         }
+    }
+
+    /// What the member's lanes should be close to. Without it, all ports are equally near.
+    #[must_use]
+    pub fn near(mut self, place: Place) -> Self {
+        self.cx.near = place;
+        self
     }
 
     pub fn next_action(&mut self) -> Option<Action<W>> {

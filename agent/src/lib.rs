@@ -19,6 +19,7 @@ mod offload;
 mod open;
 mod quota;
 mod session;
+pub mod topology;
 pub mod volume;
 
 use std::fs::{self, File, TryLockError};

@@ -9,7 +9,8 @@ mod status;
 #[cfg(test)]
 mod tests;
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,10 +18,12 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Api, Client, Resource};
 use laneway_crds::{FabricNodeSpec, PortStatus};
+use laneway_ipc::Near;
 use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 
 use crate::discover;
+use crate::topology::Place;
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(2);
 /// A request to an API server that has gone silent is given up in time for the Lease to get more tries.
@@ -36,11 +39,21 @@ pub struct Settings {
     pub tcp_address: Option<String>,
 }
 
-/// What `laneway_crds::select` needs to know of this node.
+/// What it takes to choose among this node's ports.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Inventory {
     pub ports: Vec<PortStatus>,
+    /// Where the ports' devices are, by PCI address.
+    pub places: BTreeMap<String, Place>,
     pub spec: FabricNodeSpec,
+}
+
+impl Inventory {
+    /// Without the spec, which is not in sysfs. It blocks.
+    pub(crate) fn read(sysfs: &Path) -> Self {
+        let ports = discover::ports(sysfs);
+        Self { places: Place::of_ports(sysfs, &ports), ports, spec: FabricNodeSpec::default() }
+    }
 }
 
 /// The tasks end with the last clone. The Lease is then left to expire, so that a quick restart goes unnoticed.
@@ -63,7 +76,7 @@ impl Node {
     /// Reads sysfs once before it returns. Needs a tokio runtime.
     pub fn start(client: Client, settings: Settings) -> Self {
         let began = Instant::now();
-        let inventory = Inventory { ports: discover::ports(&settings.sysfs), spec: FabricNodeSpec::default() };
+        let inventory = Inventory::read(&settings.sysfs);
         let shared = Arc::new(Shared {
             client,
             settings,
@@ -89,6 +102,12 @@ impl Node {
         self.shared.inventory.borrow().clone()
     }
 
+    /// Where the thing is that a member wants to be near. The error says that this node does not have it.
+    pub async fn locate(&self, near: Near) -> Result<Place, String> {
+        let sysfs = self.shared.settings.sysfs.clone();
+        tokio::task::spawn_blocking(move || Place::find(&sysfs, near)).await.map_err(|error| error.to_string())?
+    }
+
     /// Waits for the first answer about the `FabricNode`. Until then the inventory knows of no disabled port.
     pub async fn spec_known(&self) {
         // The sender lives as long as `self`, so this cannot fail.
@@ -112,8 +131,11 @@ impl Shared {
             return;
         }
         let (sysfs, began) = (self.settings.sysfs.clone(), Instant::now());
-        if let Ok(ports) = tokio::task::spawn_blocking(move || discover::ports(&sysfs)).await {
-            self.inventory.send_if_modified(|inventory| replace(&mut inventory.ports, ports));
+        if let Ok(Inventory { ports, places, .. }) = tokio::task::spawn_blocking(move || Inventory::read(&sysfs)).await
+        {
+            self.inventory.send_if_modified(|inventory| {
+                replace(&mut inventory.ports, ports) | replace(&mut inventory.places, places)
+            });
             *last_began = began;
         }
     }

@@ -89,7 +89,7 @@ async fn say_goodbye(line: &mut Line, ending: &Ending) {
 }
 
 async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
-    let Joined { join, rings, registration, claim, active, feeds, transport } = joined;
+    let Joined { join, near, rings, registration, claim, active, feeds, transport } = joined;
     let grant = claim.grant();
     let me = Identity { role: grant.role.clone(), rank: grant.rank, incarnation: join.incarnation };
     info!(transport = join.transport, incarnation = %me.incarnation, again = join.granted.is_some(), "joined as {me}");
@@ -99,7 +99,7 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
         return warn!("no worker has room");
     };
     let mut session = Session {
-        lanes: Lanes::new(me, grant.transport_uid.clone(), active, fastrand::u64(..)),
+        lanes: Lanes::new(me, grant.transport_uid.clone(), active, fastrand::u64(..)).near(near),
         line,
         seat,
         reports,

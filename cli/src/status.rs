@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
-use laneway_crds::{Epoch, LaneState, Phase, Provider, Transport, TransportStatus, condition};
+use laneway_crds::{Epoch, LaneSet, LaneState, Phase, Provider, Transport, TransportStatus, condition};
 use serde::Serialize;
 
 use crate::cluster::{Query, Snapshot};
@@ -32,6 +32,8 @@ struct Status {
     providers: Vec<Provider>,
     lanes: usize,
     ready_lanes: usize,
+    lane_sets: usize,
+    multi_rail_lane_sets: usize,
     #[serde(skip)]
     not_ready: Vec<lanes::Lane>,
 }
@@ -87,7 +89,9 @@ impl Status {
         let mut members: Vec<_> = members.collect();
         members.sort_by(|a, b| (&a.role, a.rank).cmp(&(&b.role, b.rank)));
 
-        let all = lanes::of(snapshot.lane_sets.iter().map(AsRef::as_ref).filter(|set| set.spec.transport_uid == uid));
+        let sets: Vec<&LaneSet> =
+            snapshot.lane_sets.iter().map(AsRef::as_ref).filter(|set| set.spec.transport_uid == uid).collect();
+        let all = lanes::of(sets.iter().copied());
         let mut providers: Vec<_> = all.iter().map(|lane| lane.provider).collect();
         providers.sort();
         providers.dedup();
@@ -108,6 +112,8 @@ impl Status {
             providers,
             lanes,
             ready_lanes: lanes - not_ready.len(),
+            lane_sets: sets.len(),
+            multi_rail_lane_sets: sets.iter().filter(|set| set.rails() > 1).count(),
             not_ready,
         }
     }
@@ -119,6 +125,10 @@ impl Status {
     fn text(&self) -> String {
         let ready_members = self.members.iter().filter(|member| member.phase == Phase::Ready).count();
         let providers: Vec<_> = self.providers.iter().map(Provider::to_string).collect();
+        let rails = self
+            .providers
+            .contains(&Provider::Verbs)
+            .then(|| format!("{} of {} lane sets span more than one", self.multi_rail_lane_sets, self.lane_sets));
         let mut parts = vec![
             [
                 format!("epoch         {}", or_dash(self.epoch)),
@@ -127,6 +137,7 @@ impl Status {
                 format!("members       {ready_members} of {} Ready", self.members.len()),
                 format!("lanes         {} of {} Ready", self.ready_lanes, self.lanes),
                 format!("providers     {}", or_dash((!providers.is_empty()).then(|| providers.join(", ")))),
+                format!("rails         {}", or_dash(rails)),
             ]
             .join("\n"),
         ];

@@ -30,6 +30,7 @@ pub(crate) struct Driver {
     pub transport: String,
     pub incarnation: Incarnation,
     pub local_rank: u32,
+    pub near: Option<laneway_ipc::Near>,
 }
 
 /// Why a connection ended.
@@ -232,7 +233,8 @@ impl Driver {
         // A forked child can keep the socket open, so the agent watches the process itself.
         let pidfd: Option<OwnedFd> = pidfd_open(getpid(), PidfdFlags::empty()).ok();
         let fds: Vec<_> = [Some(&fd), pidfd.as_ref()].into_iter().flatten().map(AsFd::as_fd).collect();
-        socket::send(socket, &ToAgent::Join(Join { transport, incarnation, local_rank, phase, granted }), &fds)?;
+        let join = Join { transport, incarnation, local_rank, near: self.near, phase, granted };
+        socket::send(socket, &ToAgent::Join(join), &fds)?;
         Ok(rings)
     }
 }

@@ -17,7 +17,14 @@ use crate::{Error, ErrorKind, Member, Operation};
 
 /// Joins the transport of that name in the pod's namespace, once awaited or waited for.
 pub fn join(transport: impl Into<String>) -> Join {
-    Join { transport: transport.into(), socket: None, local_rank: None, ready: true, timeout: Duration::from_secs(60) }
+    Join {
+        transport: transport.into(),
+        socket: None,
+        local_rank: None,
+        near: None,
+        ready: true,
+        timeout: Duration::from_secs(60),
+    }
 }
 
 /// A join that has not started yet. See [`join`].
@@ -27,6 +34,7 @@ pub struct Join {
     transport: String,
     socket: Option<PathBuf>,
     local_rank: Option<u32>,
+    near: Option<String>,
     ready: bool,
     timeout: Duration,
 }
@@ -40,6 +48,13 @@ impl Join {
     /// Which of its pod's processes this is. The default is `LOCAL_RANK`, else 0.
     pub fn local_rank(self, local_rank: u32) -> Self {
         Self { local_rank: Some(local_rank), ..self }
+    }
+
+    /// What this member's lanes should be close to: a PCI address, such as its GPU's `"0000:3b:00.0"`, or a NUMA
+    /// node, such as `"numa:1"`. Anything else, or one that the node does not have, fails the join as
+    /// [`ErrorKind::Denied`]. By default all ports are equally near.
+    pub fn near(self, place: impl Into<String>) -> Self {
+        Self { near: Some(place.into()), ..self }
     }
 
     /// With `false`, lanes come up but peers keep waiting for this member until [`Member::ready`].
@@ -70,6 +85,8 @@ impl Join {
             })?,
             (None, Err(_)) => 0,
         };
+        let near = self.near.as_deref().map(str::parse::<laneway_ipc::Near>).transpose();
+        let near = near.map_err(|message| Error::new(ErrorKind::Denied, message))?;
         let from_environment = || std::env::var_os("LANEWAY_SOCKET").filter(|path| !path.is_empty()).map(Into::into);
         let path = self.socket.or_else(from_environment).unwrap_or_else(|| "/run/laneway/agent.sock".into());
 
@@ -80,7 +97,7 @@ impl Join {
 
         let shared = Arc::new(Shared::new(if self.ready { Phase::Ready } else { Phase::Joining }).map_err(system)?);
         let joined = Operation::start(&shared, Goal::Joined, Some(self.timeout), |_, _| Some(()));
-        let driver = Driver { shared: shared.clone(), path, transport: self.transport, incarnation, local_rank };
+        let driver = Driver { shared: shared.clone(), path, transport: self.transport, incarnation, local_rank, near };
         let thread = std::thread::Builder::new().name("laneway".into()).spawn(|| driver.run()).map_err(system)?;
         Ok((Presence::new(shared, incarnation, thread), joined))
     }

@@ -3,6 +3,8 @@
 //! The operator writes the spec and each end's agent its own half of the status. A lane's identity is
 //! the LaneSet's UID, the epoch and the generation: a report under any other says nothing about it.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::CustomResource;
 use schemars::JsonSchema;
@@ -208,6 +210,9 @@ pub struct LaneStatus {
     /// Verbs: the device's port.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub port: Option<u8>,
+    /// Verbs, end a, with rails SameIndex: the rail that end b must answer on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rail: Option<u32>,
     /// Verbs: the port's InfiniBand LID.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lid: Option<u16>,
@@ -300,6 +305,17 @@ impl LaneSet {
         }
     }
 
+    /// How many rails the Ready lanes span: the ports that they use at the end that uses fewer. With more than one,
+    /// the set outlives the loss of any port without a rebuild. Lanes that are not on Verbs have no rail.
+    pub fn rails(&self) -> usize {
+        let [a, b] = Side::BOTH.map(|side| {
+            let ready = (0..self.spec.lanes.len()).filter(|&index| self.lane_state(index) == LaneState::Ready);
+            let reports = ready.filter_map(|index| self.report(side, index));
+            reports.filter_map(|lane| lane.device.as_ref().zip(lane.port)).collect::<BTreeSet<_>>().len()
+        });
+        a.min(b)
+    }
+
     /// Why a lane last broke: an error of this generation if there is one, else an earlier one.
     pub fn last_error(&self, index: usize) -> Option<&str> {
         let current = Side::BOTH.map(|side| self.report(side, index).filter(|lane| lane.state.is_broken()));
@@ -351,5 +367,26 @@ mod tests {
             set.spec.lanes[0].exhausted = true;
             assert_eq!(set.lane_state(0), shown);
         }
+    }
+
+    #[test]
+    fn a_set_spans_two_rails_only_with_ready_lanes_on_two_ports_at_each_end() {
+        let rails = |b: [(&str, LaneState); 2]| {
+            let half = |lanes: [(&str, LaneState); 2]| {
+                let lane = |(device, state): (&str, _)| LaneStatus {
+                    device: Some(device.into()),
+                    port: Some(1),
+                    state,
+                    ..LaneStatus::default()
+                };
+                Some(Half::new(Epoch::default(), lanes.map(lane).into()))
+            };
+            let spec = LaneSetSpec { lanes: vec![LaneSpec::default(); 2], ..Default::default() };
+            let status = LaneSetStatus { a: half([("x", Ready), ("y", Ready)]), b: half(b) };
+            LaneSet { status: Some(status), ..LaneSet::new("l", spec) }.rails()
+        };
+        assert_eq!(rails([("x", Ready), ("y", Ready)]), 2);
+        assert_eq!(rails([("x", Ready), ("x", Ready)]), 1);
+        assert_eq!(rails([("x", Ready), ("y", Dirty)]), 1);
     }
 }

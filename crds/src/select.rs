@@ -21,6 +21,9 @@ pub struct Verdict {
     pub choice: Option<Choice>,
     /// Why this GID, or why none.
     pub reason: String,
+    /// The port's place in PCI order among those with its link layer. Ports that are down or disabled count too, so
+    /// like nodes agree on it through faults. `None` if `fabric.devices` leaves the device out by name or address.
+    pub rail: Option<u32>,
 }
 
 /// What a queue pair on the port is made with.
@@ -48,9 +51,25 @@ pub fn ports(ports: &[PortStatus], node: &FabricNodeSpec, fabric: &Fabric) -> Ve
     });
     let verdict = |(port, outcome): (&PortStatus, Result<(Choice, String), String>)| {
         let (choice, reason) = outcome.map_or_else(|reason| (None, reason), |(choice, reason)| (Some(choice), reason));
-        Verdict { device: port.device.clone(), port: port.port, choice, reason }
+        Verdict {
+            device: port.device.clone(),
+            port: port.port,
+            choice,
+            reason,
+            rail: rail(port, ports, &fabric.devices),
+        }
     };
     judged.into_iter().map(verdict).collect()
+}
+
+fn rail(port: &PortStatus, all: &[PortStatus], devices: &Devices) -> Option<u32> {
+    check_device(port, devices).ok()?;
+    let before = all.iter().filter(|other| {
+        other.link_layer == port.link_layer
+            && (&other.pci_address, &other.device, other.port) < (&port.pci_address, &port.device, port.port)
+            && check_device(other, devices).is_ok()
+    });
+    before.count().try_into().ok()
 }
 
 fn choose(port: &PortStatus, node: &FabricNodeSpec, fabric: &Fabric) -> Result<(Choice, String), String> {

@@ -266,7 +266,8 @@ pub struct Fabric {
     pub mode: Mode,
     /// Narrows the ports that may be used. A port must match every list that is given.
     pub devices: Devices,
-    /// How lanes are placed on ports. All spreads them over every usable port.
+    /// How lanes are placed on ports. Nearest: each end uses those closest to what its member is near. SameIndex: end
+    /// a does so, and end b answers on the same rail. All: lanes are spread over the ports, whatever is near.
     pub rails: Rails,
     /// The largest path MTU in bytes. By default, the lower of the two ports'.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -304,7 +305,7 @@ impl Default for Fabric {
             providers: vec![Provider::Verbs],
             mode: Mode::Auto,
             devices: Devices::default(),
-            rails: Rails::All,
+            rails: Rails::Nearest,
             mtu: None,
             traffic_class: 0,
             service_level: 0,
@@ -336,6 +337,8 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Rails {
     #[default]
+    Nearest,
+    SameIndex,
     All,
 }
 

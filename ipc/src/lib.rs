@@ -8,10 +8,12 @@ pub mod descriptor;
 mod geometry;
 mod memory;
 pub mod message;
+mod near;
 pub mod ring;
 pub mod socket;
 mod spin;
 
 pub use geometry::{Cell, Geometry, HEADER_SIZE, PROBE_SIZE, Region, SlotIndex, SlotSizes};
 pub use memory::SharedMemory;
+pub use near::Near;
 pub use spin::default_spin;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::descriptor::LinkId;
-use crate::{Geometry, SlotSizes};
+use crate::{Geometry, Near, SlotSizes};
 
 /// The range of protocol versions that a program speaks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +79,7 @@ pub struct Join {
     pub transport: String,
     pub incarnation: Incarnation,
     pub local_rank: u32,
+    pub near: Option<Near>,
     pub phase: Phase,
     /// What an earlier agent granted, when attaching again.
     pub granted: Option<Grant>,

@@ -20,7 +20,7 @@ use laneway_transport::provider::{Fault, LaneId, WireId};
 use laneway_transport::route::Route;
 
 use super::publish::{Publisher, has_address};
-use super::rail::{self, Network, Peer, Port, Wish};
+use super::rail::{self, Chosen, Holdup, Network, Peer, Port, Wish};
 use super::{Action, Attempt, Context, Opening, Progress, Publication};
 
 /// With no lane ready for this long, lanes stop waiting for the ports that they had.
@@ -249,7 +249,8 @@ impl End {
         match progress {
             Progress::Opened(address) => {
                 let last_error = lane.status.last_error.take();
-                lane.status = LaneStatus { generation: lane.status.generation, last_error, ..address };
+                lane.status =
+                    LaneStatus { generation: lane.status.generation, rail: lane.status.rail, last_error, ..address };
                 lane.stage = if self.side == Side::A { Stage::Open(attempt) } else { Stage::Connecting(attempt) };
             }
             Progress::Connected(wire) => {
@@ -335,6 +336,7 @@ impl End {
         let route = (provider == Provider::Verbs).then(|| {
             let others = self.lanes.iter().filter(|lane| lane.id.index() != index);
             let wish = Wish {
+                near: Some(&cx.near),
                 rotation: (set.spec.a.rank as usize + set.spec.b.rank as usize) * self.lanes.len() + index,
                 last: self.lanes[index].port.as_ref(),
                 last_network: self.lanes[index].network,
@@ -347,9 +349,12 @@ impl End {
         });
         let lane = &mut self.lanes[index];
         // With no port there is nothing to try, so the lane keeps its generation and spends no budget.
-        lane.route = match route.transpose() {
-            Ok(route) => route,
-            Err(reason) => {
+        (lane.route, lane.status.rail) = match route.transpose() {
+            Ok(Some(Chosen { route, rail })) => (Some(route), rail),
+            Ok(None) => (None, None),
+            // But with no lane to carry the traffic, failing is how end a is made to try another rail.
+            Err(Holdup::Rail(reason)) if self.stranded_at.is_some() => return lane.spoil(&Fault::passing(reason)),
+            Err(Holdup::Here(reason) | Holdup::Rail(reason)) => {
                 self.waiting_for_port = self.stranded_at.is_some_and(|time| time > now);
                 return lane.note(&Fault::passing(reason));
             }

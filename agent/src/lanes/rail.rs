@@ -1,7 +1,7 @@
 //! Which port a lane uses.
 //!
-//! End a spreads its lanes over the usable ports of its best kind, and end b answers each
-//! from a port that can reach it. A lane whose port is down waits for it rather than
+//! End a spreads its lanes over the nearest usable ports of its best kind, and end b answers each from a port
+//! that can reach it, as `fabric.rails` says. A lane whose port is down takes the next nearest, but waits rather than
 //! double up on another, so that a repaired rail is used again without anyone's help.
 //! A lane whose port is up but cannot connect tries the others in turn.
 
@@ -9,11 +9,12 @@ use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv6Addr};
 
 use laneway_crds::select::{self, Choice, Reach, Verdict};
-use laneway_crds::{Fabric, GidKind, LaneStatus};
+use laneway_crds::{Fabric, GidKind, LaneStatus, Rails};
 use laneway_transport::route::{Mode, Route};
 
 use crate::node::Inventory;
 use crate::open::parse_gid;
+use crate::topology::{Distance, Place};
 
 /// A device and one of its ports.
 pub type Port = (String, u8);
@@ -49,11 +50,13 @@ impl Network {
 pub struct Peer {
     gid: Ipv6Addr,
     network: Network,
+    /// The rail to answer on, with `SameIndex`.
+    rail: Option<u32>,
 }
 
 impl Peer {
     pub fn published(status: &LaneStatus) -> Option<Self> {
-        Some(Self { gid: parse_gid(status.gid.as_deref()?)?, network: Network::published(status)? })
+        Some(Self { gid: parse_gid(status.gid.as_deref()?)?, network: Network::published(status)?, rail: status.rail })
     }
 
     fn is_reached_from(self, choice: Choice) -> bool {
@@ -64,6 +67,7 @@ impl Peer {
 }
 
 pub struct Wish<'a> {
+    pub near: Option<&'a Place>,
     /// Where the search starts. Both ends work out the same number.
     pub rotation: usize,
     /// The port that the lane last had.
@@ -78,6 +82,22 @@ pub struct Wish<'a> {
     pub failing: bool,
     /// No lane has been ready for a while, so any port is better than waiting.
     pub stranded: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Chosen {
+    pub route: Route,
+    /// What end a publishes for end b to follow.
+    pub rail: Option<u32>,
+}
+
+/// Why a lane has no port. Each says what it waits for.
+#[derive(Debug, PartialEq)]
+pub enum Holdup {
+    /// Only a change on this node helps.
+    Here(String),
+    /// This node could answer on another rail, if end a chose one.
+    Rail(String),
 }
 
 fn is(verdict: &Verdict, (device, port): &Port) -> bool {
@@ -130,34 +150,59 @@ fn candidates(verdicts: &[Verdict], peer: Option<Peer>) -> Result<Vec<Candidate<
     Ok(usable)
 }
 
-/// The error says what the lane waits for.
-pub fn choose(inventory: &Inventory, fabric: &Fabric, wish: &Wish<'_>) -> Result<Route, String> {
+fn distance(inventory: &Inventory, verdict: &Verdict, near: Option<&Place>) -> Distance {
+    let port = inventory.ports.iter().find(|port| port.device == verdict.device && port.port == verdict.port);
+    let place = port.and_then(|port| inventory.places.get(port.pci_address.as_ref()?));
+    place.zip(near).map_or(Distance::Far, |(place, near)| place.distance(near))
+}
+
+pub fn choose(inventory: &Inventory, fabric: &Fabric, wish: &Wish<'_>) -> Result<Chosen, Holdup> {
     let verdicts = select::ports(&inventory.ports, &inventory.spec, fabric);
-    let mut ports = candidates(&verdicts, wish.peer)?;
+    let mut ports = candidates(&verdicts, wish.peer).map_err(Holdup::Here)?;
+    if let Some(Peer { rail: Some(rail), .. }) = wish.peer {
+        let on_rail = |verdict: &&Verdict| verdict.rail == Some(rail);
+        let &(verdict, choice) = ports.iter().find(|(verdict, _)| on_rail(verdict)).ok_or_else(|| {
+            let reasons: Vec<_> = verdicts.iter().filter(on_rail).map(describe).collect();
+            let reasons = if reasons.is_empty() { "this node has none".into() } else { reasons.join("; ") };
+            Holdup::Rail(format!("fabric.rails is SameIndex, and rail {rail} cannot be used: {reasons}"))
+        })?;
+        return Ok(Chosen { route: route(verdict, choice, fabric), rail: None });
+    }
+
+    let near = wish.near.filter(|_| fabric.rails != Rails::All);
+    let far = |(verdict, _): &Candidate<'_>| distance(inventory, verdict, near);
     let turn = wish.rotation % ports.len();
     ports.rotate_left(turn);
+    // Rails are usually routed to each other, so nearness comes before likeness until that has failed.
+    if !wish.failing {
+        keep_least(&mut ports, far);
+    }
     keep_least(&mut ports, |(_, choice)| Reverse(wish.peer.map(|peer| likeness(choice.gid, peer.gid))));
     if wish.failing {
+        ports.sort_by_cached_key(far);
         let last = ports.iter().position(|(verdict, _)| wish.last.is_some_and(|last| is(verdict, last)));
         ports.rotate_left(last.map_or(0, |last| last + 1));
     }
     let sharers = |verdict: &Verdict| wish.siblings.iter().filter(|port| is(verdict, port)).count();
-    let &(best, choice) = ports.iter().min_by_key(|(verdict, _)| sharers(verdict)).ok_or("waiting for a port")?;
+    let best = ports.iter().min_by_key(|(verdict, _)| sharers(verdict));
+    let &(best, choice) = best.ok_or_else(|| Holdup::Here("waiting for a usable port".into()))?;
 
-    let disabled = |verdict: &Verdict| {
-        inventory.spec.disabled_ports.iter().any(|off| off.device == verdict.device && off.port == verdict.port)
+    let sent_away = |verdict: &Verdict| {
+        let disabled = &inventory.spec.disabled_ports;
+        verdict.rail.is_none() || disabled.iter().any(|off| off.device == verdict.device && off.port == verdict.port)
     };
     let last = wish.last.and_then(|last| verdicts.iter().find(|verdict| is(verdict, last)));
     // A port that has lost its routable address is still usable by a link-local one, which the peer cannot reach.
     let is_worse = |choice: Choice| wish.last_network.is_some_and(|network| Network::of(choice) > network);
-    let lost = last.filter(|last| last.choice.is_none_or(is_worse) && !disabled(last));
-    match lost {
-        Some(lost) if (sharers(best) > 0 || is_worse(choice)) && !wish.stranded => Err(format!(
-            "waiting for its {}: {}",
-            if lost.choice.is_some() { "address" } else { "port" },
-            describe(lost)
-        )),
-        _ => Ok(route(best, choice, fabric)),
+    match last.filter(|last| last.choice.is_none_or(is_worse) && !sent_away(last)) {
+        Some(lost) if (sharers(best) > 0 || is_worse(choice)) && !wish.stranded => {
+            let what = if lost.choice.is_some() { "address" } else { "port" };
+            Err(Holdup::Here(format!("waiting for its {what}: {}", describe(lost))))
+        }
+        _ => {
+            let leads = fabric.rails == Rails::SameIndex && wish.peer.is_none();
+            Ok(Chosen { route: route(best, choice, fabric), rail: best.rail.filter(|_| leads) })
+        }
     }
 }
 
@@ -203,126 +248,4 @@ fn route(verdict: &Verdict, choice: Choice, fabric: &Fabric) -> Route {
 }
 
 #[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    use laneway_crds::{Gid, LinkLayer, PortRef, PortStatus};
-
-    use super::*;
-
-    /// Devices `nic0`, `nic1` and so on, with these addresses.
-    fn node(addresses: &[&str]) -> Inventory {
-        let port = |(index, address): (usize, &&str)| PortStatus {
-            device: format!("nic{index}"),
-            port: 1,
-            state: "ACTIVE".into(),
-            link_layer: LinkLayer::Ethernet,
-            gids: vec![Gid { index: 3, address: (*address).into(), kind: GidKind::RoCEv2, interface: None }],
-            ..PortStatus::default()
-        };
-        Inventory { ports: addresses.iter().enumerate().map(port).collect(), ..Inventory::default() }
-    }
-
-    const WISH: Wish<'_> = Wish {
-        rotation: 0,
-        last: None,
-        last_network: None,
-        siblings: &[],
-        peer: None,
-        failing: false,
-        stranded: false,
-    };
-
-    fn device(node: &Inventory, wish: &Wish<'_>) -> Result<String, String> {
-        choose(node, &Fabric::default(), wish).map(|route| route.device)
-    }
-
-    fn peer(gid: &str, lid: Option<u16>) -> Option<Peer> {
-        Peer::published(&LaneStatus { gid: Some(gid.into()), lid, ..LaneStatus::default() })
-    }
-
-    fn make_infiniband(port: &mut PortStatus) {
-        (port.link_layer, port.lid, port.gids[0].kind) = (LinkLayer::InfiniBand, 7, GidKind::InfiniBand);
-    }
-
-    /// The devices that lanes with this wish get, over every rotation.
-    fn spread(node: &Inventory, wish: &Wish<'_>) -> String {
-        let devices: BTreeSet<_> = (0..40).map(|rotation| device(node, &Wish { rotation, ..*wish }).unwrap()).collect();
-        Vec::from_iter(devices).join(" ")
-    }
-
-    #[test]
-    fn lanes_spread_over_the_ports() {
-        let node = node(&["10.0.0.1", "10.0.0.2", "10.0.0.3"]);
-        assert_eq!(device(&node, &Wish { rotation: 4, ..WISH }).unwrap(), "nic1");
-        assert_eq!(device(&node, &Wish { rotation: 4, siblings: &[("nic1".into(), 1)], ..WISH }).unwrap(), "nic2");
-    }
-
-    #[test]
-    fn the_answer_comes_from_the_same_network_and_a_flat_one_still_spreads() {
-        let peer = peer("10.0.1.3", None);
-        assert_eq!(device(&node(&["10.0.0.2", "10.0.1.2"]), &Wish { peer, ..WISH }).unwrap(), "nic1");
-        assert_eq!(device(&node(&["10.0.1.2", "10.0.1.200"]), &Wish { peer, rotation: 1, ..WISH }).unwrap(), "nic1");
-    }
-
-    #[test]
-    fn a_lane_waits_for_its_port_unless_stranded_or_sent_away() {
-        let mut node = node(&["10.0.0.1", "10.0.1.1"]);
-        node.ports[0].state = "DOWN".into();
-        let (last, siblings) = (("nic0".into(), 1), [("nic1".into(), 1)]);
-        let wish = Wish { last: Some(&last), siblings: &siblings, ..WISH };
-        assert!(device(&node, &wish).unwrap_err().contains("nic0/1: the port is DOWN"));
-        assert_eq!(device(&node, &Wish { stranded: true, ..wish }).unwrap(), "nic1");
-        node.spec.disabled_ports.push(PortRef { device: "nic0".into(), port: 1 });
-        assert_eq!(device(&node, &wish).unwrap(), "nic1");
-    }
-
-    #[test]
-    fn an_address_that_moves_to_another_index_spoils_the_route() {
-        let (mut node, fabric) = (node(&["10.0.0.1"]), Fabric::default());
-        let route = choose(&node, &fabric, &WISH).unwrap();
-        assert_eq!(check(&node, &fabric, &route), Ok(()));
-        node.ports[0].gids[0].index = 5;
-        assert!(check(&node, &fabric, &route).unwrap_err().contains("GID changed"));
-    }
-
-    #[test]
-    fn a_lane_waits_for_its_routable_address_rather_than_take_a_link_local_one() {
-        let last = ("nic0".into(), 1);
-        let wish = Wish { last: Some(&last), last_network: Some(Network::Ethernet(Reach::RoutableV4)), ..WISH };
-        assert!(device(&node(&["fe80::1"]), &wish).unwrap_err().contains("waiting for its address: nic0/1"));
-        assert_eq!(device(&node(&["10.0.0.1"]), &wish).unwrap(), "nic0");
-        assert_eq!(device(&node(&["fe80::1"]), &Wish { stranded: true, ..wish }).unwrap(), "nic0");
-    }
-
-    #[test]
-    fn only_ports_of_the_best_kind_get_lanes() {
-        let mut node = node(&["fe80::1", "fe80::2", "10.0.0.1", "10.0.1.1", "fe80::5"]);
-        assert_eq!(spread(&node, &WISH), "nic2 nic3");
-        node.ports[..2].iter_mut().for_each(make_infiniband);
-        assert_eq!(spread(&node, &WISH), "nic0 nic1");
-    }
-
-    #[test]
-    fn the_answer_comes_from_a_port_of_the_peers_kind_or_waits_for_one() {
-        let mut node = node(&["fe80::1", "fe80::2", "10.0.0.1"]);
-        let answering = |gid, lid| Wish { peer: peer(gid, lid), ..WISH };
-        assert!(device(&node, &answering("fe80::9", Some(4))).unwrap_err().contains("can reach InfiniBand fe80::9"));
-        make_infiniband(&mut node.ports[0]);
-        assert_eq!(spread(&node, &answering("fe80::9", Some(4))), "nic0");
-        assert_eq!(spread(&node, &answering("fe80::9", None)), "nic1");
-        assert_eq!(spread(&node, &answering("192.0.2.9", None)), "nic2");
-        node.ports[2].state = "DOWN".into();
-        assert!(device(&node, &answering("192.0.2.9", None)).unwrap_err().contains("one family"));
-    }
-
-    #[test]
-    fn a_lane_that_keeps_failing_tries_each_port_that_no_sibling_has() {
-        let node = node(&["10.0.0.1", "10.0.1.1", "10.0.2.1", "10.0.3.1"]);
-        let (mut last, siblings) = (("nic0".to_owned(), 1), [("nic1".into(), 1)]);
-        for expected in ["nic2", "nic3", "nic0", "nic2"] {
-            last.0 = device(&node, &Wish { last: Some(&last), siblings: &siblings, failing: true, ..WISH }).unwrap();
-            assert_eq!(last.0, expected);
-        }
-    }
-}
+mod tests;

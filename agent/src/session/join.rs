@@ -17,6 +17,7 @@ use crate::api::backoff;
 use crate::claim::{Claim, Failure};
 use crate::feed::Change;
 use crate::quota::Share;
+use crate::topology::Place;
 use crate::volume::PodRef;
 
 /// A library sends its join at once.
@@ -24,6 +25,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Joined {
     pub join: Join,
+    pub near: Place,
     pub rings: Rings,
     pub registration: Registration,
     pub claim: Claim,
@@ -56,6 +58,15 @@ pub async fn join(agent: &Arc<Agent>, pod: &PodRef, share: &mut Share, line: &mu
             format!("pod {} cannot join transport {}: {limit}", pod.name, join.transport),
         )
     })?;
+    let near = match join.near {
+        Some(near) => agent.node.locate(near).await,
+        None => Ok(Place::default()),
+    };
+    // A member that only attaches again outlives the loss of its device.
+    let near = near.or_else(|reason| match join.granted {
+        Some(_) => Ok(Place::default()),
+        None => Err(denied(format!("pod {} cannot join near what it named: {reason}", pod.name))),
+    })?;
     let mut fds = fds.into_iter();
     let rings = fds.next().ok_or_else(|| denied("the join came without rings".into()))?;
     let rings = Rings::adopt(rings.as_fd()).map_err(|error| denied(format!("cannot use the rings: {error}")))?;
@@ -74,7 +85,9 @@ pub async fn join(agent: &Arc<Agent>, pod: &PodRef, share: &mut Share, line: &mu
                 let since = *since.get_or_insert_with(Instant::now);
                 // It is not cancelled if the member goes meanwhile: then the rank would stay claimed.
                 match Claim::make(agent, pod, &join, (&uid, &active.1), since).await {
-                    Ok(claim) => return Ok(Joined { join, rings, registration, claim, active, feeds, transport }),
+                    Ok(claim) => {
+                        return Ok(Joined { join, near, rings, registration, claim, active, feeds, transport });
+                    }
                     Err(Failure::Refused(refusal, reason)) => return Err(Ending::Refused(refusal, reason)),
                     Err(Failure::Passing(reason)) => (reason, Some(backoff(failures / 4))),
                 }

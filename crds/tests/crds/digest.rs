@@ -33,7 +33,7 @@ fn the_good_manifests_share_their_digests() {
 fn defaults_timeouts_and_a_nodes_own_facts_change_no_digest() {
     for fields in [
         "requestTimeout: 5m",
-        "requestSlotSize: '16384', fabric: {hopLimit: 64, rails: All, devices: {}}",
+        "requestSlotSize: '16384', fabric: {hopLimit: 64, rails: Nearest, devices: {}}",
         "fabric: {devices: {names: [mlx5_0], interfaces: [eth2], pciAddresses: ['0000:01:00.0']}}",
     ] {
         assert_eq!(digests(fields), digests(""), "{fields}");
