@@ -15,8 +15,11 @@ pub mod discover;
 mod feed;
 pub mod lanes;
 pub mod node;
+mod offload;
 mod open;
+mod quota;
 mod session;
+pub mod topology;
 pub mod volume;
 
 use std::fs::{self, File, TryLockError};

@@ -26,7 +26,7 @@ use laneway_transport::engine::{Command, Report};
 use laneway_transport::worker::Seat;
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tracing::{Instrument, debug, info, warn};
 
@@ -38,6 +38,7 @@ use crate::api::in_time;
 use crate::claim::{Claim, Standing};
 use crate::feed::Change;
 use crate::lanes::{Action, Lanes, Publication};
+use crate::offload::Offload;
 use crate::volume::{Connection, PodRef};
 
 /// How long a leaving member's last replies get to reach its peers.
@@ -64,8 +65,11 @@ impl From<io::Error> for Ending {
 pub async fn serve(agent: Arc<Agent>, Connection { pod, socket }: Connection) {
     let span = tracing::info_span!("member", namespace = pod.namespace, pod = pod.name);
     let session = async {
+        let Some(mut share) = agent.quotas.connect(&pod.uid) else {
+            return debug!("closed a connection: the pod has too many");
+        };
         let Ok(mut line) = Line::new(socket) else { return };
-        match join::join(&agent, &pod, &mut line).await {
+        match join::join(&agent, &pod, &mut share, &mut line).await {
             Ok(joined) => attend(&agent, &pod, line, joined).await,
             Err(ending) => say_goodbye(&mut line, &ending).await,
         }
@@ -85,7 +89,7 @@ async fn say_goodbye(line: &mut Line, ending: &Ending) {
 }
 
 async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
-    let Joined { join, rings, registration, claim, active, feeds, transport } = joined;
+    let Joined { join, near, rings, registration, claim, active, feeds, transport } = joined;
     let grant = claim.grant();
     let me = Identity { role: grant.role.clone(), rank: grant.rank, incarnation: join.incarnation };
     info!(transport = join.transport, incarnation = %me.incarnation, again = join.granted.is_some(), "joined as {me}");
@@ -95,13 +99,14 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
         return warn!("no worker has room");
     };
     let mut session = Session {
-        lanes: Lanes::new(me, grant.transport_uid.clone(), active, fastrand::u64(..)),
+        lanes: Lanes::new(me, grant.transport_uid.clone(), active, fastrand::u64(..)).near(near),
         line,
         seat,
         reports,
         regions: BTreeMap::new(),
         attempts: Attempts::new(agent.opener(), agent.node.clone()),
         api: Api::namespaced(agent.client.clone(), &pod.namespace),
+        publishing: agent.publishing.clone(),
         writes: JoinSet::new(),
         standing: watch::Sender::new(Standing { phase: join.phase, wants: Vec::new() }),
     };
@@ -131,9 +136,10 @@ struct Session {
     line: Line,
     seat: Seat,
     reports: UnboundedReceiver<Report>,
-    regions: BTreeMap<LinkId, Arc<Region>>,
+    regions: BTreeMap<LinkId, Offload<Arc<Region>>>,
     attempts: Attempts,
     api: Api<LaneSet>,
+    publishing: Arc<Semaphore>,
     writes: JoinSet<(LinkId, Option<String>)>,
     standing: watch::Sender<Standing>,
 }
@@ -234,8 +240,8 @@ impl Session {
                     .awaited_geometry(link)
                     .zip(fds.first())
                     .ok_or_else(|| broke("it sent a stray region"))?;
-                let adopted =
-                    Region::adopt(fd.as_fd(), geometry).map(|region| drop(self.regions.insert(link, Arc::new(region))));
+                let adopted = Region::adopt(fd.as_fd(), geometry)
+                    .map(|region| drop(self.regions.insert(link, Offload::new(Arc::new(region)))));
                 self.lanes.on_region(
                     link,
                     adopted.map_err(|error| format!("its slots cannot be mapped: {error}")),
@@ -279,13 +285,14 @@ impl Session {
                 Action::Command(command) => self.seat.command(command),
                 Action::Open(opening) => {
                     if let Some(region) = self.regions.get(&opening.attempt.wire.link) {
-                        self.attempts.start(opening, region.clone());
+                        self.attempts.start(opening, Arc::clone(region));
                     }
                 }
                 Action::Connect(attempt, peer) => self.attempts.answer(attempt, peer),
                 Action::Abort(attempt) => self.attempts.abort(attempt),
                 Action::Publish(publication) => {
-                    drop(self.writes.spawn(publish(self.api.clone(), publication).in_current_span()))
+                    self.writes
+                        .spawn(publish(self.api.clone(), self.publishing.clone(), publication).in_current_span());
                 }
                 Action::Release(link) => drop(self.regions.remove(&link)),
             }
@@ -297,6 +304,7 @@ impl Session {
 /// the epoch and generations that it is about; so the two ends never conflict.
 async fn publish(
     api: Api<LaneSet>,
+    turns: Arc<Semaphore>,
     Publication { link, name, uid, side, half }: Publication,
 ) -> (LinkId, Option<String>) {
     let patch = json!([
@@ -305,6 +313,8 @@ async fn publish(
     ]);
     let written = async {
         let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
+        // The wait for a turn does not count against the request's time.
+        let _turn = turns.acquire().await;
         in_time(api.patch_status(&name, &PatchParams::default(), &patch)).await
     };
     let written = written.await.inspect_err(|error| match crate::api::refusal(error) {

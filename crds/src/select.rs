@@ -21,6 +21,9 @@ pub struct Verdict {
     pub choice: Option<Choice>,
     /// Why this GID, or why none.
     pub reason: String,
+    /// The port's place in PCI order among those with its link layer. Ports that are down or disabled count too, so
+    /// like nodes agree on it through faults. `None` if `fabric.devices` leaves the device out by name or address.
+    pub rail: Option<u32>,
 }
 
 /// What a queue pair on the port is made with.
@@ -48,9 +51,25 @@ pub fn ports(ports: &[PortStatus], node: &FabricNodeSpec, fabric: &Fabric) -> Ve
     });
     let verdict = |(port, outcome): (&PortStatus, Result<(Choice, String), String>)| {
         let (choice, reason) = outcome.map_or_else(|reason| (None, reason), |(choice, reason)| (Some(choice), reason));
-        Verdict { device: port.device.clone(), port: port.port, choice, reason }
+        Verdict {
+            device: port.device.clone(),
+            port: port.port,
+            choice,
+            reason,
+            rail: rail(port, ports, &fabric.devices),
+        }
     };
     judged.into_iter().map(verdict).collect()
+}
+
+fn rail(port: &PortStatus, all: &[PortStatus], devices: &Devices) -> Option<u32> {
+    check_device(port, devices).ok()?;
+    let before = all.iter().filter(|other| {
+        other.link_layer == port.link_layer
+            && (&other.pci_address, &other.device, other.port) < (&port.pci_address, &port.device, port.port)
+            && check_device(other, devices).is_ok()
+    });
+    before.count().try_into().ok()
 }
 
 fn choose(port: &PortStatus, node: &FabricNodeSpec, fabric: &Fabric) -> Result<(Choice, String), String> {
@@ -167,14 +186,14 @@ fn address(gid: &Gid) -> Option<Ipv6Addr> {
 }
 
 /// In order of preference. Both ends must use one IP version, so dual-stack ports all take IPv4.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reach {
     RoutableV4,
     RoutableV6,
     LinkLocal,
 }
 
-fn reach(address: Ipv6Addr) -> Reach {
+pub fn reach(address: Ipv6Addr) -> Reach {
     match address.to_canonical() {
         IpAddr::V4(address) if !address.is_link_local() => Reach::RoutableV4,
         IpAddr::V6(address) if !address.is_unicast_link_local() => Reach::RoutableV6,

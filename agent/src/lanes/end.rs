@@ -20,7 +20,7 @@ use laneway_transport::provider::{Fault, LaneId, WireId};
 use laneway_transport::route::Route;
 
 use super::publish::{Publisher, has_address};
-use super::rail::{self, Port, Wish};
+use super::rail::{self, Chosen, Holdup, Network, Peer, Port, Wish};
 use super::{Action, Attempt, Context, Opening, Progress, Publication};
 
 /// With no lane ready for this long, lanes stop waiting for the ports that they had.
@@ -58,6 +58,7 @@ struct Lane {
     status: LaneStatus,
     route: Option<Route>,
     port: Option<Port>,
+    network: Option<Network>,
 }
 
 impl Lane {
@@ -248,7 +249,8 @@ impl End {
         match progress {
             Progress::Opened(address) => {
                 let last_error = lane.status.last_error.take();
-                lane.status = LaneStatus { generation: lane.status.generation, last_error, ..address };
+                lane.status =
+                    LaneStatus { generation: lane.status.generation, rail: lane.status.rail, last_error, ..address };
                 lane.stage = if self.side == Side::A { Stage::Open(attempt) } else { Stage::Connecting(attempt) };
             }
             Progress::Connected(wire) => {
@@ -334,24 +336,31 @@ impl End {
         let route = (provider == Provider::Verbs).then(|| {
             let others = self.lanes.iter().filter(|lane| lane.id.index() != index);
             let wish = Wish {
+                near: Some(&cx.near),
                 rotation: (set.spec.a.rank as usize + set.spec.b.rank as usize) * self.lanes.len() + index,
                 last: self.lanes[index].port.as_ref(),
+                last_network: self.lanes[index].network,
                 siblings: &others.filter_map(|lane| lane.port.clone()).collect::<Vec<_>>(),
-                peer: peer.and_then(|peer| crate::open::parse_gid(peer.gid.as_deref()?)),
+                peer: peer.and_then(Peer::published),
+                failing: set.spec.lanes[index].attempts >= 2,
                 stranded: self.stranded_at.is_some_and(|time| time <= now),
             };
             rail::choose(&cx.inventory, &self.config.fabric, &wish)
         });
         let lane = &mut self.lanes[index];
         // With no port there is nothing to try, so the lane keeps its generation and spends no budget.
-        lane.route = match route.transpose() {
-            Ok(route) => route,
-            Err(reason) => {
+        (lane.route, lane.status.rail) = match route.transpose() {
+            Ok(Some(Chosen { route, rail })) => (Some(route), rail),
+            Ok(None) => (None, None),
+            // But with no lane to carry the traffic, failing is how end a is made to try another rail.
+            Err(Holdup::Rail(reason)) if self.stranded_at.is_some() => return lane.spoil(&Fault::passing(reason)),
+            Err(Holdup::Here(reason) | Holdup::Rail(reason)) => {
                 self.waiting_for_port = self.stranded_at.is_some_and(|time| time > now);
                 return lane.note(&Fault::passing(reason));
             }
         };
         lane.port = lane.route.as_ref().map(|route| (route.device.clone(), route.port));
+        lane.network = lane.route.as_ref().map(Network::of_route);
         let attempt = Attempt { wire: WireId { link: self.link, lane: lane.id }, serial: cx.next_serial() };
         let (generation, route) = (lane.status.generation, lane.route.clone());
         let (lane_set_uid, epoch, peer) = (self.uid.clone(), self.epoch, peer.cloned());
@@ -390,7 +399,8 @@ fn inherit(set: &LaneSet, side: Side, id: LaneId, generation: Generation) -> Lan
         set.half(side).filter(|half| half.epoch == set.spec.epoch).and_then(|half| half.lanes.get(id.index()));
     let status = earlier.cloned().unwrap_or_default();
     let port = status.device.clone().zip(status.port);
-    let mut lane = Lane { id, stage: Stage::Dirty, status, route: None, port };
+    let network = Network::published(&status);
+    let mut lane = Lane { id, stage: Stage::Dirty, status, route: None, port, network };
     match set.report(side, id.index()) {
         Some(report) if report.state.is_broken() => {}
         Some(report) if has_address(report) => lane.spoil(&Fault::passing("the agent restarted")),

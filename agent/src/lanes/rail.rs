@@ -1,31 +1,103 @@
 //! Which port a lane uses.
 //!
-//! End a spreads its lanes over the usable ports, and end b answers each from the
-//! port whose address is nearest. A lane whose port is down waits for it rather than
+//! End a spreads its lanes over the nearest usable ports of its best kind, and end b answers each from a port
+//! that can reach it, as `fabric.rails` says. A lane whose port is down takes the next nearest, but waits rather than
 //! double up on another, so that a repaired rail is used again without anyone's help.
+//! A lane whose port is up but cannot connect tries the others in turn.
 
+use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv6Addr};
 
-use laneway_crds::select::{self, Choice, Verdict};
-use laneway_crds::{Fabric, GidKind};
+use laneway_crds::select::{self, Choice, Reach, Verdict};
+use laneway_crds::{Fabric, GidKind, LaneStatus, Rails};
 use laneway_transport::route::{Mode, Route};
 
 use crate::node::Inventory;
+use crate::open::parse_gid;
+use crate::topology::{Distance, Place};
 
 /// A device and one of its ports.
 pub type Port = (String, u8);
 
+/// The sort of network that an address is on, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Network {
+    InfiniBand,
+    Ethernet(Reach),
+}
+
+impl Network {
+    fn new(infiniband: bool, gid: Ipv6Addr) -> Self {
+        if infiniband { Self::InfiniBand } else { Self::Ethernet(select::reach(gid)) }
+    }
+
+    fn of(choice: Choice) -> Self {
+        Self::new(choice.kind == GidKind::InfiniBand, choice.gid)
+    }
+
+    pub fn of_route(route: &Route) -> Self {
+        Self::new(matches!(route.mode, Mode::InfiniBand), route.gid)
+    }
+
+    /// Only an InfiniBand end publishes a LID.
+    pub fn published(status: &LaneStatus) -> Option<Self> {
+        Some(Self::new(status.lid.is_some(), parse_gid(status.gid.as_deref()?)?))
+    }
+}
+
+/// What end a has chosen.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    gid: Ipv6Addr,
+    network: Network,
+    /// The rail to answer on, with `SameIndex`.
+    rail: Option<u32>,
+}
+
+impl Peer {
+    pub fn published(status: &LaneStatus) -> Option<Self> {
+        Some(Self { gid: parse_gid(status.gid.as_deref()?)?, network: Network::published(status)?, rail: status.rail })
+    }
+
+    fn is_reached_from(self, choice: Choice) -> bool {
+        let is_ipv4 = |gid: Ipv6Addr| gid.to_canonical().is_ipv4();
+        (choice.kind == GidKind::InfiniBand) == (self.network == Network::InfiniBand)
+            && (choice.kind != GidKind::RoCEv2 || is_ipv4(choice.gid) == is_ipv4(self.gid))
+    }
+}
+
 pub struct Wish<'a> {
+    pub near: Option<&'a Place>,
     /// Where the search starts. Both ends work out the same number.
     pub rotation: usize,
     /// The port that the lane last had.
     pub last: Option<&'a Port>,
+    /// What the lane's address was on there.
+    pub last_network: Option<Network>,
     /// The ports that the set's other lanes have, or last had.
     pub siblings: &'a [Port],
-    /// The other end's GID, at end b.
-    pub peer: Option<Ipv6Addr>,
+    /// At end b.
+    pub peer: Option<Peer>,
+    /// The lane has been rebuilt before without becoming ready, so its port may be why.
+    pub failing: bool,
     /// No lane has been ready for a while, so any port is better than waiting.
     pub stranded: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Chosen {
+    pub route: Route,
+    /// What end a publishes for end b to follow.
+    pub rail: Option<u32>,
+}
+
+/// Why a lane has no port. Each says what it waits for.
+#[derive(Debug, PartialEq)]
+pub enum Holdup {
+    /// Only a change on this node helps.
+    Here(String),
+    /// This node could answer on another rail, if end a chose one.
+    Rail(String),
 }
 
 fn is(verdict: &Verdict, (device, port): &Port) -> bool {
@@ -43,31 +115,94 @@ fn likeness(one: Ipv6Addr, other: Ipv6Addr) -> usize {
     }
 }
 
-/// The error says what the lane waits for.
-pub fn choose(inventory: &Inventory, fabric: &Fabric, wish: &Wish<'_>) -> Result<Route, String> {
+type Candidate<'a> = (&'a Verdict, Choice);
+
+fn keep_least<K: Ord>(candidates: &mut Vec<Candidate<'_>>, key: impl Fn(&Candidate<'_>) -> K) {
+    let least = candidates.iter().map(&key).min();
+    candidates.retain(|candidate| Some(key(candidate)) == least);
+}
+
+/// The ports that a lane could use, at least one. The error says what it waits for.
+fn candidates(verdicts: &[Verdict], peer: Option<Peer>) -> Result<Vec<Candidate<'_>>, String> {
+    let reasons = || verdicts.iter().map(describe).collect::<Vec<_>>().join("; ");
+    let mut usable: Vec<_> = verdicts.iter().filter_map(|verdict| Some((verdict, verdict.choice?))).collect();
+    if verdicts.is_empty() {
+        return Err("waiting for an RDMA device: this node has none".into());
+    }
+    if usable.is_empty() {
+        return Err(format!("waiting for a usable port: {}", reasons()));
+    }
+    if let Some(peer) = peer {
+        usable.retain(|&(_, choice)| peer.is_reached_from(choice));
+        if usable.is_empty() {
+            return Err(format!(
+                "waiting for a port that can reach {} {} (if the nodes differ, set fabric.mode, or narrow \
+                 fabric.devices.subnets to one family): {}",
+                if peer.network == Network::InfiniBand { "InfiniBand" } else { "RoCE" },
+                peer.gid.to_canonical(),
+                reasons()
+            ));
+        }
+        keep_least(&mut usable, |&(_, choice)| Network::of(choice) != peer.network);
+    }
+    // The rest are a storage network, or a cable that nobody has given an address.
+    keep_least(&mut usable, |&(_, choice)| (choice.kind, Network::of(choice)));
+    Ok(usable)
+}
+
+fn distance(inventory: &Inventory, verdict: &Verdict, near: Option<&Place>) -> Distance {
+    let port = inventory.ports.iter().find(|port| port.device == verdict.device && port.port == verdict.port);
+    let place = port.and_then(|port| inventory.places.get(port.pci_address.as_ref()?));
+    place.zip(near).map_or(Distance::Far, |(place, near)| place.distance(near))
+}
+
+pub fn choose(inventory: &Inventory, fabric: &Fabric, wish: &Wish<'_>) -> Result<Chosen, Holdup> {
     let verdicts = select::ports(&inventory.ports, &inventory.spec, fabric);
-    let usable: Vec<_> = verdicts.iter().filter_map(|verdict| Some((verdict, verdict.choice?))).collect();
+    let mut ports = candidates(&verdicts, wish.peer).map_err(Holdup::Here)?;
+    if let Some(Peer { rail: Some(rail), .. }) = wish.peer {
+        let on_rail = |verdict: &&Verdict| verdict.rail == Some(rail);
+        let &(verdict, choice) = ports.iter().find(|(verdict, _)| on_rail(verdict)).ok_or_else(|| {
+            let reasons: Vec<_> = verdicts.iter().filter(on_rail).map(describe).collect();
+            let reasons = if reasons.is_empty() { "this node has none".into() } else { reasons.join("; ") };
+            Holdup::Rail(format!("fabric.rails is SameIndex, and rail {rail} cannot be used: {reasons}"))
+        })?;
+        return Ok(Chosen { route: route(verdict, choice, fabric), rail: None });
+    }
+
+    let near = wish.near.filter(|_| fabric.rails != Rails::All);
+    let far = |(verdict, _): &Candidate<'_>| distance(inventory, verdict, near);
+    let turn = wish.rotation % ports.len();
+    ports.rotate_left(turn);
+    // Rails are usually routed to each other, so nearness comes before likeness until that has failed.
+    if !wish.failing {
+        keep_least(&mut ports, far);
+    }
+    keep_least(&mut ports, |(_, choice)| Reverse(wish.peer.map(|peer| likeness(choice.gid, peer.gid))));
+    if wish.failing {
+        ports.sort_by_cached_key(far);
+        let last = ports.iter().position(|(verdict, _)| wish.last.is_some_and(|last| is(verdict, last)));
+        ports.rotate_left(last.map_or(0, |last| last + 1));
+    }
     let sharers = |verdict: &Verdict| wish.siblings.iter().filter(|port| is(verdict, port)).count();
-    let in_turn = usable.iter().cycle().skip(wish.rotation % usable.len().max(1)).take(usable.len());
-    let best = in_turn.min_by_key(|(verdict, choice)| {
-        (std::cmp::Reverse(wish.peer.map(|peer| likeness(choice.gid, peer))), sharers(verdict))
-    });
-    let Some(&(best, choice)) = best else {
-        let reasons: Vec<_> = verdicts.iter().map(describe).collect();
-        return Err(match reasons.is_empty() {
-            true => "waiting for an RDMA device: this node has none".into(),
-            false => format!("waiting for a usable port: {}", reasons.join("; ")),
-        });
-    };
-    let disabled = |verdict: &Verdict| {
-        inventory.spec.disabled_ports.iter().any(|off| off.device == verdict.device && off.port == verdict.port)
+    let best = ports.iter().min_by_key(|(verdict, _)| sharers(verdict));
+    let &(best, choice) = best.ok_or_else(|| Holdup::Here("waiting for a usable port".into()))?;
+
+    let sent_away = |verdict: &Verdict| {
+        let disabled = &inventory.spec.disabled_ports;
+        verdict.rail.is_none() || disabled.iter().any(|off| off.device == verdict.device && off.port == verdict.port)
     };
     let last = wish.last.and_then(|last| verdicts.iter().find(|verdict| is(verdict, last)));
-    match last {
-        Some(last) if last.choice.is_none() && !disabled(last) && sharers(best) > 0 && !wish.stranded => {
-            Err(format!("waiting for its port: {}", describe(last)))
+    // A port that has lost its routable address is still usable by a link-local one, which the peer cannot reach.
+    let is_worse = |choice: Choice| wish.last_network.is_some_and(|network| Network::of(choice) > network);
+    match last.filter(|last| last.choice.is_none_or(is_worse) && !sent_away(last)) {
+        Some(lost) if (sharers(best) > 0 || is_worse(choice)) && !wish.stranded => {
+            let what = if lost.choice.is_some() { "address" } else { "port" };
+            Err(Holdup::Here(format!("waiting for its {what}: {}", describe(lost))))
         }
-        _ => Ok(route(best, choice, fabric)),
+        _ => {
+            let leads = fabric.rails == Rails::SameIndex && wish.peer.is_none();
+            Ok(Chosen { route: route(best, choice, fabric), rail: best.rail.filter(|_| leads) })
+        }
     }
 }
 
@@ -113,62 +248,4 @@ fn route(verdict: &Verdict, choice: Choice, fabric: &Fabric) -> Route {
 }
 
 #[cfg(test)]
-mod tests {
-    use laneway_crds::{Gid, LinkLayer, PortRef, PortStatus};
-
-    use super::*;
-
-    /// Devices `nic0`, `nic1` and so on, with these addresses.
-    fn node(addresses: &[&str]) -> Inventory {
-        let port = |(index, address): (usize, &&str)| PortStatus {
-            device: format!("nic{index}"),
-            port: 1,
-            state: "ACTIVE".into(),
-            link_layer: LinkLayer::Ethernet,
-            gids: vec![Gid { index: 3, address: (*address).into(), kind: GidKind::RoCEv2, interface: None }],
-            ..PortStatus::default()
-        };
-        Inventory { ports: addresses.iter().enumerate().map(port).collect(), ..Inventory::default() }
-    }
-
-    const WISH: Wish<'_> = Wish { rotation: 0, last: None, siblings: &[], peer: None, stranded: false };
-
-    fn device(node: &Inventory, wish: &Wish<'_>) -> Result<String, String> {
-        choose(node, &Fabric::default(), wish).map(|route| route.device)
-    }
-
-    #[test]
-    fn lanes_spread_over_the_ports() {
-        let node = node(&["10.0.0.1", "10.0.0.2", "10.0.0.3"]);
-        assert_eq!(device(&node, &Wish { rotation: 4, ..WISH }).unwrap(), "nic1");
-        assert_eq!(device(&node, &Wish { rotation: 4, siblings: &[("nic1".into(), 1)], ..WISH }).unwrap(), "nic2");
-    }
-
-    #[test]
-    fn the_answer_comes_from_the_same_network_and_a_flat_one_still_spreads() {
-        let peer = Some("::ffff:10.0.1.3".parse().unwrap());
-        assert_eq!(device(&node(&["10.0.0.2", "10.0.1.2"]), &Wish { peer, ..WISH }).unwrap(), "nic1");
-        assert_eq!(device(&node(&["10.0.1.2", "10.0.1.200"]), &Wish { peer, rotation: 1, ..WISH }).unwrap(), "nic1");
-    }
-
-    #[test]
-    fn a_lane_waits_for_its_port_unless_stranded_or_sent_away() {
-        let mut node = node(&["10.0.0.1", "10.0.1.1"]);
-        node.ports[0].state = "DOWN".into();
-        let (last, siblings) = (("nic0".into(), 1), [("nic1".into(), 1)]);
-        let wish = Wish { last: Some(&last), siblings: &siblings, ..WISH };
-        assert!(device(&node, &wish).unwrap_err().contains("nic0/1: the port is DOWN"));
-        assert_eq!(device(&node, &Wish { stranded: true, ..wish }).unwrap(), "nic1");
-        node.spec.disabled_ports.push(PortRef { device: "nic0".into(), port: 1 });
-        assert_eq!(device(&node, &wish).unwrap(), "nic1");
-    }
-
-    #[test]
-    fn an_address_that_moves_to_another_index_spoils_the_route() {
-        let (mut node, fabric) = (node(&["10.0.0.1"]), Fabric::default());
-        let route = choose(&node, &fabric, &WISH).unwrap();
-        assert_eq!(check(&node, &fabric, &route), Ok(()));
-        node.ports[0].gids[0].index = 5;
-        assert!(check(&node, &fabric, &route).unwrap_err().contains("GID changed"));
-    }
-}
+mod tests;
