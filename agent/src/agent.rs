@@ -37,6 +37,8 @@ pub struct Agent {
     pub client: Client,
     pub node_name: String,
     pub node: Node,
+    /// Tells this run of the agent from every other.
+    pub id: u64,
     pub started: Instant,
     pub lane_sets: Feed<LaneSet>,
     /// Held while a pod without an index of its own is given one.
@@ -72,6 +74,7 @@ impl Agent {
             client,
             node_name,
             node,
+            id: fastrand::u64(..),
             started: Instant::now(),
             indexing: tokio::sync::Mutex::new(()),
             quotas: Quotas::default(),

@@ -167,7 +167,8 @@ impl<W> Lanes<W> {
         let connected = config.roles.iter().filter(|role| config.connection(me, &role.name).is_some());
         let roles =
             connected.map(|role| PeerRole { name: role.name.clone(), slot_sizes: self.cx.slot_sizes(me, &role.name) });
-        Terms { request_timeout: config.request_timeout, roles: roles.collect() }
+        let dma_bufs = config.fabric.providers.contains(&Provider::Verbs);
+        Terms { request_timeout: config.request_timeout, roles: roles.collect(), dma_bufs }
     }
 
     /// The names of the peers that the member wants, and that are connected on demand, if they may have changed.

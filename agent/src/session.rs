@@ -17,13 +17,15 @@ use std::time::{Duration, Instant};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use laneway_crds::{LaneSet, Transport, TransportMember};
-use laneway_ipc::Region;
+use laneway_ipc::bulk::Unpinnable;
 use laneway_ipc::descriptor::LinkId;
 use laneway_ipc::message::{Identity, Refusal, ToAgent, ToMember};
 use laneway_ipc::ring::Bell;
+use laneway_ipc::{Block, Region};
 use laneway_transport::Wire;
 use laneway_transport::engine::{Command, Report};
 use laneway_transport::worker::Seat;
+use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::{Semaphore, watch};
@@ -110,7 +112,8 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
         writes: JoinSet::new(),
         standing: watch::Sender::new(Standing { phase: join.phase, wants: Vec::new() }),
     };
-    session.line.tell(ToMember::Joined { grant, terms: session.lanes.terms() }, Some(their_bell));
+    let fds = [their_bell].into_iter().chain(pidfd_open(getpid(), PidfdFlags::empty()).ok()).collect();
+    session.line.tell(ToMember::Joined { agent: agent.id, grant, terms: session.lanes.terms() }, fds);
 
     let standing = session.standing.subscribe();
     let ending = tokio::select! {
@@ -118,6 +121,8 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
         (refusal, reason) = claim.keep(standing) => Ending::Refused(refusal, reason),
     };
     if let Ending::Dropped(_) = ending {
+        // The member takes its next admission as proof that this session touches its memory no more.
+        session.seat.vacate().await;
         return say_goodbye(&mut session.line, &ending).await;
     }
     registration.mark_leaving();
@@ -249,6 +254,15 @@ impl Session {
                 );
             }
             ToAgent::NoRegion { link, reason } => self.lanes.on_region(link, Err(reason), Instant::now()),
+            ToAgent::AddBlock { id, len, kind } => {
+                let fd = fds.into_iter().next().ok_or_else(|| rustix::io::Errno::MFILE.into());
+                let block = fd.and_then(|fd| Block::adopt(id, len, kind, fd)).map(Arc::new).map_err(|error| {
+                    debug!(%error, len, "cannot take a block of memory");
+                    Unpinnable::Errno(error.raw_os_error().unwrap_or(rustix::io::Errno::INVAL.raw_os_error()))
+                });
+                self.seat.command(Command::AddBlock { id, block });
+            }
+            ToAgent::DropBlock { id } => self.seat.command(Command::DropBlock { id }),
             ToAgent::Phase(phase) => {
                 self.standing.send_if_modified(|standing| {
                     phase > standing.phase && std::mem::replace(&mut standing.phase, phase) != phase
@@ -281,7 +295,7 @@ impl Session {
     fn act(&mut self) {
         while let Some(action) = self.lanes.next_action() {
             match action {
-                Action::Tell(message) => self.line.tell(message, None),
+                Action::Tell(message) => self.line.tell(message, Vec::new()),
                 Action::Command(command) => self.seat.command(command),
                 Action::Open(opening) => {
                     if let Some(region) = self.regions.get(&opening.attempt.wire.link) {

@@ -119,7 +119,9 @@ macro_rules! registered {
 
             fn from_local(local: Local) -> Option<Self> {
                 match local {
-                    Local::Pooled(extent) if extent.lease.owned.block.shared().is_some() == $mapped => Some(Self(extent)),
+                    Local::Pooled(extent) if extent.lease.owned.block.shared().is_some() == $mapped => {
+                        Some(Self(extent))
+                    }
                     _ => None,
                 }
             }

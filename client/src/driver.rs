@@ -13,8 +13,7 @@ use laneway_ipc::{Region, socket};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
-use crate::shared::Shared;
-use crate::state::Channel;
+use crate::shared::{Channel, Locked, Shared};
 use crate::{Error, ErrorKind};
 
 /// The pause between attempts to reach an agent that is away.
@@ -31,6 +30,21 @@ pub(crate) struct Driver {
     pub incarnation: Incarnation,
     pub local_rank: u32,
     pub near: Option<laneway_ipc::Near>,
+    /// The last agent that we joined.
+    pub agent: Option<Agent>,
+}
+
+pub(crate) struct Agent {
+    id: u64,
+    pidfd: Option<OwnedFd>,
+}
+
+impl Agent {
+    /// Only the end of its process proves that its queue pairs are gone.
+    fn has_ended(&self) -> bool {
+        let ended = |pidfd| poll(&mut [PollFd::new(pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
+        self.pidfd.as_ref().is_some_and(ended)
+    }
 }
 
 /// Why a connection ended.
@@ -59,18 +73,24 @@ enum Stage {
 }
 
 impl Driver {
-    pub fn run(self) {
+    pub fn run(mut self) {
         let start = Instant::now();
         loop {
             let lost = match socket::connect(&self.path).map(|socket| self.converse(socket.as_fd())) {
-                Ok(Err(Ended::Closed(error))) => break self.shared.with(|state, _| state.close(error)),
+                Ok(Err(Ended::Closed(error))) => break self.shared.with(|state, now| state.close(error, now)),
                 Ok(Err(Ended::Lost(error))) | Err(error) => error,
                 Ok(Ok(())) => break,
             };
+            let ended = self.agent.take_if(|agent| agent.has_ended()).is_some();
             let path = self.path.display();
-            let closed = self.shared.with(|state, now| {
-                state.pump(now);
+            let closed = self.shared.lock(|locked, now| {
+                locked.pump(now);
+                locked.channel = None;
+                let state = &mut locked.state;
                 state.on_agent_lost();
+                if ended {
+                    state.on_agent_fenced();
+                }
                 state.stalled = format!(
                     "no agent answers at {path} ({lost}); check that the Laneway agent's pod runs on this node"
                 );
@@ -80,7 +100,7 @@ impl Driver {
                         "cannot reach the agent at {path}: {lost}. In a pod, mount a volume with \
                          `csi: {{driver: laneway.dev}}` at /run/laneway; elsewhere, set LANEWAY_SOCKET"
                     );
-                    state.close(Error::new(ErrorKind::Denied, message));
+                    state.close(Error::new(ErrorKind::Denied, message), now);
                 }
                 state.tick(now);
                 state.closed.is_some()
@@ -90,35 +110,39 @@ impl Driver {
             }
             std::thread::sleep(RETRY);
         }
-        self.shared.with(|state, _| state.on_agent_lost());
+        self.shared.lock(|locked, _| {
+            locked.channel = None;
+            locked.state.on_agent_lost();
+        });
     }
 
     /// Serves one connection, until it ends or the member is closed.
-    fn converse(&self, socket: BorrowedFd<'_>) -> Result<(), Ended> {
+    fn converse(&mut self, socket: BorrowedFd<'_>) -> Result<(), Ended> {
         socket::send(socket, &VERSIONS, &[])?;
         self.shared.with(|state, _| state.stalled = format!("the agent at {} does not answer", self.path.display()));
         let mut stage = Stage::Greeting;
         let mut closing = None;
         loop {
             self.spin();
-            let (alarm, closed, backed_up, sending) = self.shared.with(|state, now| {
-                state.pump(now);
+            let (alarm, closed, backed_up, sending) = self.shared.lock(|locked, now| {
+                locked.pump(now);
+                let Locked { state, channel } = locked;
                 state.tick(now);
                 while let Some((message, fds)) = state.outbox.front() {
                     // A dead socket shows when it is read, after the agent's last words.
                     match socket::send(socket, message, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()) {
                         Err(error) if error.kind() == Io::WouldBlock => break,
                         Err(error) if !matches!(error.kind(), Io::BrokenPipe | Io::ConnectionReset) => {
-                            state.close(Error::new(
-                                ErrorKind::LimitExceeded,
-                                format!("cannot talk to the agent: {error}"),
-                            ));
+                            state.close(
+                                Error::new(ErrorKind::LimitExceeded, format!("cannot talk to the agent: {error}")),
+                                now,
+                            );
                             state.outbox.clear();
                         }
                         _ => drop(state.outbox.pop_front()),
                     }
                 }
-                let rings = state.channel.as_ref().map(|channel| &channel.rings);
+                let rings = channel.as_ref().map(|channel| &channel.rings);
                 let alarm = if rings.is_none_or(Rings::doze) { state.alarm } else { now };
                 (alarm, state.closed.is_some(), rings.is_some_and(Rings::is_backed_up), !state.outbox.is_empty())
             });
@@ -140,9 +164,9 @@ impl Driver {
         let start = last;
         // Bounded, so that the socket and the deadlines get their turn under steady load.
         while last.elapsed() < self.shared.spin && start.elapsed() < Duration::from_millis(5) {
-            let busy = self.shared.with(|state, now| {
-                state.channel.iter().for_each(|channel| channel.rings.rouse());
-                state.pump(now)
+            let busy = self.shared.lock(|locked, now| {
+                locked.channel.iter().for_each(|channel| channel.rings.rouse());
+                locked.pump(now)
             });
             if busy {
                 last = Instant::now();
@@ -180,7 +204,7 @@ impl Driver {
         Ok(readable)
     }
 
-    fn receive(&self, socket: BorrowedFd<'_>, stage: &mut Stage) -> Result<(), Ended> {
+    fn receive(&mut self, socket: BorrowedFd<'_>, stage: &mut Stage) -> Result<(), Ended> {
         let read = |error: io::Error| if error.kind() == Io::WouldBlock { Ended::Lost(error) } else { error.into() };
         if let Stage::Greeting = stage {
             *stage = Stage::Joining(self.join(socket, socket::receive(socket).map_err(read)?.0)?);
@@ -192,12 +216,16 @@ impl Driver {
             ToMember::Attach { geometry, .. } => Some(Region::create(*geometry)),
             _ => None,
         };
-        self.shared.with(|state, now| {
+        if let ToMember::Joined { agent, .. } = message {
+            self.succeed(Agent { id: agent, pidfd: (fds.len() > 1).then(|| fds.remove(1)) });
+        }
+        self.shared.lock(|locked, now| {
             // What the agent put in the ring before it spoke comes first.
-            state.pump(now);
+            locked.pump(now);
+            let state = &mut locked.state;
             match message {
                 ToMember::Waiting(reason) => state.stalled = reason,
-                ToMember::Joined { grant, terms } => {
+                ToMember::Joined { grant, terms, .. } => {
                     let (Stage::Joining(rings), Some(bell)) = (std::mem::replace(stage, Stage::Greeting), fds.pop())
                     else {
                         return Err(io::Error::new(Io::InvalidData, "an unexpected answer to the join").into());
@@ -205,11 +233,12 @@ impl Driver {
                     let bell = Arc::new(Bell::from(bell));
                     *stage = Stage::Joined(bell.clone());
                     (state.grant, state.terms) = (Some(grant), terms);
-                    state.on_agent_found(Channel { rings, bell });
+                    state.on_agent_found();
+                    locked.channel = Some(Channel { rings, bell });
                 }
                 ToMember::Refused { refusal, reason } => return Err(Ended::Closed(Error::refused(refusal, reason))),
                 ToMember::Terms(terms) => state.terms = terms,
-                ToMember::Present { peer, phase, on_demand } => state.on_present(peer, phase, on_demand),
+                ToMember::Present { peer, phase, on_demand } => state.on_present(peer, phase, on_demand, now),
                 ToMember::RosterComplete => state.on_roster_complete(),
                 ToMember::Gone { peer } => state.on_gone(peer),
                 ToMember::Attach { link, peer, .. } => {
@@ -219,6 +248,21 @@ impl Driver {
             }
             Ok(())
         })
+    }
+
+    /// Waits until the last agent is fenced. An agent admits a member again only once it has fenced its old session.
+    fn succeed(&mut self, next: Agent) {
+        let last = self.agent.take().filter(|last| last.id != next.id && last.pidfd.is_some());
+        while last.as_ref().is_some_and(|last| !last.has_ended()) {
+            std::thread::sleep(Duration::from_millis(1));
+            if self.shared.with(|state, now| {
+                state.tick(now);
+                state.closed.is_some()
+            }) {
+                break;
+            }
+        }
+        self.agent = Some(next);
     }
 
     fn join(&self, socket: BorrowedFd<'_>, theirs: Versions) -> Result<Rings, Ended> {

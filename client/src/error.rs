@@ -1,6 +1,11 @@
 //! The one error type.
 
+use std::sync::Arc;
+
 use laneway_ipc::message::Refusal;
+
+use crate::Memory;
+use crate::state::Local;
 
 /// What kind of thing went wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -12,9 +17,17 @@ pub enum ErrorKind {
     Cancelled,
     /// That incarnation of the peer has left, crashed or been replaced.
     PeerGone,
+    /// The operation is over, but the agent has not confirmed that its memory is free.
+    /// That memory is not handed back, and other handles to it must leave it alone
+    /// until [`Buffer::get_mut`](crate::Buffer::get_mut) succeeds.
+    Unfenced,
+    /// The export has been revoked, or has expired.
+    Revoked,
+    /// A range overflows, or leaves a buffer or an export.
+    OutOfRange,
     /// The peer takes no new calls.
     Draining,
-    /// The transport, or the pod's set-up, does not allow this.
+    /// The transport, the pod's set-up, a handle or an export's rights do not allow this.
     Denied,
     /// A live member holds the rank.
     RankTaken,
@@ -34,15 +47,35 @@ pub struct Error {
     message: String,
     may_have_run: bool,
     code: Option<u32>,
+    memory: Option<Arc<Local>>,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), may_have_run: false, code: None }
+        Self { kind, message: message.into(), may_have_run: false, code: None, memory: None }
     }
 
     pub(crate) fn ran(self, may_have_run: bool) -> Self {
         Self { may_have_run, ..self }
+    }
+
+    pub(crate) fn also_ran(self, may_have_run: bool) -> Self {
+        Self { may_have_run: self.may_have_run || may_have_run, ..self }
+    }
+
+    pub(crate) fn with_memory(self, memory: Option<Local>) -> Self {
+        Self { memory: memory.map(Arc::new), ..self }
+    }
+
+    #[doc(hidden)]
+    pub fn into_local(self) -> Option<Local> {
+        Arc::into_inner(self.memory?)
+    }
+
+    /// The memory that the failed operation was given, which nothing touches any more.
+    /// `None` if it is [`Unfenced`](ErrorKind::Unfenced), or while a clone of this error exists.
+    pub fn into_memory<M: Memory>(self) -> Option<M> {
+        M::from_local(self.into_local()?)
     }
 
     pub(crate) fn coded(self, code: u32) -> Self {

@@ -7,11 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use laneway_ipc::message::{Incarnation, Phase};
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::driver::Driver;
 use crate::member::Presence;
-use crate::shared::Shared;
+use crate::shared::{Shared, random};
 use crate::state::Goal;
 use crate::{Error, ErrorKind, Member, Operation};
 
@@ -91,13 +90,19 @@ impl Join {
         let path = self.socket.or_else(from_environment).unwrap_or_else(|| "/run/laneway/agent.sock".into());
 
         let system = |error: std::io::Error| Error::new(ErrorKind::LimitExceeded, format!("cannot join: {error}"));
-        let mut random = [0; 8];
-        rustix::io::retry_on_intr(|| getrandom(&mut random, GetRandomFlags::empty())).map_err(|e| system(e.into()))?;
-        let incarnation = Incarnation(u64::from_ne_bytes(random));
+        let incarnation = Incarnation(random().map_err(system)?);
 
         let shared = Arc::new(Shared::new(if self.ready { Phase::Ready } else { Phase::Joining }).map_err(system)?);
         let joined = Operation::start(&shared, Goal::Joined, Some(self.timeout), |_, _| Some(()));
-        let driver = Driver { shared: shared.clone(), path, transport: self.transport, incarnation, local_rank, near };
+        let driver = Driver {
+            shared: shared.clone(),
+            path,
+            transport: self.transport,
+            incarnation,
+            local_rank,
+            near,
+            agent: None,
+        };
         let thread = std::thread::Builder::new().name("laneway".into()).spawn(|| driver.run()).map_err(system)?;
         Ok((Presence::new(shared, incarnation, thread), joined))
     }

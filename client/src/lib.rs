@@ -3,6 +3,7 @@
 //! A process [`join`]s a transport through its node's agent, finds its peers by
 //! role and rank, and calls them or serves their calls. A call that succeeds ran
 //! exactly once, whatever broke on the way, and every operation ends by its deadline.
+//! Bulk data goes by one-sided [`Member::read`] and [`Member::write`] of an [`Export`].
 //!
 //! Everything here is thread-safe, and works with any async runtime or none:
 //! `.await` an operation, or block on it with `wait()`.
@@ -25,24 +26,44 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
-// Public only so that Laneway's simulator can drive it. It may change in any release.
-#[doc(hidden)]
-pub mod calls;
+mod buffer;
+#[allow(missing_docs, reason = "reachable only through `internal`")]
+mod bulk;
+#[allow(missing_docs, reason = "reachable only through `internal`")]
+mod calls;
 mod driver;
 mod error;
 mod event;
+mod export;
 mod join;
 mod member;
+mod message;
 mod operation;
 mod peer;
 mod request;
 mod shared;
+#[allow(missing_docs, reason = "reachable only through `internal`")]
 mod state;
+mod transfer;
 
+pub use buffer::{Buffer, DeviceBuffer, Memory, Registered};
+pub use calls::body::MAX_BODY;
 pub use error::{Error, ErrorKind};
 pub use event::{Event, Events};
+pub use export::{Access, Export};
 pub use join::{Join, join};
 pub use member::{Member, MemberId};
+pub use message::Message;
 pub use operation::Operation;
 pub use peer::{Peer, Reply};
 pub use request::{Request, Requests};
+
+/// The parts without I/O, for Laneway's simulator. They may change in any release.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::bulk::exports::{Guard, Rights};
+    pub use crate::bulk::pool::{Extent, Pool};
+    pub use crate::bulk::transfers::Target;
+    pub use crate::calls::{Answer, Body, Incoming, NEVER, Purpose, Source};
+    pub use crate::state::{Local, Motion, Pattern, PeerKey, State, Ticket, Value};
+}

@@ -8,7 +8,7 @@ use std::time::Duration;
 use laneway_ipc::message::{Grant, Incarnation, Phase};
 
 use crate::shared::Shared;
-use crate::state::{Goal, Value};
+use crate::state::{Goal, Value, closed_by_the_program};
 use crate::{Error, ErrorKind, Events, Operation, Peer, Requests};
 
 /// Names one incarnation of a member. Send it to others as a `u64`.
@@ -33,6 +33,9 @@ impl fmt::Display for MemberId {
     }
 }
 
+/// How long a member that closes waits for its memory, and for its large replies to be fetched.
+const RELEASE: Duration = Duration::from_secs(5);
+
 /// Leaves the transport when it is dropped.
 pub(crate) struct Presence {
     shared: Arc<Shared>,
@@ -46,12 +49,15 @@ impl Presence {
     }
 
     fn close(&self) {
-        self.shared.with(|state, _| state.close(Error::new(ErrorKind::Cancelled, "this member has been closed")));
         let driver = self.driver.lock().unwrap_or_else(PoisonError::into_inner).take();
         // A waker that the driver calls may drop the last handle.
-        if let Some(driver) = driver.filter(|driver| driver.thread().id() != std::thread::current().id()) {
-            let _ = driver.join();
+        let driver = driver.filter(|driver| driver.thread().id() != std::thread::current().id());
+        if driver.is_some() {
+            self.shared.with(|state, now| state.recall(now));
+            let _ = Operation::start(&self.shared, Goal::Released, Some(RELEASE), |_, _| Some(())).wait();
         }
+        self.shared.with(|state, now| state.close(closed_by_the_program(), now));
+        driver.into_iter().for_each(|driver| drop(driver.join()));
     }
 }
 
@@ -65,8 +71,8 @@ impl Drop for Presence {
 #[derive(Clone)]
 pub struct Member {
     presence: Arc<Presence>,
-    grant: Arc<Grant>,
-    timeout: Option<Duration>,
+    pub(crate) grant: Arc<Grant>,
+    pub(crate) timeout: Option<Duration>,
 }
 
 impl Member {
@@ -76,7 +82,7 @@ impl Member {
         Ok(Self { presence: Arc::new(presence), grant: Arc::new(grant), timeout: None })
     }
 
-    fn shared(&self) -> &Arc<Shared> {
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
         &self.presence.shared
     }
 
@@ -146,7 +152,7 @@ impl Member {
     }
 
     /// Refuses new calls with [`ErrorKind::Draining`], for good. The operation ends
-    /// when every request that had arrived is answered. This member may still call others.
+    /// when every request that had arrived is answered, and large replies are fetched. This member may still call others.
     pub fn drain(&self) -> Operation<()> {
         self.shared().with(|state, _| state.advance(Phase::Draining));
         Operation::start(self.shared(), Goal::Drained, self.timeout, |_, _| Some(()))
@@ -154,6 +160,7 @@ impl Member {
 
     /// Leaves the transport. Replies already given are still delivered while a
     /// lane is up; operations in progress end with [`ErrorKind::Cancelled`].
+    /// It waits, for 5 s at most, until the agent has given back all memory.
     pub fn close(&self) {
         self.presence.close();
     }

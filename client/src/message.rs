@@ -47,7 +47,9 @@ impl Member {
         let pattern = Pattern { tag, mask, peer: peer.map(|peer| peer.key) };
         let ticket = self.shared().with(|state, now| state.receive(pattern, self.timeout, now));
         Operation::new(self.shared(), ticket, |shared, value| match value {
-            Value::Message(key, identity, letter) => Some(Message { peer: Peer::new(shared.clone(), key, identity), letter }),
+            Value::Message(key, identity, letter) => {
+                Some(Message { peer: Peer::new(shared.clone(), key, identity), letter })
+            }
             _ => None,
         })
     }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use crate::Error;
 use crate::shared::Shared;
 use crate::state::{Goal, Ticket, Value};
+use crate::{Error, Memory};
 
 type Convert<T> = fn(&Arc<Shared>, Value) -> Option<T>;
 
@@ -28,7 +28,7 @@ impl<T> Operation<T> {
     }
 
     pub(crate) fn start(shared: &Arc<Shared>, goal: Goal, timeout: Option<Duration>, convert: Convert<T>) -> Self {
-        Self::new(shared, shared.with(|state, now| state.start(goal, timeout, now)), convert)
+        Self::new(shared, shared.with(|state, now| state.start(goal, timeout, None, now)), convert)
     }
 
     /// Blocks this thread until the operation ends.
@@ -42,15 +42,25 @@ impl<T> Operation<T> {
     }
 
     /// Ends it with [`Cancelled`](crate::ErrorKind::Cancelled), unless it has ended.
-    /// A call that has been sent may still run.
+    /// A call that has been sent may still run. One that has memory ends when that is free again.
     pub fn cancel(&self) {
-        self.shared.with(|state, _| state.cancel(self.ticket));
+        self.shared.with(|state, now| state.cancel(self.ticket, now));
     }
 
     fn poll_with(&mut self, waker: &Waker) -> Poll<Result<T, Error>> {
         let result = ready!(self.shared.poll(|state, _| state.poll(self.ticket, waker)));
         self.taken = true;
         Poll::Ready(result.map(|value| (self.convert)(&self.shared, value).expect("each goal gives one kind of value")))
+    }
+}
+
+impl<M: Memory> Operation<M> {
+    pub(crate) fn of_memory(shared: &Arc<Shared>, ticket: Ticket) -> Self {
+        Self::new(
+            shared,
+            ticket,
+            |_, value| if let Value::Memory(memory) = value { M::from_local(memory) } else { None },
+        )
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 use std::time::Instant;
 
+use crate::calls::body::{join_into, total_len};
 use crate::calls::{Answer, Incoming, NEVER};
 use crate::shared::Shared;
 use crate::{Error, Peer};
@@ -82,34 +83,41 @@ impl Request {
         Some(self.incoming.deadline).filter(|&time| time != NEVER).and_then(|time| self.peer.shared.instant(time))
     }
 
-    /// Answers with a copy of `body`. If that is too large, both this and the call fail.
+    /// Answers with a copy of `body`. If that is over [`MAX_BODY`](crate::MAX_BODY), both this and the call fail.
     pub fn reply(self, body: &[u8]) -> Result<(), Error> {
-        self.reply_with(body.len(), |_, reply| reply.copy_from_slice(body))
+        self.reply_parts(&[body])
     }
 
-    /// Answers with `len` bytes written straight into the slot. `write` gets the
+    /// Like [`reply`](Self::reply), for a body given in parts.
+    pub fn reply_parts(self, parts: &[&[u8]]) -> Result<(), Error> {
+        self.reply_with(total_len(parts), |_, reply| join_into(parts, reply))
+    }
+
+    /// Answers with `len` bytes written straight to where they are sent from. `write` gets the
     /// request's body and the reply's, and must set every byte of the latter.
     pub fn reply_with(mut self, len: usize, write: impl FnOnce(&[u8], &mut [u8])) -> Result<(), Error> {
-        let mut body = self.peer.shared.with(|state, _| state.reserve(self.peer.key, self.incoming.id, len));
+        let body = self.peer.shared.with(|state, _| state.reserve(self.peer.key, self.incoming.id, len));
+        let mut body = body.inspect_err(|_| self.answer(Answer::TooLarge))?;
         body.fill(|reply| write(&self.incoming.body, reply));
-        self.answer(Answer::Reply(body))
+        self.answer(Answer::Reply(body));
+        Ok(())
     }
 
     /// Fails the call with [`Remote`](crate::ErrorKind::Remote). Text beyond the slot size is cut.
     pub fn fail(mut self, code: u32, text: impl Into<String>) {
-        let _ = self.answer(Answer::Failed { code, text: text.into() });
+        self.answer(Answer::Failed { code, text: text.into() });
     }
 
-    fn answer(&mut self, answer: Answer) -> Result<(), Error> {
+    fn answer(&mut self, answer: Answer) {
         self.answered = true;
-        self.peer.shared.with(|state, _| state.answer(self.peer.key, self.incoming.id, answer))
+        self.peer.shared.with(|state, _| state.answer(self.peer.key, self.incoming.id, answer));
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
         if !self.answered {
-            let _ = self.answer(Answer::Dropped);
+            self.answer(Answer::Dropped);
         }
     }
 }

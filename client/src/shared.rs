@@ -62,7 +62,8 @@ impl Locked {
 
     fn fail(&mut self, corrupt: Corrupt, now: Micros) {
         self.channel = None;
-        self.state.close(Error::new(ErrorKind::Unsupported, format!("this member's memory was overwritten: {corrupt}")), now);
+        self.state
+            .close(Error::new(ErrorKind::Unsupported, format!("this member's memory was overwritten: {corrupt}")), now);
     }
 }
 

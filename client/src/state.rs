@@ -144,6 +144,9 @@ impl State {
 
     /// The agent before this one must be known to be fenced.
     pub fn on_agent_found(&mut self) {
+        if self.closed.is_some() {
+            return;
+        }
         self.on_agent_fenced();
         self.effects.descriptors.clear();
         self.set_contact(Contact::Connected);
@@ -185,7 +188,10 @@ impl State {
         for (id, owned) in ready {
             let Some((kind, fd)) = owned.offer().filter(|_| self.blocks.insert(id)) else { continue };
             // Without its descriptor the agent refuses the block, and whatever names it fails.
-            self.tell(ToAgent::AddBlock { id, len: owned.block.len, kind }, fd.try_clone_to_owned().into_iter().collect());
+            self.tell(
+                ToAgent::AddBlock { id, len: owned.block.len, kind },
+                fd.try_clone_to_owned().into_iter().collect(),
+            );
         }
     }
 

@@ -37,7 +37,13 @@ impl Member {
     }
 
     /// Like [`write`](Self::write), for ranges of (remote offset, local offset, length). They move in no particular order.
-    pub fn write_many<M: Memory>(&self, handle: &[u8], memory: M, ranges: &[(u64, u64, u64)], notify: Notify<'_>) -> Operation<M> {
+    pub fn write_many<M: Memory>(
+        &self,
+        handle: &[u8],
+        memory: M,
+        ranges: &[(u64, u64, u64)],
+        notify: Notify<'_>,
+    ) -> Operation<M> {
         self.transfer(Direction::Write, handle, ranges, memory.into_local(), notify)
     }
 
@@ -53,12 +59,16 @@ impl Member {
         let plan = || {
             let (peer, token) = Handle::parse(handle, &self.grant.transport_uid)?;
             if peer == self.id().0 {
-                return Err(Error::new(ErrorKind::Unsupported, "that export is this member's own: use its memory directly"));
+                return Err(Error::new(
+                    ErrorKind::Unsupported,
+                    "that export is this member's own: use its memory directly",
+                ));
             }
             shared.check_owner(&memory)?;
             let mut motion = Motion::new(Target { peer, token, direction, overflow: false }, ranges, memory.size())?;
             if let Some((tag, body)) = notify {
-                let body = if body.len() <= 4096 { Body::Owned(body.into()) } else { Body::pooled(&shared.pool, &[body])? };
+                let body =
+                    if body.len() <= 4096 { Body::Owned(body.into()) } else { Body::pooled(&shared.pool, &[body])? };
                 motion.notify = Some((tag, body));
             }
             Ok(motion)

@@ -34,7 +34,7 @@ impl Config {
     }
 }
 
-fn fabric_settings(fabric: &Fabric) -> [(&'static str, Option<String>); 12] {
+fn fabric_settings(fabric: &Fabric) -> [(&'static str, Option<String>); 14] {
     fn text(value: impl ToString) -> Option<String> {
         Some(value.to_string())
     }
@@ -48,6 +48,8 @@ fn fabric_settings(fabric: &Fabric) -> [(&'static str, Option<String>); 12] {
         mode,
         devices: crate::Devices { subnets, interfaces: _, names: _, pci_addresses: _ },
         rails,
+        relaxed_ordering,
+        memory_windows,
         mtu,
         traffic_class,
         service_level,
@@ -63,6 +65,8 @@ fn fabric_settings(fabric: &Fabric) -> [(&'static str, Option<String>); 12] {
         ("mode", text(mode)),
         ("subnets", list(subnets)),
         ("rails", text(rails)),
+        ("relaxedOrdering", text(relaxed_ordering)),
+        ("memoryWindows", text(memory_windows)),
         ("mtu", mtu.and_then(text)),
         ("trafficClass", text(traffic_class)),
         ("serviceLevel", text(service_level)),

@@ -269,6 +269,10 @@ pub struct Fabric {
     /// How lanes are placed on ports. Nearest: each end uses those closest to what its member is near. SameIndex: end
     /// a does so, and end b answers on the same rail. All: lanes are spread over the ports, whatever is near.
     pub rails: Rails,
+    /// Whether memory is registered with PCIe relaxed ordering. Auto goes without it where the device refuses.
+    pub relaxed_ordering: Usage,
+    /// Whether exports are granted through type 2 memory windows. Auto uses them where the device has them.
+    pub memory_windows: Usage,
     /// The largest path MTU in bytes. By default, the lower of the two ports'.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(extend("enum" = [256, 512, 1024, 2048, 4096]))]
@@ -309,6 +313,8 @@ impl Default for Fabric {
             mtu: None,
             traffic_class: 0,
             service_level: 0,
+            relaxed_ordering: Usage::Auto,
+            memory_windows: Usage::Auto,
             hop_limit: 64,
             flow_label: 0,
             pkey: None,
@@ -340,6 +346,14 @@ pub enum Rails {
     Nearest,
     SameIndex,
     All,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Usage {
+    #[default]
+    Auto,
+    Disabled,
+    Required,
 }
 
 /// Narrows the ports that may be used.
@@ -449,4 +463,4 @@ macro_rules! display_as_debug {
     )*};
 }
 
-display_as_debug!(Provider, Mode, Rails, crate::LaneState, crate::Phase, crate::GidKind, crate::LinkLayer);
+display_as_debug!(Provider, Mode, Rails, Usage, crate::LaneState, crate::Phase, crate::GidKind, crate::LinkLayer);

@@ -10,7 +10,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use laneway_crds::select::{self, Choice, Reach, Verdict};
 use laneway_crds::{Fabric, GidKind, LaneStatus, Rails};
-use laneway_transport::route::{Mode, Route};
+use laneway_transport::route::{Mode, Route, Usage};
 
 use crate::node::Inventory;
 use crate::open::parse_gid;
@@ -244,6 +244,16 @@ fn route(verdict: &Verdict, choice: Choice, fabric: &Fabric) -> Route {
         flow_label: fabric.flow_label,
         ack_timeout: fabric.ack_timeout,
         retry_count: fabric.retry_count,
+        relaxed_ordering: usage(fabric.relaxed_ordering),
+        memory_windows: usage(fabric.memory_windows),
+    }
+}
+
+fn usage(declared: laneway_crds::Usage) -> Usage {
+    match declared {
+        laneway_crds::Usage::Auto => Usage::Auto,
+        laneway_crds::Usage::Disabled => Usage::Disabled,
+        laneway_crds::Usage::Required => Usage::Required,
     }
 }
 

@@ -99,7 +99,7 @@ pub async fn join(agent: &Arc<Agent>, pod: &PodRef, share: &mut Share, line: &mu
         };
         failures += u32::from(pause.is_some());
         if reason != said {
-            line.tell(ToMember::Waiting(reason.clone()), None);
+            line.tell(ToMember::Waiting(reason.clone()), Vec::new());
             said = reason;
         }
         tokio::select! {

@@ -21,7 +21,7 @@ pub struct Line {
     socket: AsyncFd<OwnedFd>,
     /// Readable once the process has ended, even if a child of its holds the socket.
     process: Option<AsyncFd<OwnedFd>>,
-    queue: VecDeque<(ToMember, Option<OwnedFd>)>,
+    queue: VecDeque<(ToMember, Vec<OwnedFd>)>,
 }
 
 #[allow(deprecated, reason = "its successor is unsafe for the sake of types that may close their descriptor")]
@@ -52,13 +52,13 @@ impl Line {
         self.process = pidfd.and_then(|pidfd| register(pidfd, Interest::READABLE).ok());
     }
 
-    pub fn tell(&mut self, message: ToMember, fd: Option<OwnedFd>) {
-        self.queue.push_back((message, fd));
+    pub fn tell(&mut self, message: ToMember, fds: Vec<OwnedFd>) {
+        self.queue.push_back((message, fds));
     }
 
-    async fn flush(socket: &AsyncFd<OwnedFd>, queue: &mut VecDeque<(ToMember, Option<OwnedFd>)>) -> io::Result<()> {
-        while let Some((message, fd)) = queue.front() {
-            let fds: Vec<_> = fd.iter().map(AsFd::as_fd).collect();
+    async fn flush(socket: &AsyncFd<OwnedFd>, queue: &mut VecDeque<(ToMember, Vec<OwnedFd>)>) -> io::Result<()> {
+        while let Some((message, fds)) = queue.front() {
+            let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
             socket.async_io(Interest::WRITABLE, |socket| socket::send(socket.as_fd(), message, &fds)).await?;
             queue.pop_front();
         }
@@ -94,7 +94,7 @@ impl Line {
     /// Says the last word, ahead of all that is queued.
     pub async fn refuse(&mut self, refusal: Refusal, mut reason: String) {
         reason.truncate(reason.floor_char_boundary(4096));
-        self.queue = [(ToMember::Refused { refusal, reason }, None)].into();
+        self.queue = [(ToMember::Refused { refusal, reason }, Vec::new())].into();
         let _ = tokio::time::timeout(Duration::from_secs(1), Self::flush(&self.socket, &mut self.queue)).await;
     }
 }

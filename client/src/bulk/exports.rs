@@ -63,9 +63,18 @@ impl<T> Exports<T> {
         self.entries.is_empty()
     }
 
-    pub fn add(&mut self, memory: Extent, rights: Rights, internal: bool, out: &mut Vec<Descriptor>) -> Result<Guard, Error> {
+    pub fn add(
+        &mut self,
+        memory: Extent,
+        rights: Rights,
+        internal: bool,
+        out: &mut Vec<Descriptor>,
+    ) -> Result<Guard, Error> {
         if self.entries.len() >= MAX_EXPORTS {
-            return Err(Error::new(ErrorKind::LimitExceeded, format!("a member may have {MAX_EXPORTS} exports at once")));
+            return Err(Error::new(
+                ErrorKind::LimitExceeded,
+                format!("a member may have {MAX_EXPORTS} exports at once"),
+            ));
         }
         let (token, Rights { writable, to, expires }) = (Token((self.random)()), rights);
         let (offset, len) = (memory.range.start as u64, memory.size() as u64);
@@ -96,7 +105,8 @@ impl<T> Exports<T> {
     /// Revokes the exports whose guards have been dropped, or whose time is up.
     pub fn collect(&mut self, now: Micros, out: &mut Vec<Descriptor>) {
         while !self.entries.is_empty()
-            && let Some(token) = self.dropped.1.try_recv().ok().or(self.expiries.first().filter(|it| it.0 <= now).map(|it| it.1))
+            && let Some(token) =
+                self.dropped.1.try_recv().ok().or(self.expiries.first().filter(|it| it.0 <= now).map(|it| it.1))
         {
             self.revoke(token, None, out);
         }
@@ -124,7 +134,9 @@ impl<T> Exports<T> {
         self.contact = contact;
         match contact {
             Contact::Connected => out.extend(self.entries.values().map(|entry| Descriptor::Export(entry.export))),
-            Contact::None => self.entries.keys().copied().collect::<Vec<_>>().into_iter().for_each(|it| self.on_revoked(it)),
+            Contact::None => {
+                self.entries.keys().copied().collect::<Vec<_>>().into_iter().for_each(|it| self.on_revoked(it))
+            }
             Contact::Lost => {}
         }
     }

@@ -133,11 +133,15 @@ impl Pool {
         let align = if len < 4096 { 64 } else { 4096 };
         let size = len.max(1).next_multiple_of(align);
         let take = |entry: &mut Entry| {
-            let fit = |(&start, &end): (&usize, &usize)| Some(start..end).filter(|_| start.next_multiple_of(align) + size <= end);
+            let fit = |(&start, &end): (&usize, &usize)| {
+                Some(start..end).filter(|_| start.next_multiple_of(align) + size <= end)
+            };
             let hole = entry.free.iter().find_map(fit)?;
             let start = hole.start.next_multiple_of(align);
             entry.free.remove(&hole.start);
-            entry.free.extend([(hole.start, start), (start + size, hole.end)].into_iter().filter(|(start, end)| start < end));
+            entry
+                .free
+                .extend([(hole.start, start), (start + size, hole.end)].into_iter().filter(|(start, end)| start < end));
             Some(self.lease(entry, start..start + size, start..start + len))
         };
         let mut blocks = self.lock();
@@ -174,7 +178,8 @@ impl Pool {
 
     /// Takes a range of a dma-buf. One that is known already is not registered again.
     pub fn adopt(&self, fd: BorrowedFd<'_>, range: Range<usize>) -> Result<Extent, Error> {
-        let refused = |error: io::Error| Error::new(ErrorKind::Unsupported, format!("cannot register the memory: {error}"));
+        let refused =
+            |error: io::Error| Error::new(ErrorKind::Unsupported, format!("cannot register the memory: {error}"));
         let len = Block::dma_buf_len(fd).map_err(refused)?;
         if range.start > range.end || range.end as u64 > len {
             return Err(Error::new(ErrorKind::OutOfRange, format!("{range:?} is outside a dma-buf of {len} bytes")));
@@ -195,10 +200,17 @@ impl Pool {
 impl Blocks {
     fn add(&mut self, len: u64, memory: Memory, memfd: Option<OwnedFd>) -> Result<&mut Entry, Error> {
         let next = self.next_id.checked_add(1).filter(|_| self.entries.len() < MAX_BLOCKS);
-        self.next_id = next.ok_or_else(|| exhausted(format!("a member may have {MAX_BLOCKS} blocks of memory at once")))?;
+        self.next_id =
+            next.ok_or_else(|| exhausted(format!("a member may have {MAX_BLOCKS} blocks of memory at once")))?;
         let id = BlockId(self.next_id);
         let owned = Arc::new(Owned { block: Block { id, len, memory }, memfd, ready: AtomicBool::new(false) });
-        Ok(self.entries.entry(id).or_insert(Entry { owned, free: BTreeMap::new(), inode: None, leases: 0, idle_since: 0 }))
+        Ok(self.entries.entry(id).or_insert(Entry {
+            owned,
+            free: BTreeMap::new(),
+            inode: None,
+            leases: 0,
+            idle_since: 0,
+        }))
     }
 
     /// Removes idle blocks until the rest are within the bounds.
@@ -249,7 +261,11 @@ impl Extent {
     /// If `range` is not within this extent.
     #[must_use]
     pub fn slice(&self, range: Range<usize>) -> Self {
-        assert!(range.start <= range.end && range.end <= self.size(), "{range:?} is outside a buffer of {} bytes", self.size());
+        assert!(
+            range.start <= range.end && range.end <= self.size(),
+            "{range:?} is outside a buffer of {} bytes",
+            self.size()
+        );
         Self { lease: self.lease.clone(), range: self.range.start + range.start..self.range.start + range.end }
     }
 

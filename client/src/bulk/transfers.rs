@@ -127,7 +127,16 @@ impl<T> Transfers<T> {
         {
             (job.link, route.given) = (Some(link), route.given + 1);
             let (Target { token, direction, overflow, .. }, Load { memory, rows, .. }) = (job.target, &job.load);
-            out.push(Descriptor::Transfer(Transfer { link, span, id, direction, overflow, token, block: memory.block(), rows: *rows }));
+            out.push(Descriptor::Transfer(Transfer {
+                link,
+                span,
+                id,
+                direction,
+                overflow,
+                token,
+                block: memory.block(),
+                rows: *rows,
+            }));
         }
         if route.link.is_none() && route.given + route.waiting.len() == 0 {
             self.routes.remove(&peer);
@@ -139,7 +148,7 @@ impl<T> Transfers<T> {
         self.ended.push_back(Ended { owner, id, target, status, touched, memory: load.memory });
         match (self.routes.get_mut(&target.peer), link) {
             (Some(route), Some(_)) => route.given -= 1,
-            (Some(route), None) => drop(route.waiting.iter().position(|&it| it == id).map(|at| route.waiting.remove(at))),
+            (Some(route), None) => _ = route.waiting.iter().position(|&it| it == id).map(|at| route.waiting.remove(at)),
             (None, _) => {}
         }
         self.give(target.peer, out);
@@ -184,7 +193,7 @@ impl<T> Transfers<T> {
     /// One link, or every link, can touch nothing any more.
     pub fn on_fenced(&mut self, link: Option<LinkId>, out: &mut Vec<Descriptor>) {
         let chosen = |other: LinkId| link.is_none_or(|link| link == other);
-        self.routes.values_mut().for_each(|route| drop(route.link.take_if(|(other, _)| chosen(*other))));
+        self.routes.values_mut().for_each(|route| _ = route.link.take_if(|(other, _)| chosen(*other)));
         let mut stopped = Vec::new();
         for (&id, job) in self.jobs.iter_mut().rev().filter(|(_, job)| job.link.is_some_and(chosen)) {
             job.touched = true;

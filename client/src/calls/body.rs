@@ -51,7 +51,8 @@ pub fn join_into(parts: &[&[u8]], mut place: &mut [u8]) {
 /// Room in the pool for a body.
 pub fn room(pool: &Pool, len: usize) -> Result<Extent, Error> {
     if len > MAX_BODY {
-        let message = format!("a body of {len} bytes is over the limit of 1 GiB: export the memory, and send its handle");
+        let message =
+            format!("a body of {len} bytes is over the limit of 1 GiB: export the memory, and send its handle");
         return Err(Error::new(ErrorKind::LimitExceeded, message));
     }
     pool.alloc(len)

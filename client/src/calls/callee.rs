@@ -50,10 +50,19 @@ enum Stage {
     Far(Arrival, Option<Far>),
     Queued(Incoming),
     /// The handler may be using the request's cell (`reading`) or the response's (`writing`).
-    Running { reading: bool, writing: bool },
+    Running {
+        reading: bool,
+        writing: bool,
+    },
     /// A message that the member has yet to take.
-    Posted { number: u64 },
-    Answered { kind: Kind, code: u32, parcel: Parcel },
+    Posted {
+        number: u64,
+    },
+    Answered {
+        kind: Kind,
+        code: u32,
+        parcel: Parcel,
+    },
 }
 
 impl Stage {
@@ -115,7 +124,9 @@ impl Callee {
         for served in self.calls.values_mut() {
             (served.slot, served.owed) = (None, false);
             match &mut served.stage {
-                Stage::Queued(Incoming { body, .. }) | Stage::Answered { parcel: Parcel { body, .. }, .. } => body.leave_cell(),
+                Stage::Queued(Incoming { body, .. }) | Stage::Answered { parcel: Parcel { body, .. }, .. } => {
+                    body.leave_cell()
+                }
                 Stage::Running { reading, writing } => (*reading, *writing) = (false, false),
                 Stage::Far(..) | Stage::Posted { .. } => {}
             }
@@ -148,7 +159,9 @@ impl Callee {
     fn vacate(&mut self, slot: SlotIndex, keep: CallId) {
         let Some(id) = self.slots[slot.index()].filter(|&id| id != keep) else { return };
         match self.calls.get_mut(&id) {
-            Some(Served { stage: Stage::Answered { parcel: Parcel { export: Some(_), .. }, .. }, slot: held, .. }) => {
+            Some(Served {
+                stage: Stage::Answered { parcel: Parcel { export: Some(_), .. }, .. }, slot: held, ..
+            }) => {
                 (*held, self.slots[slot.index()]) = (None, None);
             }
             _ => self.forget(id),
@@ -219,7 +232,10 @@ impl Callee {
         loop {
             let &id = self.far.front()?;
             let is_ahead = |served: &&Served| {
-                matches!(served.stage, Stage::Far(Arrival::Request { .. }, None) | Stage::Queued(Incoming { body: Body::Pooled(_), .. }))
+                matches!(
+                    served.stage,
+                    Stage::Far(Arrival::Request { .. }, None) | Stage::Queued(Incoming { body: Body::Pooled(_), .. })
+                )
             };
             let full = self.calls.values().filter(is_ahead).count() >= FETCH_AHEAD;
             let far = match self.calls.get_mut(&id).map(|served| &mut served.stage) {
@@ -245,7 +261,13 @@ impl Callee {
         }
     }
 
-    fn set_stage<T>(&mut self, link: Option<&Link>, id: CallId, stage: Stage, effects: &mut Effects<T>) -> Option<Stage> {
+    fn set_stage<T>(
+        &mut self,
+        link: Option<&Link>,
+        id: CallId,
+        stage: Stage,
+        effects: &mut Effects<T>,
+    ) -> Option<Stage> {
         let served = self.calls.get_mut(&id)?;
         let before = std::mem::replace(&mut served.stage, stage);
         respond(link, id, served, effects);
@@ -253,7 +275,9 @@ impl Callee {
     }
 
     fn give_up<T>(&mut self, link: Option<&Link>, id: CallId, kind: Kind, effects: &mut Effects<T>) {
-        self.set_stage(link, id, Stage::bare(kind), effects).into_iter().for_each(|before| self.vacate_stage(id, &before));
+        self.set_stage(link, id, Stage::bare(kind), effects)
+            .into_iter()
+            .for_each(|before| self.vacate_stage(id, &before));
     }
 
     pub fn on_resume<T>(&mut self, link: &Link, slot: SlotIndex, id: CallId, effects: &mut Effects<T>) {
@@ -309,7 +333,8 @@ impl Callee {
 
     pub fn reserve(&mut self, link: Option<&Link>, id: CallId, len: usize, pool: &Pool) -> Result<Body, Error> {
         if let Some(link) = link
-            && let Some(Served { stage: Stage::Running { writing, .. }, slot: Some(slot), .. }) = self.calls.get_mut(&id)
+            && let Some(Served { stage: Stage::Running { writing, .. }, slot: Some(slot), .. }) =
+                self.calls.get_mut(&id)
             && let Some(place) = link.place(Cell::Response(*slot), len)
         {
             *writing = true;

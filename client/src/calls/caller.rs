@@ -17,13 +17,22 @@ use crate::{Error, ErrorKind};
 
 #[derive(Clone, Copy, Debug)]
 enum Role {
-    Request { op: u32 },
+    Request {
+        op: u32,
+    },
     /// It gets its number when the window lets it go.
-    Message { tag: u64, number: Option<u64> },
+    Message {
+        tag: u64,
+        number: Option<u64>,
+    },
     /// A message that was given up, whose number must still arrive.
-    Skip { number: u64 },
+    Skip {
+        number: u64,
+    },
     /// Says that a reply has been fetched.
-    Receipt { call: CallId },
+    Receipt {
+        call: CallId,
+    },
 }
 
 #[derive(Debug)]
@@ -83,7 +92,19 @@ pub(super) struct Caller<T> {
 impl<T> Caller<T> {
     pub fn new(peer: String) -> Self {
         let (calls, waiting, slots, free, lent, fetching, unnumbered, unacknowledged, next_number) = Default::default();
-        Self { peer, next: CallId(1), calls, waiting, slots, free, lent, fetching, unnumbered, unacknowledged, next_number }
+        Self {
+            peer,
+            next: CallId(1),
+            calls,
+            waiting,
+            slots,
+            free,
+            lent,
+            fetching,
+            unnumbered,
+            unacknowledged,
+            next_number,
+        }
     }
 
     pub fn is_calling(&self) -> bool {
@@ -109,7 +130,14 @@ impl<T> Caller<T> {
         self.lent = 0;
     }
 
-    pub fn call(&mut self, link: Option<&Link>, ticket: T, order: Order<'_>, now: Micros, effects: &mut Effects<T>) -> CallId {
+    pub fn call(
+        &mut self,
+        link: Option<&Link>,
+        ticket: T,
+        order: Order<'_>,
+        now: Micros,
+        effects: &mut Effects<T>,
+    ) -> CallId {
         let role = match order.purpose {
             Purpose::Request { op } => Role::Request { op },
             Purpose::Message { tag } => Role::Message { tag, number: None },
@@ -139,7 +167,10 @@ impl<T> Caller<T> {
     fn add(&mut self, ticket: Option<T>, role: Role, deadline: Micros, body: Body) -> CallId {
         let id = self.next;
         self.next.0 += 1;
-        self.calls.insert(id, Call { ticket, role, deadline, parcel: body.into(), sent: false, cancelled: false, slot: None });
+        self.calls.insert(
+            id,
+            Call { ticket, role, deadline, parcel: body.into(), sent: false, cancelled: false, slot: None },
+        );
         if matches!(role, Role::Message { .. }) { &mut self.unnumbered } else { &mut self.waiting }.insert(id);
         id
     }
@@ -250,7 +281,8 @@ impl<T> Caller<T> {
             }
             Some(Kind::Dropped) => error(ErrorKind::Remote, "dropped the request without answering it").ran(true),
             Some(Kind::TooLarge) => {
-                error(ErrorKind::LimitExceeded, "ran the call, but its reply is over 1 GiB or it has no memory for it").ran(true)
+                error(ErrorKind::LimitExceeded, "ran the call, but its reply is over 1 GiB or it has no memory for it")
+                    .ran(true)
             }
             Some(Kind::Abandoned) => error(ErrorKind::Cancelled, "gave the call up").ran(true),
             Some(Kind::Expired | Kind::Missing) => error(ErrorKind::Timeout, "did not get to the call by its deadline"),

@@ -69,8 +69,11 @@ impl Header {
     /// `None` for a kind that a later library added.
     pub fn kind(&self) -> Option<Kind> {
         use Kind::*;
-        [Request, Reply, Failed, Dropped, TooLarge, Abandoned, Missing, Expired, Draining, Unreadable, Unfetched, Message, Skip, Receipt]
-            .into_iter()
-            .find(|&kind| kind as u32 == self.kind.get())
+        [
+            Request, Reply, Failed, Dropped, TooLarge, Abandoned, Missing, Expired, Draining, Unreadable, Unfetched,
+            Message, Skip, Receipt,
+        ]
+        .into_iter()
+        .find(|&kind| kind as u32 == self.kind.get())
     }
 }

@@ -51,7 +51,13 @@ impl Link {
 
     /// Puts a header in a cell, with its body unless that is there already or too large. Gives the message's length.
     #[expect(clippy::cast_possible_truncation, reason = "it fits a cell")]
-    pub fn load<T>(&self, cell: Cell, mut header: Header, parcel: &mut Parcel, effects: &mut Effects<T>) -> Result<u32, Error> {
+    pub fn load<T>(
+        &self,
+        cell: Cell,
+        mut header: Header,
+        parcel: &mut Parcel,
+        effects: &mut Effects<T>,
+    ) -> Result<u32, Error> {
         let Parcel { body, export } = parcel;
         let place = match self.place(cell, body.len()).filter(|_| export.is_none()) {
             Some(place) => {

@@ -118,7 +118,8 @@ impl Pair {
     }
 
     fn echo(&mut self, request: Incoming) {
-        let mut body = self.ends[CALLEE].conversation.reserve(request.id, request.body.len(), &Pool::new(None)).unwrap();
+        let mut body =
+            self.ends[CALLEE].conversation.reserve(request.id, request.body.len(), &Pool::new(None)).unwrap();
         body.fill(|place| place.copy_from_slice(&request.body));
         self.answer(request.id, Answer::Reply(body));
     }

@@ -38,7 +38,7 @@ impl State {
         {
             let incarnation = peer.identity.incarnation;
             match room(&self.effects.pool, far.len) {
-                Ok(into) => drop(self.fetch(Errand::Request(key, id), incarnation, far, into)),
+                Ok(into) => _ = self.fetch(Errand::Request(key, id), incarnation, far, into),
                 Err(_) => peer.conversation.request_fetched(id, None, &mut self.effects),
             }
         }

@@ -114,7 +114,8 @@ impl State {
     /// What a peer that has gone had sent is still delivered. Then those who wait for it alone are told.
     pub(super) fn close_mail(&mut self, key: PeerKey, identity: &Arc<Identity>, last: impl Iterator<Item = Letter>) {
         last.for_each(|letter| self.sort(key, identity.clone(), letter, VecDeque::push_back));
-        let (theirs, others) = std::mem::take(&mut self.mail.receives).into_iter().partition(|(_, it)| it.peer == Some(key));
+        let (theirs, others) =
+            std::mem::take(&mut self.mail.receives).into_iter().partition(|(_, it)| it.peer == Some(key));
         self.mail.receives = others;
         VecDeque::into_iter(theirs).for_each(|(ticket, _)| self.finish(ticket, Err(peer_gone(identity))));
     }

@@ -22,7 +22,6 @@ const PIECES: usize = 8;
 const UNKNOWN_OWNER: Micros = 5_000_000;
 
 /// The local side of a transfer.
-#[derive(Debug)]
 pub enum Local {
     Pooled(Extent),
     Heap(Vec<u8>),
@@ -34,6 +33,12 @@ impl Local {
             Self::Pooled(extent) => extent.size(),
             Self::Heap(bytes) => bytes.len(),
         }
+    }
+}
+
+impl std::fmt::Debug for Local {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} bytes", self.size())
     }
 }
 
@@ -54,7 +59,8 @@ impl Motion {
         for (index, &(remote, local, len)) in ranges.iter().enumerate() {
             let fits = local.checked_add(len).is_some_and(|end| end <= size as u64);
             let Some(end) = remote.checked_add(len).filter(|_| fits) else {
-                let message = format!("range {index}, ({remote}, {local}, {len}), overflows or leaves a buffer of {size} bytes");
+                let message =
+                    format!("range {index}, ({remote}, {local}, {len}), overflows or leaves a buffer of {size} bytes");
                 return Err(Error::new(ErrorKind::OutOfRange, message));
             };
             motion.reach = motion.reach.max(end);
@@ -109,7 +115,9 @@ impl State {
         } else if self.contact != crate::bulk::Contact::Connected {
             self.set_alarm(ticket, deadline.min(now + UNKNOWN_OWNER));
         } else {
-            let message = format!("the handle's owner, member {peer}, is no peer of ours: it has gone, or its role is not connected to ours");
+            let message = format!(
+                "the handle's owner, member {peer}, is no peer of ours: it has gone, or its role is not connected to ours"
+            );
             self.give_up(ticket, Error::new(ErrorKind::Revoked, message), now);
         }
     }
@@ -122,7 +130,9 @@ impl State {
             let (Motion { target, rows, reach, .. }, pool) = (&mut moving.motion, &self.effects.pool);
             let mut taken = Vec::new();
             let load = match memory {
-                Local::Pooled(extent) => Load::new(pool, extent.clone(), std::mem::take(rows).make_contiguous(), *reach),
+                Local::Pooled(extent) => {
+                    Load::new(pool, extent.clone(), std::mem::take(rows).make_contiguous(), *reach)
+                }
                 Local::Heap(bytes) => {
                     let (mut packed, mut filled) = (Vec::new(), 0);
                     while let Some(row) = rows.front_mut().filter(|_| filled < PIECE_BYTES) {
@@ -150,12 +160,20 @@ impl State {
         }
     }
 
-    pub(super) fn on_part_ended(&mut self, ticket: Ticket, ended: Ended<Errand>, outcome: Result<(), Error>, now: Micros) {
+    pub(super) fn on_part_ended(
+        &mut self,
+        ticket: Ticket,
+        ended: Ended<Errand>,
+        outcome: Result<(), Error>,
+        now: Micros,
+    ) {
         let Some(wait) = self.pending(ticket) else { return };
         let Goal::Transfer(moving) = &mut wait.goal else { return };
         let rows = moving.parts.remove(&ended.id).unwrap_or_default();
         wait.touched |= ended.touched;
-        if let (Ok(()), Some(Local::Heap(bytes)), Direction::Read) = (&outcome, &mut wait.memory, ended.target.direction) {
+        if let (Ok(()), Some(Local::Heap(bytes)), Direction::Read) =
+            (&outcome, &mut wait.memory, ended.target.direction)
+        {
             let mut piece = ended.memory.bytes();
             for place in rows.iter().map(span) {
                 bytes[place.clone()].copy_from_slice(piece.split_off(..place.len()).unwrap_or_default());
@@ -171,10 +189,14 @@ impl State {
             (Ok(()), None) if more => self.start_parts(ticket, false, now),
             (Ok(()), None) if !idle => {}
             (Ok(()), None) => {
-                let Some((tag, body)) = moving.motion.notify.take() else { return self.finish(ticket, Ok(Value::Nothing)) };
+                let Some((tag, body)) = moving.motion.notify.take() else {
+                    return self.finish(ticket, Ok(Value::Nothing));
+                };
                 wait.touched = true;
                 let key = self.by_incarnation.get(&ended.target.peer).copied();
-                if !key.is_some_and(|key| self.place_call(ticket, key, Purpose::Message { tag }, Source::Whole(body), now)) {
+                if !key
+                    .is_some_and(|key| self.place_call(ticket, key, Purpose::Message { tag }, Source::Whole(body), now))
+                {
                     self.finish(ticket, Err(peer_gone(&"the owner of that export")));
                 }
             }

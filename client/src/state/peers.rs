@@ -9,22 +9,24 @@ use laneway_ipc::Region;
 use laneway_ipc::descriptor::{Descriptor, LinkId};
 use laneway_ipc::message::{Identity, Incarnation, Phase, ToAgent};
 
-use super::{Channel, State, Ticket};
-use crate::Error;
-use crate::calls::{Answer, Body, CallId, Conversation, Incoming, Micros, NEVER, peer_gone};
+use super::mail::Backlog;
+use super::{State, Ticket};
+use crate::calls::{Answer, Body, CallId, Conversation, Effects, Incoming, Micros, NEVER};
+use crate::{Error, ErrorKind};
 
 /// An on-demand lane set is let go after between one and two of these without a call.
 const IDLE: Micros = 60_000_000;
 
 slotmap::new_key_type! {
-    pub(crate) struct PeerKey;
-    pub(crate) struct Subscription;
+    pub struct PeerKey;
+    pub struct Subscription;
 }
 
 pub(super) struct PeerState {
     pub identity: Arc<Identity>,
     pub phase: Phase,
     pub conversation: Conversation<Ticket>,
+    pub backlog: Backlog,
     on_demand: bool,
     /// When it was last called, while we want a lane set to it on demand.
     used: Option<Micros>,
@@ -42,7 +44,7 @@ impl PeerState {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Change {
+pub enum Change {
     Ready,
     Draining,
     Gone,
@@ -54,6 +56,10 @@ pub(crate) enum Change {
 pub(super) struct Subscriber {
     queue: VecDeque<(Change, PeerKey, Arc<Identity>)>,
     pub waker: Option<Waker>,
+}
+
+pub(super) fn peer_gone(peer: &dyn std::fmt::Display) -> Error {
+    Error::new(ErrorKind::PeerGone, format!("{peer} has left, crashed or been replaced; ask for the peer again"))
 }
 
 impl State {
@@ -69,7 +75,7 @@ impl State {
     }
 
     /// Changes a peer, and announces whatever that comes to.
-    fn update(&mut self, key: PeerKey, change: impl FnOnce(&mut PeerState, &mut crate::calls::Effects<Ticket>)) {
+    pub(super) fn update(&mut self, key: PeerKey, change: impl FnOnce(&mut PeerState, &mut Effects<Ticket>)) {
         let Some(peer) = self.peers.get_mut(key) else { return };
         let view = |peer: &PeerState| [peer.conversation.is_up(), peer.is_ready(), peer.phase == Phase::Draining];
         let before = view(peer);
@@ -92,21 +98,30 @@ impl State {
                 }
             }
         }
+        self.fetch_requests(key);
+        self.collect_mail(key);
     }
 
     pub(super) fn on_peer_descriptor(&mut self, key: PeerKey, descriptor: Descriptor, now: Micros) {
+        if let (Descriptor::Up { link, span }, Some(peer)) = (descriptor, self.peers.get(key)) {
+            self.transfers.on_up(peer.identity.incarnation, link, span, &mut self.effects.descriptors);
+        }
         match (descriptor, self.peers.get(key)) {
             (Descriptor::Left { .. }, Some(peer)) => self.on_gone(peer.identity.incarnation),
             _ => self.update(key, |peer, effects| peer.conversation.handle(descriptor, now, effects)),
         }
     }
 
-    pub fn on_present(&mut self, identity: Identity, phase: Phase, on_demand: bool) {
+    pub fn on_present(&mut self, identity: Identity, phase: Phase, on_demand: bool, now: Micros) {
         if self.closed.is_some() || self.gone.contains(&identity.incarnation) {
             return;
         }
+        let awaited = self.transfers.any_for(identity.incarnation);
         let key = self.by_incarnation.get(&identity.incarnation).copied().unwrap_or_else(|| self.add_peer(identity));
         self.update(key, |peer, _| (peer.phase, peer.on_demand, peer.confirmed) = (phase, on_demand, true));
+        if awaited {
+            self.note_use(key, now);
+        }
     }
 
     fn add_peer(&mut self, identity: Identity) -> PeerKey {
@@ -114,7 +129,7 @@ impl State {
         if let Some(replaced) = self.peers.values().find(same_rank) {
             self.on_gone(replaced.identity.incarnation);
         }
-        let mut conversation = Conversation::new(identity.to_string());
+        let mut conversation = Conversation::new(&identity);
         if self.phase == Phase::Draining {
             conversation.drain();
         }
@@ -123,6 +138,7 @@ impl State {
             identity: Arc::new(identity),
             phase: Phase::Joining,
             conversation,
+            backlog: Backlog::default(),
             on_demand: false,
             used: None,
             has_been_up: false,
@@ -135,12 +151,15 @@ impl State {
 
     pub fn on_gone(&mut self, incarnation: Incarnation) {
         self.gone.insert(incarnation);
+        self.transfers.stop_all(Some(incarnation), &mut self.effects.descriptors);
         let Some(key) = self.by_incarnation.remove(&incarnation) else { return };
         let Some(peer) = self.peers.remove(key) else { return };
         if let Some(link) = peer.conversation.link() {
             self.by_link.remove(&link);
         }
-        peer.conversation.end(&peer_gone(&peer.identity), &mut self.effects);
+        let last = peer.conversation.end(&peer_gone(&peer.identity), &mut self.effects);
+        self.close_mail(key, &peer.identity, last);
+        self.wake_draining_servers();
         self.announce(Change::Gone, key, &peer.identity);
     }
 
@@ -167,26 +186,26 @@ impl State {
     }
 
     pub fn on_detach(&mut self, link: LinkId) {
+        self.transfers.on_fenced(Some(link), &mut self.effects.descriptors);
+        self.drop_region(link);
+    }
+
+    fn drop_region(&mut self, link: LinkId) {
         if let Some(key) = self.by_link.remove(&link) {
             self.update(key, |peer, _| peer.conversation.detach());
         }
     }
 
-    pub fn on_agent_found(&mut self, channel: Channel) {
-        self.channel = Some(channel);
-        self.tell(ToAgent::Phase(self.phase), Vec::new());
+    pub(super) fn repeat_wants(&mut self) {
         let wanted = self.peers.values().filter(|peer| peer.used.is_some()).map(|peer| peer.identity.incarnation);
         for peer in wanted.collect::<Vec<_>>() {
             self.tell(ToAgent::Want { peer, wanted: true }, Vec::new());
         }
     }
 
-    /// Every region is let go: the old agent's queue pairs may outlive its socket.
-    pub fn on_agent_lost(&mut self) {
-        self.channel = None;
-        self.outbox.clear();
-        self.effects.descriptors.clear();
-        self.by_link.keys().copied().collect::<Vec<_>>().into_iter().for_each(|link| self.on_detach(link));
+    /// When the agent has gone: no link is left, and the next agent must name each peer again.
+    pub(super) fn doubt_peers(&mut self) {
+        self.by_link.keys().copied().collect::<Vec<_>>().into_iter().for_each(|link| self.drop_region(link));
         self.peers.values_mut().for_each(|peer| peer.confirmed = false);
     }
 
@@ -204,7 +223,8 @@ impl State {
     pub(super) fn release_idle_peers(&mut self, now: Micros) {
         let mut idle = Vec::new();
         for peer in self.peers.values_mut() {
-            if peer.used.is_some_and(|used| used + IDLE <= now) && !peer.conversation.is_calling() {
+            let busy = peer.conversation.is_calling() || self.transfers.any_for(peer.identity.incarnation);
+            if peer.used.is_some_and(|used| used + IDLE <= now) && !busy {
                 peer.used = None;
                 idle.push(peer.identity.incarnation);
             }
@@ -222,11 +242,14 @@ impl State {
             if peer.queued {
                 self.serving.push_back(key);
             }
+            let identity = peer.identity.clone();
+            self.fetch_requests(key);
             if let Some(incoming) = incoming {
-                return Poll::Ready(Some((key, peer.identity.clone(), incoming)));
+                return Poll::Ready(Some((key, identity, incoming)));
             }
         }
-        if self.closed.is_some() || self.phase == Phase::Draining {
+        let is_last = || self.peers.values().all(|peer| !peer.conversation.awaits_bodies());
+        if self.closed.is_some() || (self.phase == Phase::Draining && is_last()) {
             return Poll::Ready(None);
         }
         if !waker.will_wake(Waker::noop()) && !self.servers.iter().any(|known| known.will_wake(waker)) {
@@ -235,12 +258,24 @@ impl State {
         Poll::Pending
     }
 
-    pub fn reserve(&mut self, key: PeerKey, id: CallId, len: usize) -> Body {
-        self.peers.get_mut(key).map_or_else(|| Body::Owned(vec![0; len]), |peer| peer.conversation.reserve(id, len))
+    /// They wait only for the last bodies to be fetched.
+    pub(super) fn wake_draining_servers(&mut self) {
+        if self.phase == Phase::Draining {
+            self.wakers.append(&mut self.servers);
+        }
     }
 
-    pub fn answer(&mut self, key: PeerKey, id: CallId, answer: Answer) -> Result<(), Error> {
-        self.peers.get_mut(key).map_or(Ok(()), |peer| peer.conversation.answer(id, answer, &mut self.effects))
+    pub fn reserve(&mut self, key: PeerKey, id: CallId, len: usize) -> Result<Body, Error> {
+        match self.peers.get_mut(key) {
+            Some(peer) => peer.conversation.reserve(id, len, &self.effects.pool),
+            None => crate::calls::body::room(&self.effects.pool, len).map(Body::Pooled),
+        }
+    }
+
+    pub fn answer(&mut self, key: PeerKey, id: CallId, answer: Answer) {
+        if let Some(peer) = self.peers.get_mut(key) {
+            peer.conversation.answer(id, answer, &mut self.effects);
+        }
     }
 
     pub fn subscribe(&mut self) -> Subscription {

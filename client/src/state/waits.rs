@@ -30,7 +30,10 @@ slotmap::new_key_type! {
 
 pub enum Goal {
     Joined,
-    Rank { role: String, rank: u32 },
+    Rank {
+        role: String,
+        rank: u32,
+    },
     Incarnation(Incarnation),
     Drained,
     /// The agent has none of our memory.
@@ -77,9 +80,21 @@ impl State {
     pub fn start(&mut self, goal: Goal, timeout: Option<Duration>, memory: Option<Local>, now: Micros) -> Ticket {
         let timeout = timeout.unwrap_or(self.terms.request_timeout);
         let deadline = now.saturating_add(micros(timeout));
-        let is_condition = matches!(goal, Goal::Joined | Goal::Rank { .. } | Goal::Incarnation(_) | Goal::Drained | Goal::Released);
+        let is_condition =
+            matches!(goal, Goal::Joined | Goal::Rank { .. } | Goal::Incarnation(_) | Goal::Drained | Goal::Released);
         let (doom, touched, waker, result, discarded) = Default::default();
-        let ticket = self.waits.insert(Wait { goal, timeout, deadline, alarm: NEVER, memory, doom, touched, waker, result, discarded });
+        let ticket = self.waits.insert(Wait {
+            goal,
+            timeout,
+            deadline,
+            alarm: NEVER,
+            memory,
+            doom,
+            touched,
+            waker,
+            result,
+            discarded,
+        });
         self.conditions.extend(is_condition.then_some(ticket));
         self.set_alarm(ticket, deadline);
         ticket
@@ -122,10 +137,18 @@ impl State {
     }
 
     /// False if the peer is gone.
-    pub(super) fn place_call(&mut self, ticket: Ticket, key: PeerKey, purpose: Purpose, body: Source<'_>, now: Micros) -> bool {
+    pub(super) fn place_call(
+        &mut self,
+        ticket: Ticket,
+        key: PeerKey,
+        purpose: Purpose,
+        body: Source<'_>,
+        now: Micros,
+    ) -> bool {
         self.note_use(key, now);
         let (Some(peer), Some(wait)) = (self.peers.get_mut(key), self.waits.get_mut(ticket)) else { return false };
-        let id = peer.conversation.call(ticket, Order { purpose, body, deadline: wait.deadline }, now, &mut self.effects);
+        let id =
+            peer.conversation.call(ticket, Order { purpose, body, deadline: wait.deadline }, now, &mut self.effects);
         wait.goal = Goal::Call(key, Some(id));
         true
     }
@@ -134,6 +157,10 @@ impl State {
         self.closed.clone().map_or(Ok(()), Err)?;
         self.wake_driver_by(rights.expires);
         self.effects.exports.add(memory, rights, false, &mut self.effects.descriptors)
+    }
+
+    pub fn unexport(&mut self, token: Token) {
+        self.effects.exports.revoke(token, None, &mut self.effects.descriptors);
     }
 
     pub fn revoke(&mut self, token: Token, memory: Local, timeout: Option<Duration>, now: Micros) -> Ticket {
@@ -192,7 +219,9 @@ impl State {
             Goal::Incarnation(id) if self.gone.contains(id) => Some(Err(peer_gone(&format_args!("member {id}")))),
             Goal::Incarnation(id) => self.ready_peers().find(|(_, peer)| peer.incarnation == *id).map(found),
             Goal::Drained => met(self.peers.values().all(|peer| !peer.conversation.is_serving())),
-            Goal::Released => met(self.contact == Contact::None || (self.transfers.is_empty() && self.effects.exports.is_empty())),
+            Goal::Released => {
+                met(self.contact == Contact::None || (self.transfers.is_empty() && self.effects.exports.is_empty()))
+            }
             _ => None,
         }
     }
@@ -236,11 +265,15 @@ impl State {
             }
         };
         match (peer, goal) {
-            (None, Goal::Rank { role, rank }) => format!("{role}-{rank} has not joined, or is not paired with us; {ADVICE}"),
+            (None, Goal::Rank { role, rank }) => {
+                format!("{role}-{rank} has not joined, or is not paired with us; {ADVICE}")
+            }
             (None, _) => format!("the peer has not joined; {ADVICE}"),
             (Some(peer), _) if !peer.conversation.is_up() => format!("no lane to {} is ready; {ADVICE}", peer.identity),
             (Some(peer), Goal::Call(..)) => format!("{} did not answer", peer.identity),
-            (Some(peer), Goal::Reply(..) | Goal::Transfer(_)) => format!("the transfer with {} has not finished", peer.identity),
+            (Some(peer), Goal::Reply(..) | Goal::Transfer(_)) => {
+                format!("the transfer with {} has not finished", peer.identity)
+            }
             (Some(peer), _) => format!("{} is {:?}, not Ready", peer.identity, peer.phase),
         }
     }
@@ -252,7 +285,8 @@ impl State {
         let (out, pooled) = (&mut self.effects.descriptors, matches!(wait.memory, Some(Local::Pooled(_))));
         let lent = match &wait.goal {
             &Goal::Call(key, Some(id)) => {
-                wait.touched |= self.peers.get_mut(key).is_none_or(|peer| peer.conversation.abandon(id, &mut self.effects));
+                wait.touched |=
+                    self.peers.get_mut(key).is_none_or(|peer| peer.conversation.abandon(id, &mut self.effects));
                 false
             }
             Goal::Reply(_, id) => {
@@ -290,7 +324,8 @@ impl State {
         // Ordinary memory is only ever copied, so the agent never had it.
         let error = match wait.memory.take_if(|memory| matches!(memory, Local::Pooled(_))) {
             Some(_) => {
-                let message = format!("the agent has not confirmed that the memory is free, so it stays lent ({cause})");
+                let message =
+                    format!("the agent has not confirmed that the memory is free, so it stays lent ({cause})");
                 Error::new(ErrorKind::Unfenced, message)
             }
             None => cause.clone(),
