@@ -37,6 +37,7 @@ async fn pods_run_the_example_through_restarts_and_upgrades_and_leave_nothing_be
         the_example_finishes_checked_in_a_restricted_namespace,
         restarting_the_agents_under_load_fails_no_call,
         an_upgrade_updates_the_crds,
+        a_restarted_kubelet_finds_the_agent_and_gives_new_pods_their_sockets,
         deleting_the_transport_before_its_pods_leaves_nothing,
         deleting_the_transport_after_its_pods_leaves_nothing,
         the_daemons_were_forbidden_nothing,
@@ -139,11 +140,21 @@ async fn an_upgrade_updates_the_crds(cluster: &Cluster) {
     .await;
 }
 
-async fn deleting_the_transport_before_its_pods_leaves_nothing(cluster: &Cluster) {
+async fn a_restarted_kubelet_finds_the_agent_and_gives_new_pods_their_sockets(cluster: &Cluster) {
+    let restart = r#"
+        old=$(cat /run/kubelet.pid)
+        kill -KILL "$old"
+        while [ "$(cat /run/kubelet.pid)" = "$old" ]; do sleep 0.1; done"#;
+    for node in NODES {
+        run(cluster.nodes.shell(node, restart)).await;
+    }
     cluster.kubectl(&["delete", "job/trainer", "--cascade=foreground"]).await;
     cluster.apply_endless_example().await;
     cluster.ready_lane_sets().await;
+    cluster.trainers_progress().await;
+}
 
+async fn deleting_the_transport_before_its_pods_leaves_nothing(cluster: &Cluster) {
     cluster.kubectl(&["delete", "transport/embeddings"]).await;
     cluster.no_objects("transports,transportmembers,lanesets").await;
     wait::until("a trainer to be told why it ends", async || {
