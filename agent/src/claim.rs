@@ -186,6 +186,16 @@ impl Claim {
     }
 
     async fn take(&self, since: Instant) -> Result<(), Failure> {
+        match self.take_at_once().await {
+            // A process that has just been killed takes a moment to be seen as dead.
+            Err(Failure::Refused(Refusal::RankTaken, reason)) if since.elapsed() < Duration::from_millis(500) => {
+                Err(Failure::Passing(reason))
+            }
+            taken => taken,
+        }
+    }
+
+    async fn take_at_once(&self) -> Result<(), Failure> {
         match in_time(self.api.create(&PostParams::default(), &self.object)).await {
             Err(error) if refusal(&error) == Some(409) => {}
             other => return Ok(other.map(drop)?),
@@ -204,11 +214,7 @@ impl Claim {
             "rank {rank} of role {role} is held by a live process of pod {pod} on node {node}; give each process \
              its own local rank (LOCAL_RANK, with processesPerPod) and each pod its own index"
         );
-        // A process that has just been killed takes a moment to be seen as dead.
-        Err(match since.elapsed() < Duration::from_millis(500) {
-            true => Failure::Passing(reason),
-            false => Failure::Refused(Refusal::RankTaken, reason),
-        })
+        Err(Failure::Refused(Refusal::RankTaken, reason))
     }
 
     /// Whether an object of this member's name says what it should.

@@ -11,6 +11,9 @@ use super::{Claim, Failure, is_dead};
 use crate::agent::Agent;
 use crate::api::in_time;
 
+/// How many other indexes a pod tries, from one list, once it has lost the race for the lowest.
+const FURTHER_TRIES: usize = 7;
+
 /// The role's members, by the index of their pods.
 async fn holders(role: &Role, like: &Claim) -> kube::Result<BTreeMap<u32, Vec<TransportMember>>> {
     let spec = &like.object.spec;
@@ -56,22 +59,42 @@ pub async fn take_lowest_free(
         Some((&index, _)) => index,
         None => lowest_free(agent, role, &before, &spec.transport_uid).await?,
     };
-    let claim = at(index)?;
-    let contested = || Failure::Passing(format!("another pod is claiming index {index}"));
-    match claim.take(since).await {
-        Err(Failure::Refused(Refusal::RankTaken, _)) => return Err(contested()),
+    // All the pods of a Deployment start at once. If each only ever tried the lowest, one would join in each round.
+    let further = random_free(|other| other == index || before.contains_key(&other), role.replicas);
+    for index in std::iter::once(index).chain(further) {
+        let claim = at(index)?;
+        if wins(agent, role, &claim, index).await? {
+            return Ok(claim);
+        }
+    }
+    Err(Failure::Passing(format!("another pod is claiming index {index}")))
+}
+
+/// Takes an index that looked free. After `false`, nothing of the claim is left.
+async fn wins(agent: &Agent, role: &Role, claim: &Claim, index: u32) -> Result<bool, Failure> {
+    match claim.take_at_once().await {
+        Err(Failure::Refused(Refusal::RankTaken, _)) => return Ok(false),
         other => other?,
     }
     // Two pods can take different ranks of one index at once. At least one of them sees that here.
     if role.processes_per_pod > 1 {
-        let mut rivals = holders(role, like).await?.remove(&index).unwrap_or_default();
-        rivals.retain(|member| !is_sibling(member));
+        let spec = &claim.object.spec;
+        let mut rivals = holders(role, claim).await?.remove(&index).unwrap_or_default();
+        rivals.retain(|member| member.spec.pod_uid != spec.pod_uid);
         if !are_dead(agent, &rivals, &spec.transport_uid).await.unwrap_or(false) {
             claim.release().await?;
-            return Err(contested());
+            return Ok(false);
         }
     }
-    Ok(claim)
+    Ok(true)
+}
+
+/// Some free indexes below `replicas`. Without that bound there are none, since the ranks would be left with holes.
+fn random_free(is_held: impl Fn(u32) -> bool, replicas: Option<u32>) -> Vec<u32> {
+    let mut free: Vec<_> = (0..replicas.unwrap_or(0)).filter(|&index| !is_held(index)).collect();
+    fastrand::shuffle(&mut free);
+    free.truncate(FURTHER_TRIES);
+    free
 }
 
 async fn lowest_free(
@@ -99,4 +122,19 @@ async fn are_dead(agent: &Agent, members: &[TransportMember], transport_uid: &st
         }
     }
     Ok(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn pods_that_lose_a_race_spread_over_the_free_indexes_below_replicas() {
+        let first_tries: BTreeSet<_> = (0..2000).map(|_| random_free(|index| index % 2 == 0, Some(40))[0]).collect();
+        assert_eq!(first_tries, (1..40).step_by(2).collect());
+        assert_eq!(random_free(|_| false, Some(40)).len(), FURTHER_TRIES);
+        assert!(random_free(|_| false, None).is_empty());
+    }
 }
