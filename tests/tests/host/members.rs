@@ -85,6 +85,19 @@ async fn index_labels_are_summed_into_the_pods_index() {
     assert_eq!(joining(&dev, "w-0").local_rank(1).await.unwrap().rank(), (3 * 4 + 1) * 2 + 1);
 }
 
+#[tokio::test]
+async fn a_join_near_nonsense_or_what_the_node_lacks_is_denied_and_claims_no_rank() {
+    let dev = Dev::start(&job_of(&[("w", "replicas: 1")])).await;
+    for (near, words) in [
+        ("cuda:3", "give a PCI address"),
+        ("numa:99999", "no NUMA node 99999"),
+        ("fffe:ff:1f.7", "no PCI device fffe:ff:1f.7"),
+    ] {
+        fails(joining(&dev, "w-0").near(near).await, Denied, false, words);
+    }
+    assert_eq!(joining(&dev, "w-0").near("numa:0").await.unwrap().rank(), 0);
+}
+
 async fn pods_without_an_index(pods: &[&str]) -> Dev {
     let dev = Dev::start(&job_of(&[("w", &format!("replicas: {}, processesPerPod: 2", pods.len()))])).await;
     join_all(pods.iter().map(|pod| label(&dev, pod, json!({POD_INDEX: null})))).await;
