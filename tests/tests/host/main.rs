@@ -9,6 +9,7 @@ mod ps;
 mod recovery;
 mod rig;
 mod traffic;
+mod weights;
 
 /// The transport `job`, over Tcp: `trainers` pods that call one shard. `extra` is further fields of its spec.
 fn job(trainers: u32, extra: &str) -> String {
