@@ -13,6 +13,7 @@ use laneway_transport::worker::Worker;
 use tokio::sync::Semaphore;
 
 use crate::feed::Feed;
+use crate::metrics::Metrics;
 use crate::node::Node;
 use crate::open::Opener;
 use crate::quota::Quotas;
@@ -44,6 +45,7 @@ pub struct Agent {
     /// Held while a pod without an index of its own is given one.
     pub indexing: tokio::sync::Mutex<()>,
     pub quotas: Quotas,
+    pub metrics: Metrics,
     pub publishing: Arc<Semaphore>,
     workers: Vec<Worker>,
     door: Option<Door>,
@@ -78,6 +80,7 @@ impl Agent {
             started: Instant::now(),
             indexing: tokio::sync::Mutex::new(()),
             quotas: Quotas::default(),
+            metrics: Metrics::default(),
             publishing: Arc::new(Semaphore::new(MAX_PUBLISHING)),
             workers,
             door,

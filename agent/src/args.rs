@@ -27,7 +27,7 @@ pub struct Args {
     /// The port for Tcp lanes; 0 picks a free one
     #[arg(long, value_name = "PORT", default_value_t = 7471)]
     pub tcp_port: u16,
-    /// Serve /healthz and /readyz on this address
+    /// Serve /healthz, /readyz and /metrics on this address
     #[arg(long, value_name = "ADDR")]
     pub health_address: Option<SocketAddr>,
     /// Threads that move messages. Each member is served by one [default: one for four cores, at most 8]

@@ -14,6 +14,7 @@ pub mod csi;
 pub mod discover;
 mod feed;
 pub mod lanes;
+mod metrics;
 pub mod node;
 mod offload;
 mod open;
@@ -29,7 +30,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use axum::http::StatusCode;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
 use axum::routing::get;
 use laneway_transport::engine::Timing;
 use laneway_transport::tcp::Door;
@@ -136,12 +138,14 @@ async fn serve_health(address: Option<SocketAddr>, agent: Arc<Agent>) -> anyhow:
     let Some(address) = address else { return std::future::pending().await };
     let listener = tokio::net::TcpListener::bind(address).await;
     let listener = listener.with_context(|| format!("cannot listen on {address} (--health-address)"))?;
-    let ready = move || {
-        std::future::ready(match agent.lane_sets.is_synced() {
-            true => (StatusCode::OK, "ok\n"),
-            false => (StatusCode::SERVICE_UNAVAILABLE, "waiting for the API server\n"),
-        })
+    let ready = async |agent: State<Arc<Agent>>| match agent.lane_sets.is_synced() {
+        true => (StatusCode::OK, "ok\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "waiting for the API server\n"),
+    };
+    let metrics = async |agent: State<Arc<Agent>>| {
+        ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], agent.metrics.render().await)
     };
     let routes = axum::Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready));
+    let routes = routes.route("/metrics", get(metrics)).with_state(agent);
     axum::serve(listener, routes).await.context("the health endpoints failed")
 }

@@ -100,6 +100,7 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
     let Some((seat, reports)) = agent.idlest_worker().and_then(|worker| worker.seat(rings, bell)) else {
         return warn!("no worker has room");
     };
+    let _listing = agent.metrics.list(&pod.namespace, &join.transport, &grant, seat.meter());
     let mut session = Session {
         lanes: Lanes::new(me, grant.transport_uid.clone(), active, fastrand::u64(..)).near(near),
         line,

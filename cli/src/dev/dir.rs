@@ -43,6 +43,10 @@ impl Dir {
         self.root.join(node_name(node))
     }
 
+    pub fn agent_address(&self, node: usize) -> PathBuf {
+        self.node(node).join("agent.address")
+    }
+
     pub fn kubelet(&self, node: usize) -> PathBuf {
         self.node(node).join(KUBELET)
     }
@@ -87,6 +91,7 @@ impl Dir {
             self.unlink(&name);
             if let Some(node) = name.strip_prefix("node-").and_then(|number| number.parse().ok()) {
                 unless_missing(fs::remove_file(self.node(node).join("agent.pid")))?;
+                unless_missing(fs::remove_file(self.agent_address(node)))?;
                 unless_missing(fs::remove_dir_all(self.kubelet(node)))?;
             }
         }

@@ -7,6 +7,7 @@ mod kubelet;
 mod plan;
 
 use std::ffi::OsString;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -236,6 +237,9 @@ impl Dev {
         let flags = ["--node-name", &name, "--namespace", NAMESPACE, "--tcp-address", "127.0.0.1", "--tcp-port", "0"];
         let mut args = Vec::from(flags.map(OsString::from));
         args.extend(["--kubelet-dir".into(), self.dir.kubelet(node).into()]);
+        let health = health_address().context("cannot find a free port on loopback")?;
+        args.extend(["--health-address".into(), health.to_string().into()]);
+        dir::write_private(&self.dir.agent_address(node), &format!("{health}\n"))?;
         let agent = Daemon::start(Spec {
             title: format!("the agent of {name}"),
             program: self.agent_program.clone(),
@@ -246,6 +250,13 @@ impl Dev {
         self.nodes.push(Kubelet { node, dir: self.dir.clone(), client: self.client.clone(), agent });
         Ok(node)
     }
+}
+
+/// An agent keeps its address through restarts. On 127.0.0.1 any connection could take the port meanwhile,
+/// so each gets a loopback address of its own.
+fn health_address() -> std::io::Result<SocketAddr> {
+    let ip = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
+    TcpListener::bind((ip, 0))?.local_addr()
 }
 
 /// Waits until the operator has given `transport` an epoch.
