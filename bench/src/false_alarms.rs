@@ -33,7 +33,8 @@ pub async fn measure(cluster: &Cluster) -> anyhow::Result<Vec<Row>> {
         tokio::time::sleep(Duration::from_millis(500)).await;
         let alarms: u32 = cluster.ready_lane_sets(name, 1).await.iter().map(rebuilds).sum();
         pair.stop(cluster).await?;
-        let what = format!("False alarms in {LENGTH:?} with {HOGS_PER_CORE} busy threads a core, {what} in flight");
+        let seconds = LENGTH.as_secs();
+        let what = format!("False alarms in {seconds} s with {HOGS_PER_CORE} busy threads a core, {what} in flight");
         let result = format!("{alarms} ({} calls, longest gap {} ms)", seen.replies, seen.longest_gap.as_millis());
         rows.push(Row::new(what, result).target("0", alarms == 0));
     }

@@ -34,7 +34,7 @@ impl Row {
 
     /// Times whose median has a target.
     pub fn times_within(what: &str, samples: &Samples, target: Duration) -> Self {
-        Self::times(what, samples).target(format!("p50 {target:?}"), samples.percentile(50) <= target)
+        Self::times(what, samples).target(format!("p50 {} ms", target.as_millis()), samples.percentile(50) <= target)
     }
 
     pub fn target(self, target: impl Into<String>, met: bool) -> Self {

@@ -20,7 +20,7 @@ use self::rig::Rig;
 
 #[test]
 fn no_update_is_lost_or_doubled_and_nothing_leaks_through_chaos_over_tcp() {
-    let count = setting("LANEWAY_CHAOS_TCP_FAULTS").unwrap_or(Deck::SIZE as u64 * 3 / 2);
+    let count = setting("LANEWAY_CHAOS_TCP_FAULTS").unwrap_or(2 * Deck::SIZE as u64);
     let seed = setting("LANEWAY_SEED").unwrap_or_else(|| fastrand::u64(..));
     println!("LANEWAY_SEED={seed} LANEWAY_CHAOS_TCP_FAULTS={count}");
 

@@ -9,7 +9,7 @@ use laneway_tests::wait;
 
 use super::rig::{LANE_SETS, Rig, Shape};
 
-/// The allocator keeps what a process needed at its busiest, which comes with the first few faults.
+/// The allocator keeps what a process needed at its busiest.
 const HEAP_ALLOWANCE_KIB: u64 = 2048;
 /// So does the pool of connections to the API. Each lane set has at most one write in flight.
 const API_ALLOWANCE: usize = LANE_SETS;

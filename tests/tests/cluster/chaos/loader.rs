@@ -23,6 +23,7 @@ use super::rig::{SHARDS, TRANSPORT};
 const AMBLE: Duration = Duration::from_millis(40);
 const HURRY: Duration = Duration::from_millis(40);
 const REPORT: &str = "updates checked: ";
+const SOCKET: &str = "LANEWAY_CHAOS_LOADER_SOCKET";
 const DIM: u32 = 32;
 /// The rows on each shard of the batches that are in flight together. They span both ways of sending over `Tcp`.
 const BATCHES: [usize; 3] = [1, 4, 24];
@@ -37,7 +38,7 @@ impl Loader {
     pub fn start(name: &str, socket: &Path, log: File) -> Self {
         let mut loader = command(std::env::current_exe().expect("the test's own path"));
         loader.args(["--exact", "chaos::loader::process", "--ignored", "--nocapture"]);
-        loader.env("LANEWAY_SOCKET", socket).env_remove("LOCAL_RANK");
+        loader.env(SOCKET, socket).env_remove("LOCAL_RANK");
         let mut process = loader.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log).spawn().expect("a loader");
         let reports = BufReader::new(process.stdout.take().expect("its output")).lines();
         Self { name: name.into(), process, reports }
@@ -76,7 +77,8 @@ impl Loader {
 #[tokio::test]
 #[ignore = "not a test: the chaos run starts it as each of its loaders"]
 async fn process() {
-    let member = laneway::join(TRANSPORT).await.expect("a membership");
+    let socket = std::env::var_os(SOCKET).expect("a socket, which only the chaos run gives");
+    let member = laneway::join(TRANSPORT).socket(socket).await.expect("a membership");
     let client = Client::connect(&member, "ps", SHARDS).await.expect("the shards");
     let table = client.create("rows", DIM).await.expect("a table");
     let mut keys = u64::from(member.rank()) << 32..;

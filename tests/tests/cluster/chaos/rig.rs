@@ -76,6 +76,8 @@ pub struct Rig<'a> {
     pub api_port: u16,
     loaders: Vec<Loader>,
     shards: Vec<Child>,
+    /// The nodes whose agents are never killed, and those agents.
+    survivors: Vec<(usize, Pid)>,
     pub dev: Dev,
 }
 
@@ -94,7 +96,9 @@ impl<'a> Rig<'a> {
 
         let mut clusters = Kubeconfig::read_from(dev.kubeconfig()).expect("a kubeconfig").clusters.into_iter();
         let api_port = clusters.find_map(|named| named.cluster?.server?.rsplit(':').next()?.parse().ok());
-        Self { network, api_port: api_port.expect("the API's port"), loaders, shards, dev }
+        let spared = (0..NODES).filter(|node| !MORTAL_NODES.contains(node));
+        let survivors = spared.map(|node| (node, dev.agent_pid(node))).collect();
+        Self { network, api_port: api_port.expect("the API's port"), loaders, shards, survivors, dev }
     }
 
     /// Waits until every loader has made new updates on both shards, and has read them back.
@@ -107,6 +111,7 @@ impl<'a> Rig<'a> {
         self.dev.ready_lane_sets(LANE_SETS).await;
         let log = self.dev.log();
         assert!(log.lines().all(|line| line.contains("(SIGKILL)") || line.contains("applied /")), "{log}");
+        assert!(self.survivors.iter().all(|&(node, pid)| self.dev.agent_pid(node) == pid), "{log}");
     }
 
     /// Ends the loaders, and gives the number of updates that they made and checked.
