@@ -14,10 +14,12 @@ use laneway_tests::{Outcome, wait};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::job::{Job, TRANSPORT};
+use super::job::{Job, SHARDS, TRANSPORT};
 
 const LOADERS: usize = 8;
-const KEYS: usize = 32;
+const KEYS: usize = 16;
+/// The connections to the API server that an agent may keep: one for each lane set end that it writes for.
+const POOLED: usize = 2 * SHARDS * LOADERS / NODES;
 /// What the allocator may keep of the memory that an agent has freed.
 const HEAP_SLACK_KIB: u64 = 4 << 10;
 
@@ -64,10 +66,10 @@ async fn chaos_over_verbs_fails_no_call_repeats_no_update_and_leaks_nothing() {
     let mut faults: Vec<_> = KINDS.into_iter().cycle().take(count).collect();
     rng.shuffle(&mut faults);
 
-    let cluster = Cluster::start().await;
     let survivor = rng.usize(..NODES);
-    let idle = resources(&cluster).await;
-    let job = Job::start(cluster, LOADERS, KEYS, json!({"ackTimeout": 16})).await;
+    let mut job = Job::declare(Cluster::start().await, LOADERS, json!({"ackTimeout": 16})).await;
+    let idle = resources(&job.cluster).await;
+    job.start(KEYS).await;
     let mut run = Run { job, rng, epoch: Epoch(1), geometry: default_geometry(), survivor };
     let busy = run.settle().await;
 
@@ -189,15 +191,16 @@ async fn resources(cluster: &Cluster) -> [Resources; NODES] {
     tokio::join!(of(0), of(1)).into()
 }
 
-/// Waits until no node holds more than it did at `baseline`. Pools of connections and of heap memory shrink slowly or
-/// never, so they are held to what they were when `busy`.
+/// Waits until no node holds more than it did at `baseline`. A heap seldom shrinks, so it is held to what it was
+/// when `busy`.
 async fn back_at(what: &str, cluster: &Cluster, baseline: [Resources; NODES], busy: [Resources; NODES]) {
     let counts = |it: &Resources| [it.qps, it.mrs, it.cqs, it.pds, it.contexts, it.fds, it.regions, it.pinned_kib];
     let now = wait::until(&format!("resources to be back at their baseline {what}"), async || {
         let now = resources(cluster).await;
         for ((now, baseline), busy) in now.iter().zip(&baseline).zip(&busy) {
             let within = counts(now).into_iter().zip(counts(baseline)).all(|(now, baseline)| now <= baseline);
-            let pools = now.connections <= 2 * busy.connections && now.heap_kib <= busy.heap_kib + HEAP_SLACK_KIB;
+            let pools =
+                now.connections <= baseline.connections + POOLED && now.heap_kib <= busy.heap_kib + HEAP_SLACK_KIB;
             ensure!(within && pools, "{baseline:?} became {now:?}");
         }
         Ok(now)

@@ -7,7 +7,7 @@ use anyhow::ensure;
 use kube::api::{ListParams, Patch, PatchParams, PostParams};
 use kube::{Api, ResourceExt};
 use laneway_crds::{Epoch, Generation, LaneSet, LaneState, LaneStatus, Provider, Side, Transport};
-use laneway_tests::guests::{Cluster, NODES, Process, Qp};
+use laneway_tests::guests::{Cluster, NODES, Pod, Process, Qp};
 use laneway_tests::wait;
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -21,6 +21,8 @@ const RECOVERY: Duration = Duration::from_secs(180);
 
 pub struct Job {
     pub cluster: Cluster,
+    /// The shards' come first.
+    pods: Vec<Pod>,
     /// Each with its node: a member's is its rank modulo the number of nodes.
     pub shards: Vec<(usize, Process)>,
     pub loaders: Vec<(usize, Process)>,
@@ -57,8 +59,8 @@ impl Lane {
 }
 
 impl Job {
-    /// Declares the transport, and starts the shards and `loaders` loaders with batches of `keys` rows of 512 bytes.
-    pub async fn start(cluster: Cluster, loaders: usize, keys: usize, fabric: Value) -> Self {
+    /// Makes the transport and the pods, in which nothing runs yet.
+    pub async fn declare(cluster: Cluster, loaders: usize, fabric: Value) -> Self {
         let selector = |app| json!({"matchLabels": {"app": app}});
         let roles = json!([
             {"name": "ps", "selector": selector("ps"), "replicas": SHARDS},
@@ -66,22 +68,24 @@ impl Job {
         ]);
         let spec = json!({"roles": roles, "requestTimeout": "10m", "fabric": fabric});
         let transport = serde_json::from_value(json!({"metadata": {"name": TRANSPORT}, "spec": spec})).unwrap();
-        let mut job = Self { cluster, shards: Vec::new(), loaders: Vec::new() };
+        let add = |role, rank: usize| cluster.add_pod(rank % NODES, role, rank);
+        let pods = (0..SHARDS).map(|rank| add("ps", rank)).chain((0..loaders).map(|rank| add("trainer", rank)));
+        let pods = futures::future::join_all(pods).await;
+        let job = Self { cluster, pods, shards: Vec::new(), loaders: Vec::new() };
         job.transports().create(&PostParams::default(), &transport).await.unwrap();
-
-        let start = async |role, rank: usize, args: String| {
-            let pod = job.cluster.add_pod(rank % NODES, role, rank).await;
-            let args = format!("{args} --transport={TRANSPORT} --shards={SHARDS}");
-            (pod, args)
-        };
-        let load = format!("load --duration=24h --keys={keys} --row-bytes=512 --depth={DEPTH}");
-        let shards = (0..SHARDS).map(|rank| start("ps", rank, "serve".into()));
-        let pods = shards.chain((0..loaders).map(|rank| start("trainer", rank, load.clone())));
-        for (pod, args) in futures::future::join_all(pods).await {
-            let process = job.cluster.run(&pod, &args.split(' ').collect::<Vec<_>>()).await;
-            if job.shards.len() < SHARDS { &mut job.shards } else { &mut job.loaders }.push((pod.node, process));
-        }
         job
+    }
+
+    /// Starts the shards, and the loaders with batches of `keys` rows of 512 bytes.
+    pub async fn start(&mut self, keys: usize) {
+        let load = format!("load --duration=24h --keys={keys} --row-bytes=512 --depth={DEPTH}");
+        let (shards, loaders) = self.pods.split_at(SHARDS);
+        for (pods, members, args) in [(shards, &mut self.shards, "serve"), (loaders, &mut self.loaders, &load)] {
+            let args = format!("{args} --transport={TRANSPORT} --shards={SHARDS}");
+            for pod in pods {
+                members.push((pod.node, self.cluster.run(pod, &args.split(' ').collect::<Vec<_>>()).await));
+            }
+        }
     }
 
     fn transports(&self) -> Api<Transport> {

@@ -13,7 +13,7 @@ use laneway_tests::{Outcome, wait};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::job::{Job, Lanes, SHARDS, TRANSPORT};
+use super::job::{Job, Lane, Lanes, SHARDS, TRANSPORT};
 
 const LOADERS: usize = 2;
 /// Far more than heartbeats and probes come to.
@@ -33,7 +33,8 @@ macro_rules! steps {
 async fn a_job_from_the_chart_and_image_applies_each_update_once_whatever_happens_to_its_rails() {
     // A queue pair gives up after some 7 s, which a guest that merely waits for the host's processor does not take.
     let fabric = json!({"ackTimeout": 18, "devices": {"subnets": ["10.77.0.0/24"]}});
-    let job = Job::start(Cluster::start().await, LOADERS, 500, fabric).await;
+    let mut job = Job::declare(Cluster::start().await, LOADERS, fabric).await;
+    job.start(500).await;
     steps!(
         &job,
         the_daemon_set_has_what_a_real_node_needs,
@@ -45,6 +46,7 @@ async fn a_job_from_the_chart_and_image_applies_each_update_once_whatever_happen
         lanes_spread_over_both_rails,
         traffic_survives_the_loss_of_a_rail_with_the_cluster_stopped,
         a_port_whose_gid_returns_at_another_index_is_used_again,
+        a_single_lane_leaves_a_rail_that_is_broken_at_either_end,
     );
     job.finish().await;
 }
@@ -228,4 +230,16 @@ async fn a_port_whose_gid_returns_at_another_index_is_used_again(job: &Job) {
         Ok(())
     })
     .await;
+}
+
+async fn a_single_lane_leaves_a_rail_that_is_broken_at_either_end(job: &Job) {
+    job.edit(json!({"lanes": 1})).await;
+    let before = job.ready("single lanes", |_, lane| lane.epoch == Epoch(4)).await;
+    // The end that chooses the rail is the loader's, and it has no way to see a break at the shard's.
+    let guest = job.cluster.guest(0);
+    let node = guest.name();
+    let inbound = before.values().find(|Lane { ends: [a, b], .. }| a.0 != node && b.0 == node).unwrap();
+    let rail = (0..RAILS).find(|rail| inbound.uses(&node, *rail)).unwrap();
+    guest.cut(rail).await;
+    job.ready("every lane to be off the broken rail", |_, lane| !lane.uses(&node, rail)).await;
 }
