@@ -283,6 +283,12 @@ spec:
                           maximum: 4294967295.0
                           minimum: 0.0
                           type: integer
+                        rail:
+                          description: 'Verbs, end a, with rails SameIndex: the rail that end b must answer on.'
+                          format: int64
+                          maximum: 4294967295.0
+                          minimum: 0.0
+                          type: integer
                         secretHash:
                           description: 'Tcp, end a: the hash of the one-time secret that it will present.'
                           maxLength: 128
@@ -381,6 +387,12 @@ spec:
                           type: integer
                         qpn:
                           description: 'Verbs: the queue pair''s number.'
+                          format: int64
+                          maximum: 4294967295.0
+                          minimum: 0.0
+                          type: integer
+                        rail:
+                          description: 'Verbs, end a, with rails SameIndex: the rail that end b must answer on.'
                           format: int64
                           maximum: 4294967295.0
                           minimum: 0.0

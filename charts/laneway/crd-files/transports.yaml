@@ -59,7 +59,7 @@ spec:
                   mode: Auto
                   providers:
                   - Verbs
-                  rails: All
+                  rails: Nearest
                   retryCount: 6
                   serviceLevel: 0
                   trafficClass: 0
@@ -169,9 +169,11 @@ spec:
                     type: array
                     x-kubernetes-list-type: set
                   rails:
-                    default: All
-                    description: How lanes are placed on ports. All spreads them over every usable port.
+                    default: Nearest
+                    description: 'How lanes are placed on ports. Nearest: each end uses those closest to what its member is near. SameIndex: end a does so, and end b answers on the same rail. All: lanes are spread over the ports, whatever is near.'
                     enum:
+                    - Nearest
+                    - SameIndex
                     - All
                     type: string
                   retryCount:
