@@ -221,7 +221,7 @@ impl Callee {
             Arrival::Message { tag, number } => {
                 body.leave_cell();
                 let unanswered = self.letters.is_next(number).then_some(id);
-                self.letters.put(number, Some(Letter { tag, body, unanswered }));
+                self.letters.put(number, Some(Letter { number, tag, body, unanswered }));
                 unanswered.map_or_else(|| Stage::bare(Kind::Reply), |_| Stage::Posted { number })
             }
         }

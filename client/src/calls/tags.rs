@@ -11,6 +11,8 @@ use super::{Body, CallId};
 
 #[derive(Debug)]
 pub struct Letter {
+    /// Its place among its sender's.
+    pub number: u64,
     pub tag: u64,
     pub body: Body,
     /// Its call, until that is answered.

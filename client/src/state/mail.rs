@@ -108,7 +108,12 @@ impl State {
 
     /// For a message whose receive was dropped before it was looked at.
     pub(super) fn put_back(&mut self, key: PeerKey, identity: Arc<Identity>, letter: Letter) {
-        self.sort(key, identity, letter, VecDeque::push_front);
+        // Several may be put back, in any order.
+        self.sort(key, identity, letter, |unmatched, back| {
+            let earlier =
+                unmatched.iter().rposition(|(key, _, letter)| *key == back.0 && letter.number < back.2.number);
+            unmatched.insert(earlier.map_or(0, |at| at + 1), back);
+        });
     }
 
     /// What a peer that has gone had sent is still delivered. Then those who wait for it alone are told.
