@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use laneway::{ErrorKind, Member, Operation, Peer, Reply};
+use laneway::{Member, Operation, Peer, Reply};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::protocol::{Batch, CREATE, Description, GET, Naming, OPEN, PUT, UPDATE};
@@ -158,13 +158,6 @@ impl Table {
                         return Err(Error::BadReply(self.client.peers[shard].to_string()));
                     }
                 }
-                // The Transport was edited. Its new slot sizes and its new slots reach a member at
-                // different times, so the sizes alone could give the same part again: halve it too.
-                Err(error) if positions.len() > 1 && may_split(work.op, error.kind(), error.may_have_run()) => {
-                    for half in positions.chunks(positions.len().div_ceil(2)) {
-                        self.start(&work, shard, half, &mut parts);
-                    }
-                }
                 Err(error) => {
                     let may_have_run = cancel(parts).await || any_ran || error.may_have_run();
                     return Err(Error::Call { error, may_have_run });
@@ -192,16 +185,11 @@ impl Table {
 }
 
 /// The most keys whose request and reply both fit their slots. It is at least
-/// one, so that the library says what to do about a row that fits no slot.
+/// one: a row that fits no slot goes as a large body, which takes longer.
 fn keys_per_call(op: u32, dim: usize, request_slot: usize, response_slot: usize) -> usize {
     let (key, row) = (size_of::<u64>(), dim * size_of::<f32>());
     let room = request_slot.saturating_sub(size_of::<Batch>());
     if op == GET { (room / key).min(response_slot / row) } else { room / (key + row) }.max(1)
-}
-
-/// Whether a failed part was too large, and is safe to send again. A get changes nothing, so it always is.
-fn may_split(op: u32, kind: ErrorKind, may_have_run: bool) -> bool {
-    kind == ErrorKind::LimitExceeded && (op == GET || !may_have_run)
 }
 
 /// Copies a reply's rows to their positions in `out`. False if it does not hold one for each.
@@ -247,14 +235,6 @@ mod tests {
     fn a_row_larger_than_a_slot_goes_alone() {
         assert_eq!(keys_per_call(GET, 128, 64, 64), 1);
         assert_eq!(keys_per_call(PUT, 128, 0, 0), 1);
-    }
-
-    #[test]
-    fn an_update_that_may_have_run_is_never_sent_again() {
-        assert!(!may_split(UPDATE, ErrorKind::LimitExceeded, true));
-        assert!(may_split(UPDATE, ErrorKind::LimitExceeded, false));
-        assert!(may_split(GET, ErrorKind::LimitExceeded, true));
-        assert!(!may_split(GET, ErrorKind::Timeout, false));
     }
 
     #[test]

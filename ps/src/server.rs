@@ -95,7 +95,7 @@ struct Refusal {
 
 impl Shard {
     fn answer(&mut self, request: Request) {
-        // A reply fails only by being too large for its slot. The client is told, and asks for less.
+        // A reply fails only for want of memory, and the library tells the client.
         let _ = match self.execute(request.op(), request.body()) {
             Ok(Outcome::Done) => request.reply(&[]),
             Ok(Outcome::Table(description)) => request.reply(description.as_bytes()),

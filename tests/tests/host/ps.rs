@@ -214,12 +214,22 @@ async fn bad_requests_fail_with_a_reason_and_the_shards_go_on() {
     assert_eq!(code_of(table.update(&[4], 1.0, &[1.0]).await.unwrap_err()), Some(code::MISSING_KEY));
     let cut_short = member.peer("ps", 0).await.unwrap().call(GET, b"?").await.unwrap_err();
     assert_eq!(cut_short.code(), Some(code::MALFORMED));
-    let too_wide = client.create("wide", 8192).await.unwrap().put(&[1, 2, 3], &vec![0.0; 3 * 8192]).await.unwrap_err();
-    assert!(too_wide.to_string().ends_with("requestSlotSize (LimitExceeded, may_have_run: false)"), "{too_wide}");
 
     let mut rows = [0.0; 4];
     table.get(&[3, 1, 2, 3], &mut rows).await.unwrap();
     assert_eq!(rows, [3.0, 1.0, 2.0, 3.0]);
+}
+
+#[tokio::test]
+async fn rows_wider_than_a_slot_are_put_and_read_back() {
+    let dev = Dev::start(&manifest("")).await;
+    let _shards = shards(&dev, &[]);
+    let (_member, client) = join(&dev).await;
+    let table = client.create("wide", 20_000).await.unwrap();
+    let (rows, mut read) = ((0..60_000_u16).map(f32::from).collect::<Vec<_>>(), vec![0.0; 60_000]);
+    table.put(&[1, 2, 3], &rows).await.unwrap();
+    table.get(&[1, 2, 3], &mut read).await.unwrap();
+    assert!(read == rows);
 }
 
 #[tokio::test]
