@@ -1,6 +1,7 @@
 //! The `laneway` command, and the entry points of Laneway's other programs. Internal to Laneway: the commands
 //! are public, this library is not.
 
+mod bench;
 mod child;
 mod cluster;
 mod demo;
@@ -36,6 +37,8 @@ enum Command {
     Dev(dev::Args),
     /// Run a parameter-server job, break its lanes, and check every value
     Demo,
+    /// Measure latency, message rate and bandwidth between two members
+    Bench(bench::Args),
     #[command(name = child::SUBCOMMAND, hide = true)]
     Tether(child::Args),
 }
@@ -51,6 +54,7 @@ pub fn command(name: &'static str) -> ExitCode {
         Command::Validate(args) => validate::run(&args),
         Command::Dev(args) => block_on(dev::run(args)),
         Command::Demo => block_on(demo::run()),
+        Command::Bench(args) => bench::run(&args),
         Command::Tether(args) => child::run(args),
     })
 }

@@ -1,0 +1,186 @@
+//! The measurements of `laneway bench`. Each warms up, so that memory is registered before the clock starts, and
+//! then moves other data than the warm-up did, so that its check speaks for the operations that were timed.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use hdrhistogram::Histogram;
+use laneway::{Buffer, Member, Operation, Peer, Reply};
+use serde::Serialize;
+
+use super::PATIENCE;
+use super::protocol::{ECHO, LAST, ORDER, Order, Pattern};
+
+/// As perftest's default `--tx-depth`.
+const MOST_IN_FLIGHT: usize = 128;
+/// Large operations fill a link with fewer.
+const BYTES_IN_FLIGHT: usize = 64 << 20;
+
+#[derive(Clone, Copy)]
+pub enum Test {
+    Call,
+    Send,
+    Read,
+    Write,
+}
+
+impl Test {
+    pub const ALL: [Self; 4] = [Self::Call, Self::Send, Self::Read, Self::Write];
+
+    pub fn name(self) -> &'static str {
+        ["call", "send", "read", "write"][self as usize]
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Row {
+    pub test: &'static str,
+    pub bytes: usize,
+    pub in_flight: usize,
+    pub iterations: u64,
+    pub seconds: f64,
+    pub bytes_per_second: f64,
+    pub operations_per_second: f64,
+    pub round_trip_microseconds: Option<Times>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Times {
+    pub min: f64,
+    pub p50: f64,
+    pub p99: f64,
+    pub max: f64,
+}
+
+struct Run {
+    iterations: u64,
+    time: Duration,
+    round_trips: Option<Times>,
+}
+
+pub struct Bench {
+    me: Member,
+    peer: Peer,
+    duration: Duration,
+}
+
+impl Bench {
+    /// Returns once a lane is up and the peer answers.
+    pub fn start(me: Member, peer: Peer, duration: Duration) -> anyhow::Result<Self> {
+        let hint = || format!("{peer} does not answer as `laneway bench --serve` does");
+        ensure!(*peer.call(ECHO, b"bench").wait().with_context(hint)? == *b"bench", hint());
+        Ok(Self { me, peer, duration })
+    }
+
+    pub fn measure(&self, test: Test, size: usize) -> anyhow::Result<Row> {
+        let depth = (BYTES_IN_FLIGHT / size).clamp(2, MOST_IN_FLIGHT);
+        let (in_flight, run) = match test {
+            Test::Call => (1, self.calls(size, self.warm_up()).and_then(|_| self.calls(size, self.duration))?),
+            Test::Send => {
+                (depth, self.sends(size, depth, self.warm_up()).and_then(|_| self.sends(size, depth, self.duration))?)
+            }
+            Test::Read => (depth, self.reads(size, depth)?),
+            Test::Write => (depth, self.writes(size, depth)?),
+        };
+        let seconds = run.time.as_secs_f64();
+        let operations_per_second = run.iterations as f64 / seconds;
+        Ok(Row {
+            test: test.name(),
+            bytes: size,
+            in_flight,
+            iterations: run.iterations,
+            seconds,
+            bytes_per_second: operations_per_second * size as f64,
+            operations_per_second,
+            round_trip_microseconds: run.round_trips,
+        })
+    }
+
+    fn warm_up(&self) -> Duration {
+        self.duration / 10
+    }
+
+    fn order(&self, order: &Order) -> anyhow::Result<Operation<Reply>> {
+        // `Receive` is answered only when its measurement is over.
+        Ok(self.peer.with_timeout(self.duration + PATIENCE).call(ORDER, &serde_json::to_vec(order)?))
+    }
+
+    fn calls(&self, size: usize, duration: Duration) -> anyhow::Result<Run> {
+        let mut nanoseconds = Histogram::<u64>::new(3)?;
+        let (mut body, started) = (Pattern::random(size).to_vec(), Instant::now());
+        while nanoseconds.is_empty() || started.elapsed() < duration {
+            // The reply to an earlier call must not pass.
+            body.iter_mut().zip(nanoseconds.len().to_le_bytes()).for_each(|(byte, stamp)| *byte = stamp);
+            let sent = Instant::now();
+            let reply = self.peer.call(ECHO, &body).wait()?;
+            nanoseconds.record(sent.elapsed().as_nanos().try_into()?)?;
+            ensure!(*reply == *body, "the data is wrong: a reply differs from its request");
+        }
+        let time = started.elapsed();
+        let [min, p50, p99, max] = [0.0, 0.5, 0.99, 1.0].map(|share| nanoseconds.value_at_quantile(share) as f64 / 1e3);
+        Ok(Run { iterations: nanoseconds.len(), time, round_trips: Some(Times { min, p50, p99, max }) })
+    }
+
+    /// The clock stops when the peer's program has taken the last message.
+    fn sends(&self, size: usize, depth: usize, duration: Duration) -> anyhow::Result<Run> {
+        let pattern = Pattern::random(size);
+        let (receiving, body) = (self.order(&Order::Receive(pattern))?, pattern.to_vec());
+        let run = pipeline(depth, duration, |number, _| self.peer.send(number, &body))?;
+        let ending = Instant::now();
+        self.peer.send(LAST, &[]).wait()?;
+        let received = receiving.wait()?;
+        ensure!(*received == run.iterations.to_le_bytes(), "the data is wrong: not every message arrived once");
+        Ok(Run { time: run.time + ending.elapsed(), ..run })
+    }
+
+    fn reads(&self, size: usize, depth: usize) -> anyhow::Result<Run> {
+        let (theirs, ours) = (Pattern::random(size * depth), Pattern::random(size * depth));
+        let (run, buffer) = self.transfers(size, theirs, ours, |handle, part, at| self.me.read(handle, part, at))?;
+        self.order(&Order::Check(theirs))?.wait()?;
+        theirs.check(&buffer).map(|()| run)
+    }
+
+    fn writes(&self, size: usize, depth: usize) -> anyhow::Result<Run> {
+        let (theirs, ours) = (Pattern::random(size * depth), Pattern::random(size * depth));
+        let (run, _) = self.transfers(size, theirs, ours, |handle, part, at| self.me.write(handle, part, at, None))?;
+        self.order(&Order::Check(ours))?.wait()?;
+        Ok(run)
+    }
+
+    /// Moves data between an export of `theirs` and a buffer of `ours`. Each operation in flight has its own part.
+    fn transfers(
+        &self,
+        size: usize,
+        theirs: Pattern,
+        ours: Pattern,
+        transfer: impl Fn(&[u8], Buffer, u64) -> Operation<Buffer>,
+    ) -> anyhow::Result<(Run, Buffer)> {
+        let handle = self.order(&Order::Export(theirs))?.wait()?.to_vec();
+        let (buffer, depth) = (self.me.alloc(ours.len)?, ours.len / size);
+        let start = |_: u64, part: usize| {
+            let offset = part * size;
+            transfer(&handle, buffer.slice(offset..offset + size), offset as u64)
+        };
+        pipeline(depth, self.warm_up(), start)?;
+        ours.fill(&buffer);
+        Ok((pipeline(depth, self.duration, start)?, buffer))
+    }
+}
+
+/// Keeps `depth` operations in flight for `duration`, and waits for the last. `start` gets an operation's number,
+/// and a place below `depth` that no other in flight has. Every place is used.
+fn pipeline<T>(depth: usize, duration: Duration, start: impl Fn(u64, usize) -> Operation<T>) -> anyhow::Result<Run> {
+    let started = Instant::now();
+    let mut in_flight: VecDeque<_> = (0..depth).map(|place| (place, start(place as u64, place))).collect();
+    let mut iterations = depth as u64;
+    while let Some((place, operation)) = in_flight.pop_front() {
+        operation.wait()?;
+        if started.elapsed() < duration {
+            in_flight.push_back((place, start(iterations, place)));
+            iterations += 1;
+        }
+    }
+    Ok(Run { iterations, time: started.elapsed(), round_trips: None })
+}

@@ -1,0 +1,60 @@
+//! The side of `laneway bench` that runs with `--serve`. It serves one run at a time, and outlives a run that fails.
+
+use anyhow::{Context, bail, ensure};
+use laneway::{Access, Export, MAX_BODY, Member, Peer, Request};
+
+use super::protocol::{ECHO, LAST, ORDER, Order, Pattern};
+use crate::output;
+
+pub fn serve(me: &Member) -> anyhow::Result<()> {
+    output::note(format_args!("serving as {}-{}", me.role(), me.rank()));
+    let mut export = None;
+    for request in me.requests() {
+        // If a reply fails, so does the call, and the caller reports it.
+        if request.op() == ECHO {
+            let len = request.body().len();
+            let _ = request.reply_with(len, |body, reply| reply.copy_from_slice(body));
+            continue;
+        }
+        match obey(me, &request, &mut export) {
+            Ok(reply) => drop(request.reply(&reply)),
+            Err(error) => request.fail(1, format!("{error:#}")),
+        }
+    }
+    me.closed().map_or(Ok(()), |why| Err(why.into()))
+}
+
+fn obey(me: &Member, request: &Request, export: &mut Option<Export>) -> anyhow::Result<Vec<u8>> {
+    let order = serde_json::from_slice(request.body()).ok().filter(|_| request.op() == ORDER);
+    let order = order.context("this member serves `laneway bench`: run the same version of it on both sides")?;
+    match order {
+        Order::Export(Pattern { len, .. }) | Order::Receive(Pattern { len, .. }) if len > 2 * MAX_BODY => {
+            bail!("{len} bytes are more than any measurement needs")
+        }
+        Order::Export(pattern) => {
+            *export = None;
+            let buffer = me.alloc(pattern.len)?;
+            pattern.fill(&buffer);
+            Ok(export.insert(me.export(buffer, Access::READ_WRITE.to(request.peer()))?).handle().into())
+        }
+        Order::Check(pattern) => {
+            let export = export.take().context("another run took the export: run one at a time")?;
+            pattern.check(&export.revoke().wait()?).map(|()| Vec::new())
+        }
+        Order::Receive(pattern) => Ok(receive(me, request.peer(), pattern)?.to_le_bytes().into()),
+    }
+}
+
+/// Takes every message even after a wrong one, since the sender would otherwise wait for room and not hear of it.
+fn receive(me: &Member, peer: &Peer, pattern: Pattern) -> anyhow::Result<u64> {
+    let (expected, mut count, mut wrong) = (pattern.to_vec(), 0, 0_u64);
+    loop {
+        let message = me.recv_matching(0, 0, Some(peer)).wait()?;
+        if message.tag() == LAST {
+            ensure!(wrong == 0, "the data is wrong: {wrong} of {count} messages were changed or out of order");
+            return Ok(count);
+        }
+        wrong += u64::from(message.tag() != count || message.body() != expected);
+        count += 1;
+    }
+}
