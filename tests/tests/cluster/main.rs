@@ -2,6 +2,8 @@
 
 mod chaos;
 mod conformance;
+mod huge;
 mod manifests;
 mod pods;
 mod verbs;
+mod verbs_bulk;

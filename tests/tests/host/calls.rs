@@ -3,20 +3,15 @@
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
-use laneway::ErrorKind::{Cancelled, Denied, LimitExceeded, PeerGone, Remote, Timeout};
+use laneway::ErrorKind::{Cancelled, Denied, PeerGone, Remote, Timeout};
 use laneway_tests::dev::Dev;
 use laneway_tests::wait::{self, PATIENCE};
 
-use crate::rig::{Pair, assert_echoes, echo, fails, job_of, join, joining, next_request, peer, reply_in_kind};
+use crate::rig::{
+    Pair, SHORT, assert_echoes, echo, fails, job_of, join, joining, next_request, noise, peer, reply_in_kind,
+};
 
 const ONE_SLOT: &str = "lanes: 1\n  slotsPerLane: 1";
-const SHORT: Duration = Duration::from_millis(200);
-
-fn noise(seed: usize, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
-    bytes
-}
 
 #[tokio::test]
 async fn a_program_with_no_runtime_joins_serves_and_calls() {
@@ -124,27 +119,6 @@ async fn bodies_of_every_size_up_to_the_slot_arrive_whole() {
         assert!(*pair.to_ps.call(0, &body).await.unwrap() == *body, "{len} bytes");
     }))
     .await;
-}
-
-#[tokio::test]
-async fn a_body_one_byte_over_its_slot_fails_and_names_the_setting() {
-    let pair = Pair::start(&format!("requestSlotSize: 100\n  responseSlotSize: 1000\n  {ONE_SLOT}")).await;
-    fails(pair.to_ps.call(1, &[0; 101]).await, LimitExceeded, false, "requestSlotSize");
-
-    let call = pair.to_ps.call(2, &[0; 100]);
-    let request = next_request(&pair.ps).await;
-    assert_eq!(request.op(), 2, "the oversized request never arrived");
-    assert_eq!(request.reply(&[0; 1001]).unwrap_err().kind(), LimitExceeded);
-    fails(call.await, LimitExceeded, true, "responseSlotSize");
-
-    let call = pair.to_ps.call(3, b"");
-    next_request(&pair.ps).await.reply(&[3; 1000]).unwrap();
-    assert_eq!(*call.await.unwrap(), [3; 1000]);
-
-    // The way back is not named in connectsTo, so it has 4Ki slots.
-    echo(&pair.trainer);
-    assert_eq!(*pair.to_trainer.call(4, &[4; 4096]).await.unwrap(), [4; 4096]);
-    fails(pair.to_trainer.call(4, &[4; 4097]).await, LimitExceeded, false, "4096");
 }
 
 #[tokio::test]

@@ -1,11 +1,16 @@
 //! Tests that run Laneway's own programs on this machine, and need no cluster.
 
+mod bench;
+mod bodies;
+mod bulk;
 mod calls;
 mod cli;
 mod demo;
 mod dev;
 mod members;
+mod messages;
 mod ps;
+mod reclaim;
 mod recovery;
 mod rig;
 mod traffic;

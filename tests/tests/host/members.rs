@@ -329,7 +329,7 @@ async fn a_peer_that_crashes_leaves_or_restarts_is_gone_and_no_other_lane_set_no
         for old in &earlier {
             assert_ne!(old.id(), peers[0].id());
             fails(old.call(0, b"").await, PeerGone, false, "ask for the peer again");
-            fails(trainers[0].peer_by_id(old.id()).await, PeerGone, false, "gone");
+            fails(trainers[0].peer_by_id(old.id()).await, PeerGone, false, "has left");
         }
         if signal == Signal::KILL {
             let _stopped = Stopped::new(pid_of(&process)).await;

@@ -21,8 +21,8 @@ use serde_json::json;
 use tokio::process::Child;
 
 use crate::rig::{
-    Pair, Stopped, api, assert_echoes, condition, echo, ended, fails, join, joining, lineage, list, merge,
-    next_request, peer, pid_of,
+    Pair, Stopped, api, assert_echoes, condition, echo, end_agent, ended, fails, join, joining, laneway, lineage, list,
+    merge, next_request, peer, pid_of,
 };
 use crate::traffic::{TRAINERS, Traffic};
 
@@ -61,10 +61,6 @@ fn is_rebuilt(before: &LaneSet, now: &LaneSet) -> bool {
     before.uid() == now.uid() && lanes.all(|(before, now)| now.generation > before.generation)
 }
 
-async fn laneway(dev: &Dev, verb: &str) {
-    Outcome::of(&mut dev.laneway(&[verb, "job"])).await.success();
-}
-
 fn leases(dev: &Dev) -> Api<Lease> {
     Api::namespaced(dev.client(), DAEMONS)
 }
@@ -82,17 +78,6 @@ fn another_operator(dev: &Dev, namespace: &str) -> Child {
     let log = File::create(dev.dir().join("another-operator.log")).unwrap();
     let mut operator = command(binary("laneway-operator"));
     operator.args(["--namespace", namespace]).env("KUBECONFIG", dev.kubeconfig()).stderr(log).spawn().unwrap()
-}
-
-/// Signals a node's agent, and waits for the next.
-async fn end_agent(dev: &Dev, node: usize, signal: Signal) {
-    let old = dev.agent_pid(node);
-    kill_process(old, signal).unwrap();
-    wait::until("the next agent", async || {
-        ensure!(dev.agent_pid(node) != old, "there is none");
-        Ok(())
-    })
-    .await;
 }
 
 #[tokio::test]

@@ -1,16 +1,39 @@
 //! What the tests of the library share: members in this process, and ways to look at their transport, `job`.
 
+use std::cell::Cell;
 use std::fmt::Debug;
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use kube::Api;
 use kube::api::{ListParams, Patch, PatchParams};
-use laneway::{Error, ErrorKind, Join, Member, Peer, Request};
+use laneway::{Buffer, Error, ErrorKind, Join, Member, Peer, Request};
 use laneway_crds::{Generation, LaneSet, Transport};
+use laneway_tests::Outcome;
 use laneway_tests::dev::Dev;
 use laneway_tests::wait::{self, PATIENCE};
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+/// The timeout of an operation that is meant to reach it.
+pub const SHORT: Duration = Duration::from_millis(200);
+/// The nodes of a [`Pair`].
+pub const PS: usize = 0;
+pub const TRAINER: usize = 1;
+
+pub fn noise(seed: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
+    bytes
+}
+
+pub fn buffer_of(me: &Member, bytes: &[u8]) -> Buffer {
+    let buffer = me.alloc(bytes.len()).unwrap();
+    buffer.write_at(0, bytes);
+    buffer
+}
 
 /// The transport `job` over Tcp, with these roles. Each gets the selector `app: NAME`.
 pub fn job_of(roles: &[(&str, &str)]) -> String {
@@ -44,10 +67,59 @@ pub struct Pair {
 impl Pair {
     /// `extra` is further fields of the Transport's spec.
     pub async fn start(extra: &str) -> Self {
-        let dev = Dev::start(&crate::job(1, extra)).await;
+        Self::on(Dev::start(&crate::job(1, extra)).await).await
+    }
+
+    /// As [`Self::start`], with members whose own operations wait for [`PATIENCE`].
+    pub async fn patient(extra: &str) -> Self {
+        Self::start(&format!("requestTimeout: {}s\n  {extra}", PATIENCE.as_secs())).await
+    }
+
+    pub async fn on(dev: Dev) -> Self {
         let (ps, trainer) = tokio::join!(join(&dev, "ps-0"), join(&dev, "trainer-0"));
         let (to_ps, to_trainer) = (peer(&trainer, "ps", 0).await, peer(&ps, "trainer", 0).await);
         Self { ps, trainer, to_ps, to_trainer, dev }
+    }
+
+    /// Runs `round` over and over, with a new number each time, through rebuilds, epochs and agent kills.
+    /// Each fault strikes while a round is under way.
+    pub async fn through_faults(&self, mut round: impl AsyncFnMut(usize)) {
+        let (dev, rounds, over) = (&self.dev, Cell::new(0), Cell::new(false));
+        let transports = api::<Transport>(dev);
+        let faults = async {
+            for fault in 0..7 {
+                let before = lineage(&dev.ready_lane_sets(1).await[0]);
+                match fault {
+                    0 => laneway(dev, "rebuild").await,
+                    1 => laneway(dev, "restart").await,
+                    2 => merge(&transports, "job", json!({"spec": {"lanes": 3, "requestSlotSize": 64}})).await,
+                    3 => end_agent(dev, PS, Signal::KILL).await,
+                    4 => end_agent(dev, TRAINER, Signal::KILL).await,
+                    5 => _ = tokio::join!(end_agent(dev, PS, Signal::KILL), end_agent(dev, TRAINER, Signal::TERM)),
+                    _ => merge(&transports, "job", json!({"spec": {"lanes": 1, "requestSlotSize": "1Mi"}})).await,
+                }
+                wait::until(&format!("new lanes after fault {fault}"), async || {
+                    ensure!(lineage(&dev.ready_lane_sets(1).await[0]) != before, "they are the old ones");
+                    Ok(())
+                })
+                .await;
+                let goal = rounds.get() + 2;
+                wait::until(&format!("a whole round after fault {fault}"), async || {
+                    ensure!(rounds.get() >= goal, "there is none");
+                    Ok(())
+                })
+                .await;
+            }
+            over.set(true);
+        };
+        let work = async {
+            while !over.get() {
+                round(rounds.get()).await;
+                rounds.set(rounds.get() + 1);
+                tokio::task::yield_now().await;
+            }
+        };
+        tokio::join!(faults, work);
     }
 }
 
@@ -119,6 +191,46 @@ pub async fn condition(dev: &Dev, type_: &str, reason: &str) -> String {
 /// What changes when a lane set is replaced or any of its lanes is rebuilt.
 pub fn lineage(set: &LaneSet) -> (Option<String>, Vec<Generation>) {
     (set.metadata.uid.clone(), set.spec.lanes.iter().map(|lane| lane.generation).collect())
+}
+
+pub async fn laneway(dev: &Dev, verb: &str) {
+    Outcome::of(&mut dev.laneway(&[verb, "job"])).await.success();
+}
+
+/// Signals a node's agent, and waits for the next.
+pub async fn end_agent(dev: &Dev, node: usize, signal: Signal) {
+    let old = dev.agent_pid(node);
+    kill_process(old, signal).unwrap();
+    wait::until("the next agent", async || {
+        ensure!(dev.agent_pid(node) != old, "there is none");
+        Ok(())
+    })
+    .await;
+}
+
+pub async fn metrics(dev: &Dev, node: usize) -> String {
+    let address = std::fs::read_to_string(dev.dir().join(format!("node-{node}/agent.address"))).unwrap();
+    let (mut stream, mut response) = (TcpStream::connect(address.trim()).await.unwrap(), String::new());
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
+    wait::done("the metrics", stream.read_to_string(&mut response)).await.unwrap();
+    assert!(response.starts_with("HTTP/1.0 200"), "{response}");
+    response
+}
+
+/// The value of `laneway_NAME` for the one member on a node.
+pub async fn metric(dev: &Dev, node: usize, name: &str) -> u64 {
+    let (text, start) = (metrics(dev, node).await, format!("laneway_{name}{{"));
+    let value = text.lines().find_map(|line| line.strip_prefix(&start)?.rsplit(' ').next()?.parse().ok());
+    value.unwrap_or_else(|| panic!("there is no {name} in: {text}"))
+}
+
+pub async fn await_metric(dev: &Dev, node: usize, name: &str, wanted: u64) {
+    wait::until(&format!("{name} to be {wanted} on node {node}"), async || {
+        let value = metric(dev, node, name).await;
+        ensure!(value == wanted, "it is {value}");
+        Ok(())
+    })
+    .await;
 }
 
 /// A process that is stopped until this is dropped.
