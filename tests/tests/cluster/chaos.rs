@@ -1,4 +1,4 @@
-//! Eight loaders update two shards over `Tcp`, through random faults.
+//! Eight loaders update two shards over `Tcp`, and three movers exchange bulk data, through random faults.
 //!
 //! LANEWAY_CHAOS_TCP_FAULTS says how many. LANEWAY_SEED repeats their order, targets and lengths; how they fall
 //! against the traffic is up to the scheduler.
@@ -6,6 +6,7 @@
 mod fault;
 mod footprint;
 mod loader;
+mod mover;
 mod rig;
 
 use std::collections::BTreeMap;
@@ -46,7 +47,9 @@ fn no_update_is_lost_or_doubled_and_nothing_leaks_through_chaos_over_tcp() {
         println!("{done} faults in {:.0?}, with {overlaps} overlapping pairs: {tally:?}", start.elapsed());
 
         baseline.await_return(&mut rig).await;
-        println!("{} updates, each applied once, and no call failed", rig.finish().await);
+        let (updates, rounds) = rig.finish().await;
+        println!("{updates} updates, each applied once, and no call failed");
+        println!("{rounds} rounds of messages, a write, a large call and a read, with every byte checked");
     });
 }
 

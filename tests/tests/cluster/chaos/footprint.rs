@@ -13,6 +13,10 @@ use super::rig::{LANE_SETS, Rig, Shape};
 const HEAP_ALLOWANCE_KIB: u64 = 2048;
 /// So does the pool of connections to the API. Each lane set has at most one write in flight.
 const API_ALLOWANCE: usize = LANE_SETS;
+/// A member keeps the block of its pool that its first large body took. It needs a second only if it leaks.
+const POOL: &str = "/memfd:laneway-pool";
+/// Mapped once for each member, by it and by its agent.
+const RINGS: &str = "/memfd:laneway-rings";
 
 #[derive(Debug, Default, PartialEq)]
 struct Held {
@@ -28,6 +32,9 @@ struct Footprint {
     held: Held,
     api_connections: usize,
     heap_kib: u64,
+    /// They are no part of `held`.
+    pool_blocks: usize,
+    members: usize,
 }
 
 impl Footprint {
@@ -37,12 +44,17 @@ impl Footprint {
             let target = fs::read_link(entry?.path())?.to_string_lossy().into_owned();
             if api_sockets.contains(&target) {
                 this.api_connections += 1;
-            } else {
+            } else if !target.starts_with(POOL) {
                 this.held.fds += 1;
                 this.held.sockets += usize::from(target.starts_with("socket:"));
             }
         }
         for line in fs::read_to_string(format!("/proc/{pid}/maps"))?.lines().filter(|line| line.contains("/memfd:")) {
+            if line.contains(POOL) {
+                this.pool_blocks += 1;
+                continue;
+            }
+            this.members += usize::from(line.contains(RINGS));
             let (start, end) = line.split(' ').next().and_then(|range| range.split_once('-')).context("a range")?;
             this.held.regions += 1;
             this.held.region_kib += (u64::from_str_radix(end, 16)? - u64::from_str_radix(start, 16)?) / 1024;
@@ -55,6 +67,7 @@ impl Footprint {
 
     fn is_back_at(&self, baseline: &Self) -> bool {
         self.held == baseline.held
+            && self.pool_blocks <= self.members
             && self.api_connections <= baseline.api_connections + API_ALLOWANCE
             && self.heap_kib <= baseline.heap_kib + HEAP_ALLOWANCE_KIB
     }
@@ -105,14 +118,15 @@ impl Footprints {
     }
 
     fn table(&self, after: &Self) -> String {
-        let cells = |Footprint { held, api_connections, heap_kib }: &Footprint| {
+        let cells = |Footprint { held, api_connections, heap_kib, pool_blocks, .. }: &Footprint| {
             let [sockets, fds, regions, api] =
                 [held.sockets, held.fds, held.regions, *api_connections].map(|n| n as u64);
-            [sockets, fds, regions, held.region_kib, api, *heap_kib]
+            [sockets, fds, regions, held.region_kib, *pool_blocks as u64, api, *heap_kib]
         };
         let mut table = format!("{:24}", "before, after");
         table.extend(
-            ["sockets", "fds", "regions", "region KiB", "to the API", "heap KiB"].map(|head| format!("{head:>16}")),
+            ["sockets", "fds", "regions", "region KiB", "pool blocks", "to the API", "heap KiB"]
+                .map(|head| format!("{head:>16}")),
         );
         for ((name, before), (_, after)) in self.0.iter().zip(&after.0) {
             let _ = write!(table, "\n{name:24}");

@@ -1,4 +1,4 @@
-//! A process that updates rows and reads each update back, and its handle in the test.
+//! A process that updates rows and reads each update back, or is a [`mover`], and its handle in the test.
 //!
 //! Unlike `laneway-ps load` it ambles, so as to leave the machine to others, and it shows progress on demand. At a
 //! line on standard input it hurries for a moment, and reports once it has checked updates that began after that
@@ -18,6 +18,7 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, ChildStdout};
 
+use super::mover;
 use super::rig::{SHARDS, TRANSPORT};
 
 const AMBLE: Duration = Duration::from_millis(40);
@@ -79,6 +80,16 @@ impl Loader {
 async fn process() {
     let socket = std::env::var_os(SOCKET).expect("a socket, which only the chaos run gives");
     let member = laneway::join(TRANSPORT).socket(socket).await.expect("a membership");
+    if member.role() == "mover" {
+        let (mut sender, receiver) = mover::meet(&member).await;
+        let send = async {
+            pace(1, async || sender.round().await).await;
+            sender.finish().await;
+        };
+        tokio::join!(send, receiver.serve());
+        return;
+    }
+
     let client = Client::connect(&member, "ps", SHARDS).await.expect("the shards");
     let table = client.create("rows", DIM).await.expect("a table");
     let mut keys = u64::from(member.rank()) << 32..;
@@ -86,7 +97,11 @@ async fn process() {
     for batch in &batches {
         table.put(&batch.keys, &batch.rows).await.expect("a put");
     }
+    pace(BATCHES.len(), async || _ = join_all(batches.iter_mut().map(|batch| batch.round(&table))).await).await;
+}
 
+/// Runs `round`, which checks `each` updates, until standard input ends.
+async fn pace(each: usize, mut round: impl AsyncFnMut()) {
     let input = std::io::stdin().as_fd().try_clone_to_owned().and_then(pipe::Receiver::from_owned_fd);
     let mut orders = BufReader::new(input.expect("a pipe on standard input")).lines();
     let (mut updates, mut hurry_until) = (0, Instant::now());
@@ -97,7 +112,8 @@ async fn process() {
             () = std::future::ready(()), if Instant::now() < hurry_until => None,
             () = tokio::time::sleep(AMBLE) => None,
         };
-        updates += join_all(batches.iter_mut().map(|batch| batch.round(&table))).await.len();
+        round().await;
+        updates += each;
         if let Some(line) = order {
             println!("{REPORT}{updates}");
             if line.is_none() {

@@ -1,4 +1,4 @@
-//! What the faults act on: `laneway dev` with four nodes, two shards and eight loaders.
+//! What the faults act on: `laneway dev` with four nodes, two shards, eight loaders and three movers.
 
 use std::fs::File;
 use std::os::fd::OwnedFd;
@@ -19,8 +19,10 @@ use super::loader::Loader;
 pub const TRANSPORT: &str = "chaos";
 pub const SHARDS: u32 = 2;
 const LOADERS: u32 = 8;
-pub const LANE_SETS: usize = (SHARDS * LOADERS) as usize;
-/// Pods are dealt to the nodes in turn, so nodes 0 and 1 have a shard, and each node has two loaders.
+pub const MOVERS: u32 = 3;
+pub const LANE_SETS: usize = (SHARDS * LOADERS + MOVERS * (MOVERS - 1) / 2) as usize;
+/// Pods are dealt to the nodes in turn, so nodes 0 and 1 have a shard, each node has two loaders, and all but
+/// node 1 have a mover.
 pub const NODES: usize = 4;
 /// The other agents are never killed, so whatever they leak adds up over the whole run.
 pub const MORTAL_NODES: [usize; 2] = [1, 2];
@@ -39,7 +41,7 @@ impl Shape {
     fn manifest(self) -> String {
         let role =
             |name, replicas| format!("name: {name}, replicas: {replicas}, selector: {{matchLabels: {{app: {name}}}}}");
-        let (shards, loaders) = (role("ps", SHARDS), role("loader", LOADERS));
+        let (shards, loaders, movers) = (role("ps", SHARDS), role("loader", LOADERS), role("mover", MOVERS));
         let Self { lanes, slots_per_lane, request_slot_size, response_slot_size } = self;
         format!(
             "apiVersion: laneway.dev/v1alpha1
@@ -49,6 +51,7 @@ spec:
   roles:
     - {{{shards}}}
     - {{{loaders}, connectsTo: [{{role: ps}}]}}
+    - {{{movers}, connectsTo: [{{role: mover}}]}}
   lanes: {lanes}
   slotsPerLane: {slots_per_lane}
   requestSlotSize: {request_slot_size}
@@ -74,6 +77,7 @@ pub struct Signalled {
 pub struct Rig<'a> {
     pub network: &'a Network,
     pub api_port: u16,
+    /// The movers come last.
     loaders: Vec<Loader>,
     shards: Vec<Child>,
     /// The nodes whose agents are never killed, and those agents.
@@ -92,6 +96,7 @@ impl<'a> Rig<'a> {
         };
         let shards = (0..SHARDS).map(|index| shard(format!("ps-{index}"))).collect();
         let pods = (0..LOADERS).map(|index| format!("loader-{index}"));
+        let pods = pods.chain((0..MOVERS).map(|index| format!("mover-{index}")));
         let loaders = pods.map(|pod| Loader::start(&pod, &dev.socket(&pod), log(&pod))).collect();
 
         let mut clusters = Kubeconfig::read_from(dev.kubeconfig()).expect("a kubeconfig").clusters.into_iter();
@@ -101,7 +106,7 @@ impl<'a> Rig<'a> {
         Self { network, api_port: api_port.expect("the API's port"), loaders, shards, survivors, dev }
     }
 
-    /// Waits until every loader has made new updates on both shards, and has read them back.
+    /// Waits until every loader has made new updates on both shards, and has read them back, and every mover a round.
     pub async fn see_traffic(&mut self) {
         join_all(self.loaders.iter_mut().map(Loader::hurry)).await;
     }
@@ -114,9 +119,11 @@ impl<'a> Rig<'a> {
         assert!(self.survivors.iter().all(|&(node, pid)| self.dev.agent_pid(node) == pid), "{log}");
     }
 
-    /// Ends the loaders, and gives the number of updates that they made and checked.
-    pub async fn finish(&mut self) -> u64 {
-        join_all(self.loaders.drain(..).map(Loader::finish)).await.into_iter().sum()
+    /// Ends the loaders, and gives the numbers of updates and of movers' rounds that they made and checked.
+    pub async fn finish(&mut self) -> (u64, u64) {
+        let counts = join_all(self.loaders.drain(..).map(Loader::finish)).await;
+        let (updates, rounds) = counts.split_at(LOADERS as usize);
+        (updates.iter().sum(), rounds.iter().sum())
     }
 
     /// The agents and the members, by name.
