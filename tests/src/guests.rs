@@ -7,6 +7,7 @@ mod cluster;
 mod container;
 mod fabric;
 pub mod helper;
+mod own;
 
 use std::fs::File;
 use std::path::{Path, PathBuf};

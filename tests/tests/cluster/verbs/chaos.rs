@@ -1,4 +1,5 @@
-//! Eight loaders and two shards through seeded faults, with traffic seen to flow between one and the next.
+//! Eight loaders, two shards and a pair that moves bulk data, through seeded faults, with traffic seen to flow between
+//! one and the next.
 //!
 //! LANEWAY_CHAOS_VERBS_FAULTS is the number of faults, by default one of each kind. LANEWAY_SEED repeats their order.
 //! A fault does not wait for the lanes that the last one broke, only for traffic, so recoveries overlap.
@@ -15,6 +16,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use super::job::{Job, SHARDS, TRANSPORT};
+use crate::verbs_bulk::churn::{self, Churn};
 
 const LOADERS: usize = 8;
 const KEYS: usize = 16;
@@ -68,10 +70,13 @@ async fn chaos_over_verbs_fails_no_call_repeats_no_update_and_leaks_nothing() {
 
     let survivor = rng.usize(..NODES);
     let mut job = Job::declare(Cluster::start().await, LOADERS, json!({"ackTimeout": 16})).await;
+    churn::add_pods(&job.cluster).await;
     let idle = resources(&job.cluster).await;
     job.start(KEYS).await;
     let mut run = Run { job, rng, epoch: Epoch(1), geometry: default_geometry(), survivor };
     let busy = run.settle().await;
+    run.job.churn = Some(Churn::start(&run.job.cluster, TRANSPORT).await);
+    run.settle().await;
 
     let mut pauses = BTreeMap::<_, Vec<_>>::new();
     for (number, fault) in (1..).zip(faults) {
@@ -90,6 +95,7 @@ async fn chaos_over_verbs_fails_no_call_repeats_no_update_and_leaks_nothing() {
 
     // Every lane must come back by itself before anything else is changed.
     run.settle().await;
+    run.job.churn.take().unwrap().finish(&run.job.cluster).await;
     if run.geometry != default_geometry() {
         run.set_geometry(default_geometry()).await;
     }

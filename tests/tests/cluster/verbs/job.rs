@@ -12,6 +12,8 @@ use laneway_tests::wait;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::verbs_bulk::churn::{self, Churn};
+
 pub const TRANSPORT: &str = "embeddings";
 pub const SHARDS: usize = 2;
 /// Batches that a loader has in flight.
@@ -26,6 +28,8 @@ pub struct Job {
     /// Each with its node: a member's is its rank modulo the number of nodes.
     pub shards: Vec<(usize, Process)>,
     pub loaders: Vec<(usize, Process)>,
+    /// Two more members, which move bulk data.
+    pub churn: Option<Churn>,
 }
 
 /// A lane, by the name of its lane set and its index.
@@ -62,16 +66,19 @@ impl Job {
     /// Makes the transport and the pods, in which nothing runs yet.
     pub async fn declare(cluster: Cluster, loaders: usize, fabric: Value) -> Self {
         let selector = |app| json!({"matchLabels": {"app": app}});
+        let [owner, user] = churn::roles();
         let roles = json!([
             {"name": "ps", "selector": selector("ps"), "replicas": SHARDS},
             {"name": "trainer", "selector": selector("trainer"), "replicas": loaders, "connectsTo": [{"role": "ps"}]},
+            owner,
+            user,
         ]);
         let spec = json!({"roles": roles, "requestTimeout": "10m", "fabric": fabric});
         let transport = serde_json::from_value(json!({"metadata": {"name": TRANSPORT}, "spec": spec})).unwrap();
         let add = |role, rank: usize| cluster.add_pod(rank % NODES, role, rank);
         let pods = (0..SHARDS).map(|rank| add("ps", rank)).chain((0..loaders).map(|rank| add("trainer", rank)));
         let pods = futures::future::join_all(pods).await;
-        let job = Self { cluster, pods, shards: Vec::new(), loaders: Vec::new() };
+        let job = Self { cluster, pods, shards: Vec::new(), loaders: Vec::new(), churn: None };
         job.transports().create(&PostParams::default(), &transport).await.unwrap();
         job
     }
@@ -126,7 +133,10 @@ impl Job {
             self.assert_running().await;
             let lanes = self.lanes().await?;
             let sets = lanes.keys().filter(|(_, index)| *index == 0).count();
-            ensure!(sets == SHARDS * self.loaders.len(), "there are {sets} lane sets");
+            ensure!(
+                sets == SHARDS * self.loaders.len() + usize::from(self.churn.is_some()),
+                "there are {sets} lane sets"
+            );
             for (name, lane) in &lanes {
                 ensure!(lane.state == LaneState::Ready && wanted(name, lane), "{name:?} is {lane:?}");
             }
@@ -168,6 +178,9 @@ impl Job {
             Ok(())
         })
         .await;
+        if let Some(churn) = &self.churn {
+            churn.progress().await;
+        }
     }
 
     /// A loader ends at its first failed call or wrong value.
