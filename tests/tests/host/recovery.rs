@@ -15,7 +15,7 @@ use laneway::ErrorKind::{Denied, PeerGone, Timeout};
 use laneway_crds::condition::{ACCEPTED, READY, reason};
 use laneway_crds::{Epoch, FabricNode, LaneSet, LaneState, Side, Transport, TransportMember, agent_lease_name};
 use laneway_tests::dev::Dev;
-use laneway_tests::{Outcome, binary, command, wait};
+use laneway_tests::{binary, command, wait};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tokio::process::Child;
