@@ -4,6 +4,7 @@
 //! standard error, and one Markdown table to standard output. A missed target is reported, and is not an error.
 
 mod agent_restart;
+mod bulk;
 mod cluster;
 mod failover;
 mod false_alarms;
@@ -46,6 +47,10 @@ enum Name {
     FalseAlarms,
     /// The processor time that idle lanes take
     IdleLanes,
+    /// The agents' own memory during a small write and a large one, which needs 8 GiB
+    BulkMemory,
+    /// Small calls during a large write
+    BulkCalls,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -76,6 +81,8 @@ async fn measure(args: &Args, network: &Network) -> anyhow::Result<Vec<Row>> {
             Name::AgentRestart => agent_restart::measure(&mut cluster, faults).await,
             Name::FalseAlarms => false_alarms::measure(&cluster).await,
             Name::IdleLanes => idle_lanes::measure(&cluster).await,
+            Name::BulkMemory => bulk::memory(&cluster).await,
+            Name::BulkCalls => bulk::calls(&cluster).await,
         };
         rows.extend(
             measured.inspect_err(|_| cluster.print_logs()).with_context(|| format!("cannot measure {name:?}"))?,
