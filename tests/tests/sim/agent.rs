@@ -13,7 +13,8 @@ use laneway_transport::engine::{Command, Engine, Report, Timing};
 use laneway_transport::provider::{Completion, Fault, Outcome};
 
 use crate::api::{Object, TRANSPORT_UID};
-use crate::fabric::{Device, Qpn};
+use crate::device::Device;
+use crate::fabric::Qpn;
 use crate::trace;
 use crate::world::{MS, Process, Queue, SECOND, Time, World};
 
@@ -36,7 +37,11 @@ impl World {
         let active = self.api.transport.active_config().unwrap();
         let mut lanes = Lanes::new(member.identity.clone(), TRANSPORT_UID.into(), active, self.rng.u64(..));
         lanes.on_inventory(self.fabric.inventory(member.node, self.now), now);
-        let engine = Engine::new(Device::default(), Timing { lane_timeout: self.lane_timeout }, now);
+        let engine = Engine::new(
+            Device { has_windows: self.rng.bool(), ..Device::default() },
+            Timing { lane_timeout: self.lane_timeout },
+            now,
+        );
         let (regions, opening, early) = Default::default();
         self.agents.insert(index, Agent { lanes: Some(lanes), engine, regions, opening, early, alarms: [None; 2] });
         self.list(Process::Agent(index));
@@ -45,8 +50,8 @@ impl World {
         });
     }
 
-    /// Its queue pairs may outlive it for a moment.
-    pub fn kill_agent(&mut self, index: usize) {
+    /// Its queue pairs may outlive it for a moment, which this gives.
+    pub fn kill_agent(&mut self, index: usize) -> Time {
         self.agents.remove(&index);
         self.kill(Process::Agent(index));
         let (count, delay) = (self.fabric.pairs.len(), self.delay(5 * MS));
@@ -56,6 +61,7 @@ impl World {
                 .filter(|pair| pair.owner == index)
                 .for_each(|pair| pair.region = None);
         });
+        delay
     }
 
     /// The agent sees that its member's process has ended.
@@ -196,7 +202,7 @@ impl World {
         });
     }
 
-    fn command(&mut self, index: usize, command: Command<Qpn>) {
+    pub fn command(&mut self, index: usize, command: Command<Qpn>) {
         let added = if let Command::AddLane { wire, .. } = command { Some(wire) } else { None };
         self.work(index, |engine, now| engine.command(command, now));
         let early = added.and_then(|qpn| Some((qpn, self.agents.get_mut(&index)?.early.remove(&qpn)?)));
@@ -244,7 +250,11 @@ impl World {
                 Report::Expelled { reason } => panic!("an honest member was expelled: {reason}"),
                 Report::LaneDown { fault, .. } => {
                     assert!(!fault.reason.contains("out of order") && !fault.reason.contains("differs"), "{fault}");
-                    self.count("lane fenced");
+                    self.count(if fault.reason.starts_with("fenced to") {
+                        "lane fenced to free memory"
+                    } else {
+                        "lane fenced"
+                    });
                 }
                 Report::Parted => self.in_agent(index, MS, move |world| world.release_rank(index)),
                 _ => {}

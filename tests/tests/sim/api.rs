@@ -12,8 +12,6 @@ use serde_json::json;
 use crate::world::{MS, Process, Queue, Time, World};
 
 pub const TRANSPORT_UID: &str = "transport-uid";
-/// No slot is smaller, so that no body is too large for any epoch.
-pub const LARGEST_BODY: usize = 1500;
 
 #[derive(Clone)]
 pub enum Object {
@@ -37,8 +35,8 @@ pub fn random_spec(rng: &mut Rng) -> TransportSpec {
         "roles": [role],
         "lanes": rng.u32(1..=3),
         "slotsPerLane": rng.u32(1..=3),
-        "requestSlotSize": rng.usize(LARGEST_BODY..2000),
-        "responseSlotSize": rng.usize(LARGEST_BODY..2000),
+        "requestSlotSize": rng.usize(64..2500),
+        "responseSlotSize": rng.usize(1200..2500),
         "fabric": {"trafficClass": rng.u8(..2)},
     });
     serde_json::from_value(spec).unwrap()

@@ -5,15 +5,18 @@
 //! has been sent still lands after its sender has fenced, and a receiver that is
 //! being fenced still takes it until the fence is confirmed.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use laneway_agent::node::Inventory;
 use laneway_crds::{Gid, GidKind, LinkLayer, PortStatus};
-use laneway_ipc::Region;
-use laneway_transport::frame::{Frame, MAX_FRAME};
-use laneway_transport::provider::{Completion, Fault, InboxKey, Outcome, WireId, Wires, Write};
+use laneway_ipc::bulk::Direction;
+use laneway_ipc::{Block, Region};
+use laneway_transport::frame::Frame;
+use laneway_transport::provider::{Chunk, Completion, Fault, Outcome, Write};
 
+use crate::device::Work;
 use crate::world::{MS, Time, World};
 
 pub type Qpn = u32;
@@ -37,6 +40,8 @@ pub struct QueuePair {
     /// When the last thing that it posted is read from memory, and completes at the peer.
     last_read: Time,
     last_arrival: Time,
+    last_answer: Time,
+    keys: BTreeMap<u32, (Arc<Block>, Range<u64>)>,
     /// The number of its newest write, and of the newest that has begun to land.
     posted: u64,
     landed: u64,
@@ -51,7 +56,7 @@ pub struct Fabric {
 impl Fabric {
     pub fn open(&mut self, owner: usize, port: Port, identity: LaneIdentity, region: Arc<Region>) -> Qpn {
         let (region, peer, cut, slowness) = (Some(region), None, false, 0);
-        let (last_read, last_arrival, posted, landed) = (0, 0, 0, 0);
+        let (last_read, last_arrival, last_answer, keys, posted, landed) = Default::default();
         self.pairs.push(QueuePair {
             owner,
             port,
@@ -62,6 +67,8 @@ impl Fabric {
             slowness,
             last_read,
             last_arrival,
+            last_answer,
+            keys,
             posted,
             landed,
         });
@@ -104,63 +111,39 @@ impl Fabric {
     }
 }
 
-pub enum Work {
-    Write(Write),
-    Send(Vec<u8>),
-    Fence(WireId),
+/// Two pieces of a range, either of which may be empty.
+fn halves(world: &mut World, range: Range<usize>) -> [Range<usize>; 2] {
+    let middle = world.rng.usize(range.start..=range.end);
+    [range.start..middle, middle..range.end]
 }
 
-/// An engine's view of the fabric. The world collects `posted` after each step.
-#[derive(Default)]
-pub struct Device {
-    pub wires: BTreeMap<WireId, Qpn>,
-    pub posted: Vec<(Qpn, Work)>,
-    pub completions: VecDeque<Completion>,
-}
-
-impl Wires for Device {
-    type Wire = Qpn;
-
-    fn add(&mut self, id: WireId, qpn: Qpn) -> InboxKey {
-        assert_eq!(self.wires.insert(id, qpn), None, "a lane got a second wire");
-        InboxKey::default()
-    }
-
-    fn aim(&mut self, _: WireId, _: InboxKey) {}
-
-    fn write(&mut self, id: WireId, write: Write) {
-        self.posted.push((self.wires[&id], Work::Write(write)));
-    }
-
-    fn send(&mut self, id: WireId, frame: &Frame) {
-        self.posted.push((self.wires[&id], Work::Send(frame.encode(&mut [0; MAX_FRAME]).to_vec())));
-    }
-
-    fn flush(&mut self) {}
-
-    fn poll(&mut self, completions: &mut Vec<Completion>) {
-        completions.extend(self.completions.drain(..));
-    }
-
-    fn fence(&mut self, id: WireId) {
-        self.posted.push((self.wires.remove(&id).expect("a wire to fence"), Work::Fence(id)));
-    }
+fn range_at(offset: u64, len: u32) -> Range<usize> {
+    let start = usize::try_from(offset).unwrap();
+    start..start + len as usize
 }
 
 impl World {
     pub fn post(&mut self, qpn: Qpn, work: Work) {
-        if let Work::Fence(wire) = work {
-            let (owner, delay) = (self.fabric.pair(qpn).owner, self.delay(300));
-            return self.in_agent(owner, delay, move |world| {
+        let (time, delay) = (self.now + self.rng.u64(..20), self.delay(300));
+        let pair = self.fabric.pair(qpn);
+        let owner = pair.owner;
+        match work {
+            Work::Expose(key, block, range) => drop(pair.keys.insert(key, (block, range))),
+            Work::Close(key) => drop(pair.keys.remove(&key)),
+            Work::Pin(block) => self.in_agent(owner, delay, move |world| {
+                world.agents.get_mut(&owner).unwrap().engine.wires().pinned.insert(block);
+                world.deliver(qpn, Outcome::Pinned);
+            }),
+            Work::Fence(wire) => self.in_agent(owner, delay, move |world| {
                 world.fabric.pair(qpn).region = None;
                 world.complete(owner, Completion { wire, outcome: Outcome::Fenced });
-            });
+            }),
+            _ => {
+                pair.last_read = pair.last_read.max(time);
+                let delay = pair.last_read - self.now;
+                self.after(delay, move |world| world.transmit(qpn, work));
+            }
         }
-        let time = self.now + self.rng.u64(..20);
-        let pair = self.fabric.pair(qpn);
-        pair.last_read = pair.last_read.max(time);
-        let delay = pair.last_read - self.now;
-        self.after(delay, move |world| world.transmit(qpn, work));
     }
 
     fn transmit(&mut self, from: Qpn, work: Work) {
@@ -175,20 +158,78 @@ impl World {
         }
         let outcome = match work {
             Work::Write(Write { offset, len, immediate }) => {
-                let middle = offset + self.rng.usize(..=len as usize);
-                for piece in [offset..middle, middle..offset + len as usize] {
+                for piece in halves(self, offset..offset + len as usize) {
                     let (bytes, delay) = (region.memory.view(piece.clone()).to_vec(), self.rng.u64(..=journey));
                     self.after(delay, move |world| world.land(from, to, number, piece.start, &bytes));
                 }
                 Outcome::Written { immediate, len }
             }
             Work::Send(bytes) => Outcome::Frame(Frame::decode(&bytes).unwrap()),
-            Work::Fence(_) => unreachable!("a fence is not transmitted"),
+            Work::Chunk(block, chunk) => return self.transmit_chunk([from, to], block, chunk, journey),
+            // It completes in order with the rest, so not at all on a wire that is stuck.
+            Work::Invalidate(key) => {
+                return self.after(journey, move |world| {
+                    if !world.fabric.pair(from).cut {
+                        world.fabric.pair(from).keys.remove(&key);
+                        world.count("window invalidated");
+                        world.deliver(from, Outcome::Invalidated { key });
+                    }
+                });
+            }
+            _ => unreachable!("that is not transmitted"),
         };
         self.after(journey, move |world| match world.receiver(from, to) {
             Some(_) => world.deliver(to, outcome),
             None => world.cut(from),
         });
+    }
+
+    fn transmit_chunk(&mut self, [from, to]: [Qpn; 2], block: Arc<Block>, chunk: Chunk, journey: Time) {
+        let (local, remote) = (range_at(chunk.offset, chunk.len), range_at(chunk.remote.address, chunk.len));
+        let (owner, key) = (self.fabric.pair(from).owner, chunk.remote.key);
+        if chunk.direction == Direction::Write {
+            self.ledger.touch(owner, block.id, &local);
+            for piece in halves(self, 0..local.len()) {
+                let bytes = block.shared().unwrap().view(local.clone())[piece.clone()].to_vec();
+                let (place, delay) = (remote.start + piece.start..remote.start + piece.end, self.rng.u64(..=journey));
+                self.after(delay, move |world| {
+                    world
+                        .reach(from, to, key, &place)
+                        .inspect(|theirs| theirs.shared().unwrap().write(place.start, &bytes));
+                });
+            }
+        }
+        self.after(journey, move |world| {
+            let Some(theirs) = world.reach(from, to, key, &remote) else { return };
+            let bytes = (chunk.direction == Direction::Read).then(|| theirs.shared().unwrap().view(remote).to_vec());
+            let back = world.now + world.delay(100) + world.fabric.pair(to).slowness;
+            let pair = world.fabric.pair(from);
+            pair.last_answer = pair.last_answer.max(back);
+            let delay = pair.last_answer - world.now;
+            world.after(delay, move |world| {
+                if world.receiver(to, from).is_none() {
+                    return world.cut(from);
+                }
+                if let Some(bytes) = bytes {
+                    world.ledger.touch(owner, block.id, &local);
+                    block.shared().unwrap().write(local.start, &bytes);
+                }
+                world.deliver(from, Outcome::Transferred { chunks: 1 });
+            });
+        });
+    }
+
+    /// The block behind a key, if the chunk gets there and the key still works.
+    fn reach(&mut self, from: Qpn, to: Qpn, key: u32, place: &Range<usize>) -> Option<Arc<Block>> {
+        let exposed = self.receiver(from, to).and_then(|_| self.fabric.pair(to).keys.get(&key).cloned());
+        let Some((block, range)) = exposed else {
+            self.cut(from);
+            return None;
+        };
+        assert!(range.start <= place.start as u64 && place.end as u64 <= range.end, "a chunk leaves its key's range");
+        let owner = self.fabric.pair(to).owner;
+        self.ledger.touch(owner, block.id, place);
+        Some(block)
     }
 
     fn receiver(&mut self, from: Qpn, to: Qpn) -> Option<Arc<Region>> {
@@ -198,9 +239,7 @@ impl World {
 
     fn land(&mut self, from: Qpn, to: Qpn, number: u64, offset: usize, bytes: &[u8]) {
         let Some(region) = self.receiver(from, to) else { return self.cut(from) };
-        let place = region.geometry.inbox().start + offset;
-        self.ledger.check_untouched(&region, place..place + bytes.len());
-        region.memory.write(place, bytes);
+        region.memory.write(region.geometry.inbox().start + offset, bytes);
 
         let pair = self.fabric.pair(from);
         let (overtaken, fenced) = (number < pair.landed, pair.region.is_none());

@@ -31,17 +31,17 @@ const FAULTS: [(&str, u32, Injection); 15] = [
 ];
 
 impl World {
-    /// Calls come in bursts, and faults fall in the thick of them. Gives the time of the last.
+    /// Operations come in bursts, and faults fall in the thick of them. Gives the time of the last.
     pub fn schedule_storm(&mut self) -> Time {
         let mut start = 0;
         for _ in 0..self.rng.u32(2..8) {
             start += self.rng.u64(..150 * MS);
             let length = self.rng.u64(MS..10 * MS);
-            for _ in 0..self.rng.u32(5..40) {
+            for _ in 0..self.rng.u32(5..50) {
                 let delay = start + self.rng.u64(..length);
                 self.after(delay, |world| {
                     if let Some(index) = world.some_member() {
-                        world.within(Process::Library(index), 0, move |world| world.call_someone(index));
+                        world.within(Process::Library(index), 0, move |world| world.act_at_random(index));
                     }
                 });
             }
@@ -116,8 +116,8 @@ impl World {
 
     fn crash_agent(&mut self) -> Option<()> {
         let (index, downtime) = (self.some_member().filter(|index| self.agents.contains_key(index))?, self.outage());
-        self.kill_agent(index);
-        self.lose_agent(index, downtime);
+        let dying = self.kill_agent(index);
+        self.lose_agent(index, dying, downtime);
         Some(())
     }
 

@@ -1,133 +1,178 @@
-//! The promises, checked from outside against a record of every call.
+//! The promises, checked from outside against a record of every operation.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::sync::Arc;
 
-use laneway::calls::Body;
+use laneway::internal::Extent;
 use laneway::{Error, ErrorKind};
-use laneway_ipc::Region;
+use laneway_ipc::BlockId;
 
+use crate::bulk::Export;
 use crate::world::{SECOND, Time};
 
-/// A call's number, which travels as its operation.
-pub type Token = u32;
+/// An operation's number, which travels as a call's op or a message's tag.
+pub type Number = u32;
 
-pub enum End<'a> {
-    Replied(&'a [u8]),
-    Failed { may_have_run: bool },
-}
-
-struct Call {
-    /// The caller's and the callee's incarnations.
+#[derive(Default)]
+struct Record {
+    /// The incarnations that made it, and that it is for.
     between: (usize, usize),
     /// Of the request and the reply.
     sizes: [usize; 2],
+    is_message: bool,
+    /// A transfer's export, and where a write goes in it.
+    export: Option<usize>,
+    written: Option<Range<usize>>,
     started: Time,
     deadline: Option<Time>,
+    cancelled: Option<Time>,
     ran: bool,
     ended: bool,
-    /// The caller has been told that it did not run.
+    /// It succeeded, so its message must be received.
+    owed: bool,
+    /// Its maker has been told that it did not run.
     disowned: bool,
 }
 
 #[derive(Default)]
 pub struct Ledger {
-    calls: Vec<Call>,
+    records: Vec<Record>,
+    pub exports: Vec<Export>,
+    dead: BTreeSet<usize>,
     /// For each pair, the shortest time from a call's start to its handler, and when the first call started.
     quickest: BTreeMap<(usize, usize), (Time, Time)>,
-    loans: BTreeMap<u64, (Arc<Region>, Range<usize>)>,
-    next_loan: u64,
+    last_message: BTreeMap<(usize, usize), Number>,
+    /// Memory that is with its owner's program.
+    guarded: BTreeMap<u64, (usize, BlockId, Range<usize>)>,
+    guards: u64,
 }
 
-fn pattern(seed: u32, len: usize) -> Vec<u8> {
+pub fn pattern(seed: u32, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed.into()).fill(&mut bytes);
     bytes
 }
 
 impl Ledger {
-    pub fn open_calls(&self) -> usize {
-        self.calls.iter().filter(|call| !call.ended).count()
+    pub fn open(&self) -> Vec<usize> {
+        let is_open = |record: &Record| {
+            (!record.ended && !self.dead.contains(&record.between.0))
+                || (record.owed && !record.ran && !self.dead.contains(&record.between.1))
+        };
+        (0..self.records.len()).filter(|&number| is_open(&self.records[number])).collect()
     }
 
-    /// Gives the call's token and its request.
+    pub fn bury(&mut self, member: usize) {
+        self.dead.insert(member);
+    }
+
     pub fn begin(
         &mut self,
         between: (usize, usize),
         sizes: [usize; 2],
+        is_message: bool,
         now: Time,
         timeout: Option<Time>,
-    ) -> (Token, Vec<u8>) {
-        let (token, deadline) = (self.calls.len().try_into().unwrap(), timeout.map(|timeout| now + timeout));
-        self.calls.push(Call { between, sizes, started: now, deadline, ran: false, ended: false, disowned: false });
-        (token, pattern(token, sizes[0]))
+    ) -> Number {
+        let deadline = timeout.map(|timeout| now + timeout);
+        self.records.push(Record { between, sizes, is_message, started: now, deadline, ..Record::default() });
+        (self.records.len() - 1).try_into().unwrap()
     }
 
-    pub fn reply(&self, token: Token) -> Vec<u8> {
-        pattern(!token, self.calls[token as usize].sizes[1])
+    pub fn set_transfer(&mut self, number: Number, export: usize, written: Option<Range<usize>>, notifies: bool) {
+        let record = &mut self.records[number as usize];
+        (record.export, record.written, record.is_message) = (Some(export), written, notifies);
     }
 
-    pub fn run(&mut self, token: Token, between: (usize, usize), body: &[u8], now: Time) {
-        let call = self.calls.get_mut(token as usize).expect("once: a call ran that nobody made");
-        assert!(!std::mem::replace(&mut call.ran, true), "once: call {token} ran twice");
-        assert_eq!(call.between, between, "once: call {token} ran on another incarnation");
-        assert!(!call.disowned, "once: call {token} ran, though its caller was told that it had not");
-        assert!(body == pattern(token, call.sizes[0]), "call {token} ran with another's bytes");
-
-        // Without synchronised clocks, the callee cannot see the shortest journey, or a drift.
-        let (quickest, first) = self.quickest.entry(between).or_insert((Time::MAX, call.started));
-        *first = call.started.min(*first);
-        *quickest = (now - call.started).min(*quickest);
-        let latest = call.deadline.map_or(Time::MAX, |deadline| deadline + *quickest + now / 2000);
-        let forgotten = now - *first > 9 * SECOND;
-        assert!(now <= latest || forgotten, "call {token} was dispatched after it had expired");
+    pub fn written_by(&self, number: Number) -> Option<(usize, Range<usize>)> {
+        let record = &self.records[number as usize];
+        record.export.zip(record.written.clone())
     }
 
-    pub fn end(&mut self, token: Token, end: End<'_>) {
-        let reply = self.reply(token);
-        let call = &mut self.calls[token as usize];
-        call.ended = true;
-        match end {
-            End::Replied(body) => {
-                assert!(call.ran && body == reply, "once: call {token} got a reply that is not its own")
-            }
-            End::Failed { may_have_run } => {
-                assert!(may_have_run || !call.ran, "once: call {token} ran, but may_have_run is false");
-                call.disowned = !may_have_run;
-            }
+    pub fn give_up(&mut self, number: Number, now: Time) {
+        self.records[number as usize].cancelled = Some(now);
+    }
+
+    pub fn reply(&self, number: Number) -> Vec<u8> {
+        pattern(!number, self.records[number as usize].sizes[1])
+    }
+
+    pub fn check_request(&self, number: Number, body: &[u8]) {
+        assert!(
+            body == pattern(number, self.records[number as usize].sizes[0]),
+            "no late touch: {number} has another's bytes"
+        );
+    }
+
+    /// A call reaches its handler, or a message its receiver.
+    pub fn run(&mut self, number: Number, between: (usize, usize), body: &[u8], now: Time) {
+        let record = self.records.get_mut(number as usize).expect("once: something ran that nobody made");
+        assert!(!std::mem::replace(&mut record.ran, true), "once: {number} ran twice");
+        assert_eq!(record.between, between, "once: {number} ran on another incarnation");
+        assert!(!record.disowned, "once: {number} ran, though its maker was told that it had not");
+        if !record.is_message {
+            // Without synchronised clocks, the callee cannot see the shortest journey, or a drift.
+            let (quickest, first) = self.quickest.entry(between).or_insert((Time::MAX, record.started));
+            (*quickest, *first) = ((now - record.started).min(*quickest), record.started.min(*first));
+            let latest = record.deadline.map_or(Time::MAX, |deadline| deadline + *quickest + now / 2000);
+            assert!(now <= latest || now - *first > 9 * SECOND, "call {number} was dispatched after it had expired");
+        } else if record.export.is_none() {
+            assert!(self.last_message.insert(between, number) < Some(number), "message {number} was overtaken");
         }
+        self.check_request(number, body);
     }
 
-    /// No fault but the peer's own death may fail a call before its deadline.
-    pub fn fail(&mut self, token: Token, error: &Error, peer_alive: bool, now: Time) {
-        let expired = self.calls[token as usize].deadline.is_some_and(|deadline| deadline <= now);
-        let excused = match error.kind() {
-            ErrorKind::PeerGone => !peer_alive,
-            ErrorKind::Timeout => expired,
-            _ => false,
+    pub fn check_reply(&mut self, number: Number, body: &[u8]) {
+        assert!(
+            self.records[number as usize].ran && body == self.reply(number),
+            "once: call {number} has a reply that is not its own"
+        );
+        self.succeed(number);
+    }
+
+    pub fn succeed(&mut self, number: Number) {
+        let record = &mut self.records[number as usize];
+        (record.ended, record.owed) = (true, record.is_message);
+    }
+
+    /// No fault may fail an operation before its deadline, but the death of its peer. Names the failure.
+    pub fn fail(&mut self, number: Number, error: &Error, now: Time) -> &'static str {
+        let record = &mut self.records[number as usize];
+        let (expired, dead) =
+            (record.deadline.filter(|&deadline| deadline <= now), self.dead.contains(&record.between.1));
+        let revoked = record.export.is_some_and(|export| self.exports[export].revoking);
+        let (what, excused) = match error.kind() {
+            ErrorKind::PeerGone => ("peer gone", dead),
+            ErrorKind::Timeout => ("timed out", expired.is_some()),
+            ErrorKind::Cancelled => ("cancelled", record.cancelled.is_some()),
+            ErrorKind::Revoked => ("refused as revoked", revoked || dead),
+            ErrorKind::Unfenced => {
+                ("unfenced", expired.or(record.cancelled).is_some_and(|time| time + 2 * SECOND <= now))
+            }
+            _ => ("", false),
         };
-        assert!(excused, "call {token} failed: {error}");
-        self.end(token, End::Failed { may_have_run: error.may_have_run() });
+        assert!(excused, "{number} failed: {error}");
+        assert!(error.may_have_run() || !record.ran, "once: {number} ran, but may_have_run is false");
+        (record.ended, record.disowned) = (true, !error.may_have_run());
+        what
     }
 
-    /// Notes that the program reads these bytes, until [`Self::take_back`].
-    pub fn lend(&mut self, body: &Body) -> u64 {
-        self.next_loan += 1;
-        if let Body::InCell(region, range) = body {
-            self.loans.insert(self.next_loan, (region.clone(), range.clone()));
-        }
-        self.next_loan
+    pub fn guard(&mut self, member: usize, memory: &Extent) -> u64 {
+        self.guards += 1;
+        self.guarded.insert(self.guards, (member, memory.block(), memory.range.clone()));
+        self.guards
     }
 
-    pub fn take_back(&mut self, loan: u64) {
-        self.loans.remove(&loan);
+    pub fn unguard(&mut self, guard: u64) {
+        self.guarded.remove(&guard);
     }
 
-    pub fn check_untouched(&self, region: &Arc<Region>, written: Range<usize>) {
-        for (lender, lent) in self.loans.values() {
-            let overlaps = Arc::ptr_eq(lender, region) && written.start.max(lent.start) < written.end.min(lent.end);
-            assert!(!overlaps, "no late touch: a write landed in a body that the program was reading");
+    /// A device reads or writes a member's memory.
+    pub fn touch(&self, member: usize, block: BlockId, touched: &Range<usize>) {
+        for (owner, of, guarded) in self.guarded.values().filter(|_| !self.dead.contains(&member)) {
+            let overlaps =
+                (*owner, *of) == (member, block) && touched.start.max(guarded.start) < touched.end.min(guarded.end);
+            assert!(!overlaps, "no late touch: a device reached memory that member {member} had got back");
         }
     }
 }

@@ -1,7 +1,7 @@
 //! A seeded simulator of a whole job.
 //!
-//! The planner, the agents' lane control, their engines and the libraries' call
-//! code are the ones that ship. The API server, the watches, the network, the rings
+//! The planner, the agents' lane control, their engines and the libraries' whole
+//! state are the ones that ship. The API server, the watches, the network, the rings
 //! and the clock are models, which delay and break things at random. The promises are
 //! checked as each step happens; then the faults stop, and everything must come back.
 //!
@@ -10,11 +10,14 @@
 
 mod agent;
 mod api;
+mod bulk;
+mod device;
 mod fabric;
 mod faults;
 mod ledger;
 mod member;
 mod operator;
+mod program;
 mod world;
 
 use std::collections::BTreeMap;
@@ -56,9 +59,25 @@ fn the_promises_hold_whatever_breaks_and_all_comes_back() {
     let total = total.into_inner().unwrap();
     println!("{count} seeds from {first}: {total:#?}");
     // A simulator that never reaches the hard cases proves nothing.
-    let hard = ["call resumed", "call succeeded", "bytes landed after the sender fenced", "bytes landed out of order"];
-    for what in hard.into_iter().chain(["request lent", "reply lent", "peer gone", "call timed out"]) {
-        assert!(count < 100 || total.contains_key(what), "no seed reached: {what}");
+    let hard = [
+        "bytes landed after the sender fenced",
+        "bytes landed out of order",
+        "call resumed",
+        "lane fenced to free memory",
+        "message received",
+        "peer gone",
+        "read done",
+        "refused as revoked",
+        "reply fetched",
+        "reply lent",
+        "request lent",
+        "timed out",
+        "unfenced",
+        "window invalidated",
+        "write done",
+    ];
+    for what in hard {
+        assert!(count < 3000 || total.contains_key(what), "no seed reached: {what}");
     }
 }
 

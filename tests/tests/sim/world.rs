@@ -104,7 +104,7 @@ impl World {
 
         let end = world.schedule_storm();
         world.after(end, |world| world.calm = true);
-        world.run_until("every call to end, and every lane to be ready", |world| world.calm && world.is_at_rest());
+        world.run_until("every operation to end, and every lane to be ready", |world| world.calm && world.is_at_rest());
         let expected = world.fill_every_slot();
         world.run_until("every slot to carry a call", |world| world.requests_held() == expected);
         world.tally
@@ -128,17 +128,19 @@ impl World {
 
     fn is_at_rest(&self) -> bool {
         let live = self.members.iter().filter(|member| member.alive).count();
-        self.ledger.open_calls() == 0
+        self.ledger.open().is_empty()
             && self.members.iter().all(|member| member.is_at_rest(live - 1))
             && self.agents.len() == live
+            && self.agents.values().map(|agent| agent.engine.readings()).all(|it| it.exports + it.transfers == 0)
             && self.api.is_at_rest(live)
             && self.fabric.live_queue_pairs() == 2 * self.api.lanes()
     }
 
     fn describe(&self) -> String {
         let sets: Vec<_> = self.api.lane_sets.values().map(|set| serde_json::to_string(&**set).unwrap()).collect();
-        let (calls, pairs) = (self.ledger.open_calls(), self.fabric.live_queue_pairs());
-        format!("{calls} calls open, {} held, {pairs} queue pairs\n{}", self.requests_held(), sets.join("\n"))
+        let (open, pairs) = (self.ledger.open(), self.fabric.live_queue_pairs());
+        let members: Vec<_> = self.members.iter().map(Member::describe).collect();
+        format!("{open:?} open, {pairs} queue pairs, {members:?}\n{}", sets.join("\n"))
     }
 
     pub fn count(&mut self, what: &'static str) {
@@ -198,10 +200,6 @@ impl World {
 
     pub fn drain(&mut self, process: Process, queue: Queue) {
         while self.take_one(process, queue) {}
-    }
-
-    pub fn clear(&mut self, process: Process, queue: Queue) {
-        self.queues.remove(&(process, queue));
     }
 
     pub fn stop(&mut self, process: Process, duration: Time) {

@@ -52,18 +52,19 @@ pub(super) fn unpinnable(error: &std::io::Error) -> Unpinnable {
 
 /// Counts objects until they are destroyed, on whichever thread. Each holds a [`Mark`].
 #[derive(Clone, Default)]
-pub(super) struct Tally(Arc<Arc<()>>);
+pub(super) struct Tally(Arc<Mark>);
 
+#[derive(Clone, Default)]
 pub(super) struct Mark {
-    _counted: Arc<()>,
+    counted: Arc<()>,
 }
 
 impl Tally {
     pub fn mark(&self) -> Mark {
-        Mark { _counted: Arc::clone(&*self.0) }
+        Mark::clone(&self.0)
     }
 
     pub fn count(&self) -> u64 {
-        Arc::strong_count(&*self.0) as u64 - 1
+        Arc::strong_count(&self.0.counted) as u64 - 1
     }
 }
