@@ -205,15 +205,13 @@ impl Link {
     }
 
     /// Tells the peer, behind our member's last turns, that it has left.
+    ///
+    /// A lane in its handshake is left to finish. It may be open at the other end, where its loss would take the
+    /// link Down, and with it those last turns.
     pub fn leave<W: Wires>(&mut self, cx: &mut Context<W>) {
         if self.course == Course::Running {
             (self.course, self.span, self.stirred) = (Course::Leaving, None, cx.now);
             self.broadcast(&Frame::Bye, cx);
-            for lane in self.lane_ids() {
-                if self.lanes[lane.index()].open().is_none() {
-                    self.fence(lane, Fault::passing("the member has left"), cx);
-                }
-            }
             self.advance(cx);
         }
     }
@@ -358,6 +356,9 @@ impl Link {
         live.stage = Stage::Open;
         live.pulse.ask(cx.now);
         cx.wires.send(self.wire(lane), &self.view());
+        if self.course == Course::Leaving {
+            cx.wires.send(self.wire(lane), &Frame::Bye);
+        }
         Ok(())
     }
 
