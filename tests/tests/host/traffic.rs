@@ -16,7 +16,7 @@ use crate::rig::{join, next_request, peer, reply_in_kind};
 pub const TRAINERS: u32 = 3;
 const IN_FLIGHT: usize = 6;
 /// The trainers' requests fit the smallest slot that a test sets.
-const MAX_BODY: u64 = 4096;
+const MAX_BODY: usize = 4096;
 
 pub struct Traffic {
     pub ps: Member,
@@ -107,8 +107,9 @@ async fn ended<T>(thread: JoinHandle<T>) -> T {
 
 /// The call's number, then bytes that depend on it.
 fn body(number: u64) -> Vec<u8> {
-    let mut body = vec![0; 8.max(number.wrapping_mul(0x9e37_79b9) % (MAX_BODY + 1)) as usize];
-    fastrand::Rng::with_seed(number).fill(&mut body);
+    let mut rng = fastrand::Rng::with_seed(number);
+    let mut body = vec![0; rng.usize(8..=MAX_BODY)];
+    rng.fill(&mut body);
     body[..8].copy_from_slice(&number.to_le_bytes());
     body
 }
