@@ -17,9 +17,11 @@ async fn helper_for_guests() {
 async fn the_demo_passes_over_verbs_in_a_guest() {
     let mut guest = command(repository("tests/lab/rxe-vm"));
     guest.arg("--").arg(binary("laneway")).arg("demo");
-    let mut outcome = Outcome::within(3 * wait::PATIENCE, &mut guest).await;
+    // On a busy host, two emulated processors mostly wait for each other.
+    guest.env("RXE_VM_CPUS", "1").env("RXE_VM_TIMEOUT", "600");
+    let mut outcome = Outcome::within(6 * wait::PATIENCE, &mut guest).await;
     if outcome.code == Some(GUEST_FAILED) && outcome.stdout.is_empty() {
-        outcome = Outcome::within(3 * wait::PATIENCE, &mut guest).await;
+        outcome = Outcome::within(6 * wait::PATIENCE, &mut guest).await;
     }
     let output = outcome.success();
     assert!(output.starts_with("Provider Verbs, device rxe0 port 1."), "{output}");
