@@ -1,4 +1,6 @@
 //! A file that is read in one operation, while cables are pulled.
+//!
+//! A rail goes silent after a quota of bytes, so each fault falls within the transfer however slow the host is.
 
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -13,8 +15,6 @@ use super::member::{BLANK, Order, Work, checksum};
 use super::pair::Pair;
 
 const GENERATED: usize = (24 << 20) + 5;
-/// The rails are slowed, so that even a small file takes this long and the faults fall within it.
-const LEAST_SECONDS: u64 = 6;
 const FLAPS: usize = 3;
 
 struct Pull<'a> {
@@ -25,34 +25,28 @@ struct Pull<'a> {
 }
 
 impl<'a> Pull<'a> {
-    async fn start(pair: &'a Pair<'a>, file: &Path) -> Self {
+    /// `rails` is a pattern for the interfaces that share the quota.
+    async fn start(pair: &'a Pair<'a>, file: &Path, rails: &str) -> Self {
         let Pair { owner, user, .. } = pair;
         let bytes = std::fs::read(file).unwrap();
         let (size, checksum) = (bytes.len() as u64, checksum(&bytes).unwrap());
         tokio::join!(owner.order(Order::Load(file.into())), user.order(Order::Alloc(bytes.len(), BLANK)), pair.ready());
-        owner.throttle(size / LEAST_SECONDS / RAILS as u64).await;
+        let quota = format!("quota bytes_left {{ over {} bytes; }}", size / 6);
+        let rule = format!(r#"iifname "{rails}" udp dport 4791 quota name "bytes_left" drop"#);
+        let chain = format!("chain in {{ type filter hook input priority 0; {rule}; }}");
+        user.guest.sh(&format!("nft 'table ip cap {{ {quota}; {chain}; }}'")).await;
         user.begin(Work::Read(owner.ask(Order::Export).await)).await;
         Self { pair, size, checksum, start: Instant::now() }
     }
 
-    async fn sent(&self) -> [u64; RAILS] {
-        tokio::join!(self.pair.owner.guest.sent(0), self.pair.owner.guest.sent(1)).into()
-    }
-
-    /// Waits until what each rail sends from now on is `enough`.
-    async fn progress(&self, what: &str, enough: impl Fn([u64; RAILS]) -> bool) {
-        let before = self.sent().await;
-        wait::until(what, async || {
-            let now = self.sent().await;
-            let sent = std::array::from_fn(|rail| now[rail] - before[rail]);
-            ensure!(enough(sent), "the rails have sent {sent:?} bytes");
+    async fn quota_is_spent(&self) {
+        wait::until("the quota to be spent", async || {
+            let text = self.pair.user.guest.sh("nft -j list quota ip cap bytes_left").await;
+            let quota = &serde_json::from_str::<serde_json::Value>(&text)?["nftables"][1]["quota"];
+            ensure!(quota["used"].as_u64().unwrap() >= quota["bytes"].as_u64().unwrap(), "{text}");
             Ok(())
         })
         .await;
-    }
-
-    async fn assert_unfinished(&self) {
-        assert!(!self.pair.user.ask::<bool>(Order::IsDone).await, "the transfer ended before the fault");
     }
 
     async fn finish(self) {
@@ -61,9 +55,12 @@ impl<'a> Pull<'a> {
         let took = self.start.elapsed();
         assert_eq!(user.ask::<String>(Order::Checksum).await, self.checksum);
         println!("     {} bytes in {took:.1?}, with SHA-256 {}", self.size, self.checksum);
-        owner.clear().await;
         owner.complete(Work::Revoke).await;
     }
+}
+
+async fn lift_quota(pair: &Pair<'_>) {
+    pair.user.guest.sh("nft delete table ip cap").await;
 }
 
 fn generate() -> NamedTempFile {
@@ -74,32 +71,38 @@ fn generate() -> NamedTempFile {
 }
 
 pub async fn both_rails_carry_a_transfer_and_it_survives_losing_one(pair: &Pair<'_>) {
-    let file = generate();
-    let pull = Pull::start(pair, file.path()).await;
-    let before = pull.sent().await;
-    pull.progress("both rails to carry data", |sent| sent.iter().all(|bytes| *bytes > pull.size / 12)).await;
-    pair.user.guest.cut(1).await;
-    pull.assert_unfinished().await;
-    let at_cut = pull.sent().await;
-    println!("     rail 1 was cut after {} and {} bytes", at_cut[0] - before[0], at_cut[1] - before[1]);
+    let (file, guest) = (generate(), pair.owner.guest);
+    let sent = async || -> [u64; RAILS] { tokio::join!(guest.sent(0), guest.sent(1)).into() };
+    let before = sent().await;
+    let pull = Pull::start(pair, file.path(), "fab1").await;
+    pull.quota_is_spent().await;
     pull.finish().await;
-    pair.user.guest.mend(1).await;
+    let after = sent().await;
+    let carried = [0, 1].map(|rail| after[rail] - before[rail]);
+    println!("     the rails sent {carried:?} bytes, and the second was lost");
+    assert!(carried.iter().all(|bytes| *bytes >= GENERATED as u64 / 6));
+    lift_quota(pair).await;
 }
 
 pub async fn weights_arrive_whole_while_the_link_flaps(pair: &Pair<'_>) {
     let generated = generate();
     let file = std::env::var_os("LANEWAY_TEST_WEIGHTS").map_or_else(|| generated.path().into(), PathBuf::from);
-    let pull = Pull::start(pair, &std::path::absolute(file).unwrap()).await;
-    for member in pair.members().into_iter().cycle().take(FLAPS) {
-        pull.progress("the transfer to go on", |sent| sent.iter().sum::<u64>() > pull.size / 8).await;
+    let pull = Pull::start(pair, &std::path::absolute(file).unwrap(), "fab*").await;
+    for (flap, member) in (1..=FLAPS).zip(pair.members().into_iter().cycle()) {
+        pull.quota_is_spent().await;
         member.guest.sh("ip link set fab0 down; ip link set fab1 down").await;
-        pull.assert_unfinished().await;
+        assert!(!pair.user.ask::<bool>(Order::IsDone).await, "the transfer ended before the fault");
         wait::until("the lanes to show as broken", async || {
             let states = pair.lane_states().await?;
             ensure!(!states.contains(&LaneState::Ready), "they are {states:?}");
             Ok(())
         })
         .await;
+        if flap < FLAPS {
+            pair.user.guest.sh("nft reset quota ip cap bytes_left").await;
+        } else {
+            lift_quota(pair).await;
+        }
         member.guest.sh("ip link set fab0 up; ip link set fab1 up").await;
     }
     pull.finish().await;
