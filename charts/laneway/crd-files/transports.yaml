@@ -56,10 +56,12 @@ spec:
                   devices: {}
                   flowLabel: 0
                   hopLimit: 64
+                  memoryWindows: Auto
                   mode: Auto
                   providers:
                   - Verbs
                   rails: Nearest
+                  relaxedOrdering: Auto
                   retryCount: 6
                   serviceLevel: 0
                   trafficClass: 0
@@ -125,6 +127,14 @@ spec:
                     maximum: 255.0
                     minimum: 1.0
                     type: integer
+                  memoryWindows:
+                    default: Auto
+                    description: Whether exports are granted through type 2 memory windows. Auto uses them where the device has them.
+                    enum:
+                    - Auto
+                    - Disabled
+                    - Required
+                    type: string
                   mode:
                     default: Auto
                     description: The kind of RDMA. Auto takes InfiniBand or RoCE v2 as the port offers, and RoCE v1 last.
@@ -175,6 +185,14 @@ spec:
                     - Nearest
                     - SameIndex
                     - All
+                    type: string
+                  relaxedOrdering:
+                    default: Auto
+                    description: Whether memory is registered with PCIe relaxed ordering. Auto goes without it where the device refuses.
+                    enum:
+                    - Auto
+                    - Disabled
+                    - Required
                     type: string
                   retryCount:
                     default: 6
