@@ -257,10 +257,11 @@ impl Session {
             ToAgent::NoRegion { link, reason } => self.lanes.on_region(link, Err(reason), Instant::now()),
             ToAgent::AddBlock { id, len, kind } => {
                 let fd = fds.into_iter().next().ok_or_else(|| rustix::io::Errno::MFILE.into());
-                let block = fd.and_then(|fd| Block::adopt(id, len, kind, fd)).map(Arc::new).map_err(|error| {
-                    debug!(%error, len, "cannot take a block of memory");
-                    Unpinnable::Errno(error.raw_os_error().unwrap_or(rustix::io::Errno::INVAL.raw_os_error()))
-                });
+                let block =
+                    fd.and_then(|fd| Block::adopt_populated(id, len, kind, fd)).map(Arc::new).map_err(|error| {
+                        debug!(%error, len, "cannot take a block of memory");
+                        Unpinnable::Errno(error.raw_os_error().unwrap_or(rustix::io::Errno::INVAL.raw_os_error()))
+                    });
                 self.seat.command(Command::AddBlock { id, block });
             }
             ToAgent::DropBlock { id } => self.seat.command(Command::DropBlock { id }),

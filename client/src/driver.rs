@@ -128,9 +128,9 @@ impl Driver {
                 locked.pump(now);
                 let Locked { state, channel } = locked;
                 state.tick(now);
-                while let Some((message, fds)) = state.outbox.front() {
+                while let Some((message, fd)) = state.outbox.front() {
                     // A dead socket shows when it is read, after the agent's last words.
-                    match socket::send(socket, message, &fds.iter().map(AsFd::as_fd).collect::<Vec<_>>()) {
+                    match socket::send(socket, message, fd.as_ref().map(|fd| fd.as_fd()).as_slice()) {
                         Err(error) if error.kind() == Io::WouldBlock => break,
                         Err(error) if !matches!(error.kind(), Io::BrokenPipe | Io::ConnectionReset) => {
                             state.close(

@@ -98,6 +98,12 @@ fn ring(kick: &OwnedFd) {
     let _ = rustix::io::write(kick, &1u64.to_ne_bytes());
 }
 
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.locked.get_mut().unwrap_or_else(PoisonError::into_inner).state.strand();
+    }
+}
+
 impl Shared {
     pub fn new(phase: Phase) -> io::Result<Self> {
         let kick = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);

@@ -8,7 +8,8 @@ mod peers;
 mod waits;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
@@ -26,7 +27,7 @@ use self::peers::{PeerState, Subscriber};
 use self::waits::Wait;
 pub use self::waits::{Goal, Ticket, Value};
 use crate::bulk::Contact;
-use crate::bulk::pool::Pool;
+use crate::bulk::pool::{Extent, Pool};
 use crate::bulk::transfers::Transfers;
 use crate::calls::{Effects, Micros, NEVER};
 use crate::{Error, ErrorKind};
@@ -34,6 +35,9 @@ use crate::{Error, ErrorKind};
 pub fn micros(duration: Duration) -> Micros {
     duration.as_micros().try_into().unwrap_or(NEVER)
 }
+
+/// A file descriptor that goes with a message.
+type Enclosure = Arc<dyn AsFd + Send + Sync>;
 
 pub struct State {
     pub phase: Phase,
@@ -44,7 +48,7 @@ pub struct State {
     /// Why there is no agent, for the errors of those who wait.
     pub stalled: String,
     /// What has yet to go over the socket.
-    pub outbox: VecDeque<(ToAgent, Vec<OwnedFd>)>,
+    pub outbox: VecDeque<(ToAgent, Option<Enclosure>)>,
     /// Set once, when the membership ends.
     pub closed: Option<Error>,
     /// The driver wakes by this time. Work that cannot wait so long kicks it.
@@ -109,9 +113,9 @@ impl State {
     }
 
     /// Queues a message for the present agent. The next one learns all at the join.
-    fn tell(&mut self, message: ToAgent, fds: Vec<OwnedFd>) {
+    fn tell(&mut self, message: ToAgent, fd: Option<Enclosure>) {
         if self.contact == Contact::Connected {
-            self.outbox.push_back((message, fds));
+            self.outbox.push_back((message, fd));
             self.kick = true;
         }
     }
@@ -120,7 +124,7 @@ impl State {
     pub fn advance(&mut self, phase: Phase) {
         if phase > self.phase {
             self.phase = phase;
-            self.tell(ToAgent::Phase(phase), Vec::new());
+            self.tell(ToAgent::Phase(phase), None);
         }
         if phase == Phase::Draining {
             self.peers.values_mut().for_each(|peer| peer.conversation.drain());
@@ -150,7 +154,7 @@ impl State {
         self.on_agent_fenced();
         self.effects.descriptors.clear();
         self.set_contact(Contact::Connected);
-        self.tell(ToAgent::Phase(self.phase), Vec::new());
+        self.tell(ToAgent::Phase(self.phase), None);
         self.repeat_wants();
         self.send_blocks();
     }
@@ -183,15 +187,12 @@ impl State {
         }
         let ready = self.effects.pool.ready_blocks();
         for id in self.blocks.extract_if(.., |id| !ready.contains_key(id)).collect::<Vec<_>>() {
-            self.tell(ToAgent::DropBlock { id }, Vec::new());
+            self.tell(ToAgent::DropBlock { id }, None);
         }
         for (id, owned) in ready {
-            let Some((kind, fd)) = owned.offer().filter(|_| self.blocks.insert(id)) else { continue };
-            // Without its descriptor the agent refuses the block, and whatever names it fails.
-            self.tell(
-                ToAgent::AddBlock { id, len: owned.block.len, kind },
-                fd.try_clone_to_owned().into_iter().collect(),
-            );
+            if self.blocks.insert(id) {
+                self.tell(ToAgent::AddBlock { id, len: owned.block.len, kind: owned.kind() }, Some(owned));
+            }
         }
     }
 
@@ -245,6 +246,13 @@ impl State {
         self.give_up_all(&closed_by_the_program(), now);
         self.transfers.stop_all(None, &mut self.effects.descriptors);
         self.effects.exports.revoke_the_programs(&mut self.effects.descriptors);
+    }
+
+    /// For when this is dropped: what the agent has not given back must not look free.
+    pub fn strand(&self) {
+        if self.contact != Contact::None {
+            self.effects.exports.memory().chain(self.transfers.given_memory()).for_each(Extent::strand);
+        }
     }
 
     /// Ends the membership and everything that waits on it. Memory that the agent

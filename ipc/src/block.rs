@@ -49,6 +49,14 @@ impl Block {
         Ok(Self { id, len, memory })
     }
 
+    /// Also refuses a memfd that lacks pages, which the agent would have to pay for when it touched them.
+    pub fn adopt_populated(id: BlockId, len: u64, kind: BlockKind, fd: OwnedFd) -> io::Result<Self> {
+        if kind == BlockKind::Memfd && u64::try_from(fs::fstat(&fd)?.st_blocks).unwrap_or(0) < len.div_ceil(512) {
+            return Err(rustix::io::Errno::NOMEM.into());
+        }
+        Self::adopt(id, len, kind, fd)
+    }
+
     /// Fails if `fd` is not a dma-buf.
     pub fn dma_buf_len(fd: impl AsFd) -> io::Result<u64> {
         if fs::fstatfs(&fd)?.f_type != DMA_BUF_MAGIC {
@@ -62,5 +70,17 @@ impl Block {
             Memory::Shared(memory) => Some(memory),
             Memory::DmaBuf(_) => None,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sparse_memfd_is_refused() {
+        let adopt = |fd| Block::adopt_populated(BlockId(1), 4 << 20, BlockKind::Memfd, fd);
+        assert!(adopt(SharedMemory::reserve("test", 4 << 20).unwrap().1).is_err());
+        assert!(adopt(SharedMemory::create("test", 4 << 20).unwrap().1).is_ok());
     }
 }

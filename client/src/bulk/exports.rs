@@ -34,7 +34,7 @@ impl Drop for Guard {
 
 struct Entry<T> {
     export: Export,
-    _memory: Extent,
+    memory: Extent,
     expires: Micros,
     /// It holds a body of the library's, and not memory of the program's.
     internal: bool,
@@ -63,6 +63,10 @@ impl<T> Exports<T> {
         self.entries.is_empty()
     }
 
+    pub fn memory(&self) -> impl Iterator<Item = &Extent> {
+        self.entries.values().map(|entry| &entry.memory)
+    }
+
     pub fn add(
         &mut self,
         memory: Extent,
@@ -79,7 +83,7 @@ impl<T> Exports<T> {
         let (token, Rights { writable, to, expires }) = (Token((self.random)()), rights);
         let (offset, len) = (memory.range.start as u64, memory.size() as u64);
         let export = Export { token, block: memory.block(), offset, len, writable, to };
-        self.entries.insert(token, Entry { export, _memory: memory, expires, internal, revoking: None });
+        self.entries.insert(token, Entry { export, memory, expires, internal, revoking: None });
         self.expiries.extend(Some((expires, token)).filter(|_| expires != NEVER));
         out.push(Descriptor::Export(export));
         Ok(Guard { token, dropped: self.dropped.0.clone() })

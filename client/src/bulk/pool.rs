@@ -33,10 +33,16 @@ pub struct Owned {
 }
 
 impl Owned {
-    pub fn offer(&self) -> Option<(BlockKind, BorrowedFd<'_>)> {
-        match &self.block.memory {
-            Memory::Shared(_) => self.memfd.as_ref().map(|fd| (BlockKind::Memfd, fd.as_fd())),
-            Memory::DmaBuf(fd) => Some((BlockKind::DmaBuf, fd.as_fd())),
+    pub fn kind(&self) -> BlockKind {
+        if self.memfd.is_some() { BlockKind::Memfd } else { BlockKind::DmaBuf }
+    }
+}
+
+impl AsFd for Owned {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        match (&self.block.memory, &self.memfd) {
+            (Memory::DmaBuf(fd), _) | (_, Some(fd)) => fd.as_fd(),
+            (Memory::Shared(_), None) => unreachable!("the pool keeps the descriptor of each memfd"),
         }
     }
 }
@@ -167,7 +173,7 @@ impl Pool {
             pool.note_change();
         };
         let work = move || {
-            // If this fails, pages are allocated as they are touched.
+            // If this fails, the agent refuses the block.
             let _ = owned.block.shared().zip(owned.memfd.as_ref()).map(|(memory, fd)| memory.populate(fd.as_fd()));
             finish(&pool, &owned);
         };
@@ -267,6 +273,13 @@ impl Extent {
             self.size()
         );
         Self { lease: self.lease.clone(), range: self.range.start + range.start..self.range.start + range.end }
+    }
+
+    /// Keeps the program's other handles to these bytes from ever becoming the only ones.
+    pub fn strand(&self) {
+        if Arc::strong_count(&self.lease) > 1 {
+            std::mem::forget(self.lease.clone());
+        }
     }
 
     /// Empty for a device's memory.

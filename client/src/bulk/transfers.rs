@@ -102,6 +102,10 @@ impl<T> Transfers<T> {
         self.jobs.is_empty()
     }
 
+    pub fn given_memory(&self) -> impl Iterator<Item = &Extent> {
+        self.jobs.values().filter(|job| job.link.is_some()).map(|job| &job.load.memory)
+    }
+
     pub fn any_for(&self, peer: Incarnation) -> bool {
         self.routes.get(&peer).is_some_and(|route| route.given + route.waiting.len() > 0)
     }
@@ -114,7 +118,10 @@ impl<T> Transfers<T> {
             }
         };
         self.jobs.insert(id, Job { owner, target, load, link: None, stopped: false, touched: false });
-        self.routes.entry(target.peer).or_default().waiting.push_back(id);
+        let waiting = &mut self.routes.entry(target.peer).or_default().waiting;
+        // A call's body does not wait for the thousands of transfers that may be queued here.
+        let is_body = |other: &&TransferId| self.jobs.get(other).is_some_and(|job| job.target.overflow);
+        waiting.insert(if target.overflow { waiting.iter().take_while(is_body).count() } else { waiting.len() }, id);
         self.give(target.peer, out);
         id
     }

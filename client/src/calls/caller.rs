@@ -323,6 +323,11 @@ impl<T> Caller<T> {
     pub fn abandon(&mut self, link: Option<&Link>, id: CallId, effects: &mut Effects<T>) -> bool {
         let Some(call) = self.calls.get_mut(&id) else { return true };
         let sent = call.sent;
+        // Were it withdrawn, the window would open though the receiver has no room.
+        if sent && call.number().is_some() {
+            call.ticket = None;
+            return true;
+        }
         call.cancelled = call.hollow().is_some() && sent;
         match (link, call.slot) {
             (Some(link), Some(slot)) => link.take_turn(slot, Turn::Cancel { call: id.0 }, effects),

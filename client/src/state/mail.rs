@@ -2,7 +2,8 @@
 //!
 //! A message goes to the oldest receive that matches it, and a receive takes the oldest
 //! message that it matches. Each peer may have only so much unmatched. Beyond that its
-//! next message is left unacknowledged, and so its sends wait.
+//! next message is left unacknowledged, and so its sends wait. What gone peers have left
+//! behind is never dropped, but has a bound of its own, which holds back all the others.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -16,6 +17,8 @@ use crate::calls::{Letter, Micros};
 
 const UNMATCHED_MESSAGES: usize = 1024;
 const UNMATCHED_BYTES: usize = 16 << 20;
+/// Gone peers may together have left as much as this many live ones may hold.
+const GONE_SHARES: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Pattern {
@@ -38,8 +41,23 @@ pub(super) struct Backlog {
     bytes: usize,
 }
 
+impl Backlog {
+    fn add(&mut self, letter: &Letter) {
+        (self.messages, self.bytes) = (self.messages + 1, self.bytes + letter.body.len());
+    }
+
+    fn remove(&mut self, letter: &Letter) {
+        (self.messages, self.bytes) = (self.messages - 1, self.bytes - letter.body.len());
+    }
+
+    fn fills(&self, shares: usize) -> bool {
+        self.messages >= shares * UNMATCHED_MESSAGES || self.bytes >= shares * UNMATCHED_BYTES
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Mail {
+    of_the_gone: Backlog,
     /// Both oldest first.
     receives: VecDeque<(Ticket, Pattern)>,
     unmatched: VecDeque<(PeerKey, Arc<Identity>, Letter)>,
@@ -63,10 +81,7 @@ impl State {
         let found = self.mail.unmatched.iter().position(|(key, _, letter)| pattern.matches(*key, letter));
         let sender_gone = pattern.peer.filter(|&key| !self.peers.contains_key(key)).map(|_| peer_gone(&"the sender"));
         if let Some((key, identity, letter)) = found.and_then(|at| self.mail.unmatched.remove(at)) {
-            if let Some(peer) = self.peers.get_mut(key) {
-                peer.backlog.messages -= 1;
-                peer.backlog.bytes -= letter.body.len();
-            }
+            self.backlog(key).remove(&letter);
             self.finish(ticket, Ok(Value::Message(key, identity, letter)));
         } else if let Some(error) = self.closed.clone().or(sender_gone) {
             self.finish(ticket, Err(error));
@@ -82,7 +97,7 @@ impl State {
         while let Some(peer) = self.peers.get_mut(key)
             && let Some(letter) = peer.conversation.peek_letter()
         {
-            let full = peer.backlog.messages >= UNMATCHED_MESSAGES || peer.backlog.bytes >= UNMATCHED_BYTES;
+            let full = peer.backlog.fills(1) || self.mail.of_the_gone.fills(GONE_SHARES);
             if full && !letter.is_acknowledged() && self.mail.receiver(key, letter).is_none() {
                 self.mail.held_back.insert(key);
                 return;
@@ -93,14 +108,15 @@ impl State {
         }
     }
 
+    fn backlog(&mut self, key: PeerKey) -> &mut Backlog {
+        self.peers.get_mut(key).map_or(&mut self.mail.of_the_gone, |peer| &mut peer.backlog)
+    }
+
     fn sort(&mut self, key: PeerKey, identity: Arc<Identity>, letter: Letter, keep: Keep) {
         match self.mail.receiver(key, &letter).and_then(|at| self.mail.receives.remove(at)) {
             Some((ticket, _)) => self.finish(ticket, Ok(Value::Message(key, identity, letter))),
             None => {
-                if let Some(peer) = self.peers.get_mut(key) {
-                    peer.backlog.messages += 1;
-                    peer.backlog.bytes += letter.body.len();
-                }
+                self.backlog(key).add(&letter);
                 keep(&mut self.mail.unmatched, (key, identity, letter));
             }
         }
@@ -118,6 +134,9 @@ impl State {
 
     /// What a peer that has gone had sent is still delivered. Then those who wait for it alone are told.
     pub(super) fn close_mail(&mut self, key: PeerKey, identity: &Arc<Identity>, last: impl Iterator<Item = Letter>) {
+        for (_, _, letter) in self.mail.unmatched.iter().filter(|(from, ..)| *from == key) {
+            self.mail.of_the_gone.add(letter);
+        }
         last.for_each(|letter| self.sort(key, identity.clone(), letter, VecDeque::push_back));
         let (theirs, others) =
             std::mem::take(&mut self.mail.receives).into_iter().partition(|(_, it)| it.peer == Some(key));

@@ -108,7 +108,9 @@ impl State {
 
     pub(super) fn check_owner(&mut self, ticket: Ticket, now: Micros) {
         let Some(wait) = self.pending(ticket) else { return };
-        let (Goal::Transfer(moving), deadline) = (&wait.goal, wait.deadline) else { return };
+        let deadline = wait.deadline;
+        // It may have got as far as its notify.
+        let Goal::Transfer(moving) = &wait.goal else { return self.set_alarm(ticket, deadline) };
         let peer = moving.target.peer;
         if self.by_incarnation.contains_key(&peer) {
             self.set_alarm(ticket, deadline);
@@ -167,6 +169,7 @@ impl State {
         outcome: Result<(), Error>,
         now: Micros,
     ) {
+        let gone = self.gone.contains(&ended.target.peer);
         let Some(wait) = self.pending(ticket) else { return };
         let Goal::Transfer(moving) = &mut wait.goal else { return };
         let rows = moving.parts.remove(&ended.id).unwrap_or_default();
@@ -186,6 +189,7 @@ impl State {
             (_, Some(doom)) => self.finish(ticket, Err(doom)),
             _ if wait.doom.is_some() => {}
             (Err(error), None) => self.give_up(ticket, error, now),
+            (Ok(()), None) if more && gone => self.give_up(ticket, peer_gone(&"the owner of that export"), now),
             (Ok(()), None) if more => self.start_parts(ticket, false, now),
             (Ok(()), None) if !idle => {}
             (Ok(()), None) => {

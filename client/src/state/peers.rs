@@ -177,12 +177,12 @@ impl State {
                 }
                 self.by_link.insert(link, key);
                 self.update(key, |peer, _| peer.conversation.attach(link, Arc::new(region)));
-                return self.tell(ToAgent::Region { link }, vec![fd]);
+                return self.tell(ToAgent::Region { link }, Some(Arc::new(fd)));
             }
             (None, _) => format!("it was told that {peer} is gone, which is final; restart {peer}"),
             (_, Err(error)) => format!("it cannot allocate its slots: {error}; raise the pod's memory limit"),
         };
-        self.tell(ToAgent::NoRegion { link, reason }, Vec::new());
+        self.tell(ToAgent::NoRegion { link, reason }, None);
     }
 
     pub fn on_detach(&mut self, link: LinkId) {
@@ -199,7 +199,7 @@ impl State {
     pub(super) fn repeat_wants(&mut self) {
         let wanted = self.peers.values().filter(|peer| peer.used.is_some()).map(|peer| peer.identity.incarnation);
         for peer in wanted.collect::<Vec<_>>() {
-            self.tell(ToAgent::Want { peer, wanted: true }, Vec::new());
+            self.tell(ToAgent::Want { peer, wanted: true }, None);
         }
     }
 
@@ -214,7 +214,7 @@ impl State {
         let Some(peer) = self.peers.get_mut(key) else { return };
         if peer.used.replace(now).is_none() {
             let peer = peer.identity.incarnation;
-            self.tell(ToAgent::Want { peer, wanted: true }, Vec::new());
+            self.tell(ToAgent::Want { peer, wanted: true }, None);
             self.next_sweep = self.next_sweep.min(now + IDLE);
             self.wake_driver_by(self.next_sweep);
         }
@@ -229,7 +229,7 @@ impl State {
                 idle.push(peer.identity.incarnation);
             }
         }
-        idle.into_iter().for_each(|peer| self.tell(ToAgent::Want { peer, wanted: false }, Vec::new()));
+        idle.into_iter().for_each(|peer| self.tell(ToAgent::Want { peer, wanted: false }, None));
         self.next_sweep = if self.peers.values().any(|peer| peer.used.is_some()) { now + IDLE } else { NEVER };
     }
 

@@ -95,6 +95,17 @@ async fn messages_that_nobody_receives_hold_back_their_sender_but_no_call() {
 }
 
 #[tokio::test]
+async fn a_sender_that_gives_up_again_and_again_cannot_overfill_the_receiver() {
+    let pair = Pair::patient("").await;
+    join_all((0..1024).map(|tag| pair.to_ps.send(tag, b""))).await.into_iter().for_each(|sent| sent.unwrap());
+    let (hasty, mut taken_in) = (pair.to_ps.with_timeout(SHORT / 10), 0);
+    for _ in 0..20 {
+        taken_in += join_all((0..8).map(|tag| hasty.send(tag, b""))).await.iter().flatten().count();
+    }
+    assert!(taken_in < 16, "{taken_in} more were taken in");
+}
+
+#[tokio::test]
 async fn a_receive_that_is_dropped_loses_no_message_and_keeps_their_order() {
     let pair = Pair::patient("").await;
     drop(pair.ps.recv(1));

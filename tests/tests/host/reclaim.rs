@@ -205,3 +205,12 @@ async fn ten_thousand_cancellations_leave_nothing_behind() {
         assert_eq!(metric(dev, node, "blocks").await, 1, "on node {node}");
     }
 }
+
+#[tokio::test]
+async fn memory_that_a_stopped_agent_still_has_stays_lent_after_its_member_is_dropped() {
+    let (Pair { ps, to_trainer, dev, .. }, export, _buffer) = start().await;
+    let mut memory = export.memory().clone();
+    let _stopped = Stopped::new(dev.agent_pid(PS)).await;
+    drop((export, to_trainer, ps));
+    assert!(memory.get_mut().is_none());
+}

@@ -164,7 +164,8 @@ impl World {
                 world.work(index, |engine, now| engine.submit(descriptor, now));
             });
         }
-        for (message, fds) in outbox {
+        for (message, fd) in outbox {
+            let fds = Vec::from_iter(fd.map(|fd| fd.as_fd().try_clone_to_owned().unwrap()));
             self.send(Process::Agent(index), Queue::Socket, 200, move |world| world.hear_member(index, message, fds));
         }
         for what in woken {

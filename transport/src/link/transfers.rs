@@ -22,11 +22,14 @@ use crate::provider::{Chunk, Key, LaneId, Pin, WireId, Wires};
 
 /// How many transfers that wait for a key are looked past. It also bounds the Resolves in flight on a lane.
 const LOOKAHEAD: usize = 32;
-/// The body of a call up to this size goes ahead of other transfers.
+/// The body of a call up to this size goes ahead of other transfers, which keep one step in this many.
 const URGENT_BODY: u64 = 4 << 20;
+const FAIR_SHARE: u64 = 4;
 
 /// A place in the queue: urgent bodies first, then by arrival.
 type Place = (bool, u64);
+const FRONT: Place = (false, 0);
+const BEHIND_BODIES: Place = (true, 0);
 
 #[derive(Debug)]
 struct Progress {
@@ -72,12 +75,13 @@ pub(crate) struct Transfers {
     /// By lane.
     flows: Vec<Flow>,
     turn: usize,
+    steps: u64,
 }
 
 impl Transfers {
     pub fn new(link: LinkId, lanes: usize) -> Self {
         let flows = (0..lanes).map(|_| Flow::default()).collect();
-        Self { link, all: BTreeMap::new(), queue: BTreeMap::new(), arrivals: 0, flows, turn: 0 }
+        Self { link, all: BTreeMap::new(), queue: BTreeMap::new(), arrivals: 0, flows, turn: 0, steps: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -154,12 +158,17 @@ impl Transfers {
         if flow.bytes >= pace.window_bytes || flow.flying.len() >= pace.window_chunks {
             return false;
         }
-        let mut after = None;
+        let stepped = (self.steps.is_multiple_of(FAIR_SHARE) && self.step(BEHIND_BODIES, wire, pace.chunk_bytes, cx))
+            || self.step(FRONT, wire, pace.chunk_bytes, cx);
+        self.steps += u64::from(stepped);
+        stepped
+    }
+
+    fn step<W: Wires>(&mut self, mut from: Place, wire: WireId, most: u32, cx: &mut Context<W>) -> bool {
         for _ in 0..LOOKAHEAD {
-            let from = after.map_or(std::ops::Bound::Unbounded, std::ops::Bound::Excluded);
-            let Some((&place, &id)) = self.queue.range((from, std::ops::Bound::Unbounded)).next() else { break };
-            match self.cut(id, wire, pace.chunk_bytes, cx) {
-                Ok(false) => after = Some(place),
+            let Some((&place, &id)) = self.queue.range(from..).next() else { break };
+            match self.cut(id, wire, most, cx) {
+                Ok(false) => from = (place.0, place.1 + 1),
                 Ok(true) => return true,
                 Err(status) => {
                     self.end(id, status, cx);
@@ -258,7 +267,8 @@ impl Transfers {
         if borrowed.grants.is_empty() && !borrowed.revoked {
             flow.borrowed.remove(&token);
         }
-        let ahead = self.queue.values().take(LOOKAHEAD).copied();
+        let ahead = [FRONT, BEHIND_BODIES].map(|from| self.queue.range(from..).take(LOOKAHEAD).map(|(_, &id)| id));
+        let ahead = ahead.into_iter().flatten();
         let refused = ahead.filter(|id| self.all.get(id).is_some_and(|progress| progress.transfer.token == token));
         // Only the peer's agent speaks here, but a refusal must never pass for success.
         let status = if status == Status::Done { Status::Revoked } else { status };

@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 
 use laneway_ipc::bulk::Unpinnable;
 use laneway_ipc::{Block, BlockId};
@@ -44,12 +44,13 @@ impl Piece {
 type Name = (BlockId, u64);
 
 enum State {
-    Pending,
+    /// A member may drop a block and add another with its id, before the errand for the first is done.
+    Pending(Weak<Block>),
     Ready(Arc<Piece>),
     Refused(Setback),
 }
 
-type Delivery = (Name, Result<Piece, Unpinnable>);
+type Delivery = (Name, Weak<Block>, Result<Piece, Unpinnable>);
 
 pub(super) struct Pieces {
     attachment: Arc<Attachment>,
@@ -82,7 +83,7 @@ impl Pieces {
     pub fn get(&self, block: BlockId, offset: u64) -> Option<&Arc<Piece>> {
         match self.states.get(&self.name(block, offset))? {
             State::Ready(piece) => Some(piece),
-            State::Pending | State::Refused(_) => None,
+            State::Pending(_) | State::Refused(_) => None,
         }
     }
 
@@ -94,7 +95,7 @@ impl Pieces {
             Some(State::Refused(setback)) if setback.stands() => return Pin::Refused(setback.why),
             Some(State::Refused(setback)) => self.order(name, block, Some(setback.why), errands),
             None => self.order(name, block, None, errands),
-            Some(State::Pending) => {}
+            Some(State::Pending(_)) => {}
         }
         self.waiting.entry(name).or_default().insert(wire);
         Pin::Pending
@@ -102,7 +103,7 @@ impl Pieces {
 
     /// `logged` is how the last attempt ended.
     fn order(&mut self, name: Name, block: &Arc<Block>, logged: Option<Unpinnable>, errands: &Errands) {
-        self.states.insert(name, State::Pending);
+        self.states.insert(name, State::Pending(Arc::downgrade(block)));
         let range = name.1..block.len.min(name.1.saturating_add(self.piece_bytes));
         let (attachment, block, deliver) = (Arc::clone(&self.attachment), Arc::clone(block), self.deliver.clone());
         let (policy, mark) = (self.policy, self.tally.mark());
@@ -115,16 +116,17 @@ impl Pieces {
                 why
             });
             // If nobody is left to take it, it ends here.
-            let _ = deliver.send((name, mr.map(|mr| Piece { mr, range, _mark: mark })));
+            let _ = deliver.send((name, Arc::downgrade(&block), mr.map(|mr| Piece { mr, range, _mark: mark })));
         });
     }
 
     /// Takes in what errands have brought.
     pub fn collect(&mut self, errands: &Errands, completions: &mut Vec<Completion>) {
-        while let Ok((name, result)) = self.delivered.try_recv() {
-            match (self.states.get_mut(&name), result) {
-                (Some(state @ State::Pending), Ok(piece)) => *state = State::Ready(Arc::new(piece)),
-                (Some(state @ State::Pending), Err(why)) => *state = State::Refused(Setback::new(why)),
+        while let Ok((name, block, result)) = self.delivered.try_recv() {
+            let awaits_it = |state: &&mut State| matches!(state, State::Pending(awaited) if awaited.ptr_eq(&block));
+            match (self.states.get_mut(&name).filter(awaits_it), result) {
+                (Some(state), Ok(piece)) => *state = State::Ready(Arc::new(piece)),
+                (Some(state), Err(why)) => *state = State::Refused(Setback::new(why)),
                 (_, unwanted) => errands.discard(unwanted),
             }
             wake(self.waiting.remove(&name).unwrap_or_default(), completions);

@@ -373,3 +373,13 @@ fn a_bind_behind_a_frame_that_is_sent_again_keeps_its_wire() {
     bench.await_chunks(1);
     assert_eq!(bytes(&local), b"kept");
 }
+
+#[test]
+#[ignore = "needs the guest"]
+fn a_block_that_takes_the_id_of_one_being_registered_gets_its_own_registration() {
+    let mut bench = connected(Usage::Auto);
+    let (small, large) = (block(7, &[0; 4096]), block(7, &vec![0; 1 << 20]));
+    assert_eq!(bench.a.wires.pin(lane(0), &small, 0), Pin::Pending);
+    bench.a.wires.unpin(small.id);
+    assert_eq!(bench.a.pin(lane(0), &large, 8192), Pin::Piece(0..1 << 20));
+}
