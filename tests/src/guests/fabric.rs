@@ -88,17 +88,19 @@ impl Guest {
         let before = self.gid_index(rail, address).await;
         let (own, filler) = (format!("{address}/24 dev fab{rail}"), format!("169.254.0.1/32 dev fab{rail}"));
         let flap = if flap { format!("ip link set fab{rail} down; ip link set fab{rail} up") } else { String::new() };
-        // A new address takes the first free entry, so the filler pushes it to the second.
-        let script = match self.gids(rail).await[..before].contains(&Ipv6Addr::UNSPECIFIED) {
-            true => format!("ip addr del {own}\n{flap}\nip addr add {own}"),
-            false => {
-                format!("ip addr del {own}\n{flap}\nip addr add {filler}; ip addr add {own}; ip addr del {filler}")
-            }
-        };
-        self.sh(&script).await;
-        let after = self.gid_index(rail, address).await;
-        assert_ne!(before, after, "the GID of {address} did not move");
-        after
+        // A new address takes the first free entry, so the filler pushes it to the second. But the kernel frees an
+        // entry in its own time, once no queue pair uses it, and so the address may come back to where it was.
+        crate::wait::until(&format!("the GID of {address} to move"), async || {
+            let add = match self.gids(rail).await[..before].contains(&Ipv6Addr::UNSPECIFIED) {
+                true => format!("ip addr add {own}"),
+                false => format!("ip addr add {filler}; ip addr add {own}; ip addr del {filler}"),
+            };
+            self.sh(&format!("ip addr del {own}\n{flap}\n{add}")).await;
+            let after = self.gid_index(rail, address).await;
+            anyhow::ensure!(after != before, "it is at {before} again");
+            Ok(after)
+        })
+        .await
     }
 
     /// The reliable-connected queue pairs of all processes.

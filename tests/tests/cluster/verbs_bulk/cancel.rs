@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{bail, ensure};
 use fastrand::Rng;
 use laneway::{ErrorKind, Peer};
+use laneway_tests::guests::RAILS;
 use laneway_tests::wait;
 use serde::{Deserialize, Serialize};
 
@@ -33,7 +34,7 @@ pub async fn cancellations_at_random_moments_leak_nothing(pair: &Pair<'_>) {
     let seed = std::env::var("LANEWAY_SEED").map_or_else(|_| fastrand::u64(..), |seed| seed.parse().unwrap());
     let count = if pair.has_windows() { 10_000 } else { 1000 };
     tokio::join!(owner.order(Order::Alloc(LARGE, OLD)), user.order(Order::Alloc(LARGE, BLANK)), pair.ready());
-    // This registers each pool on both devices.
+    // This gives each agent its member's pool.
     user.complete(Work::Read(owner.ask(Order::Export).await)).await;
     owner.complete(Work::Revoke).await;
     let baseline = at_rest(pair).await;
@@ -47,7 +48,10 @@ pub async fn cancellations_at_random_moments_leak_nothing(pair: &Pair<'_>) {
 
     let after = at_rest(pair).await;
     println!("     {CACHED:?} of both agents went from {baseline:?} to {after:?}");
-    assert!(after.as_flattened().iter().zip(baseline.as_flattened()).all(|(after, before)| after <= before));
+    // A device registers a block at its first use there.
+    for ([blocks, registrations], [before, _]) in after.into_iter().zip(baseline) {
+        assert!(blocks == before && registrations <= blocks * RAILS as u64);
+    }
     pair.assert_windows_as_configured().await;
 }
 

@@ -381,5 +381,8 @@ fn a_block_that_takes_the_id_of_one_being_registered_gets_its_own_registration()
     let (small, large) = (block(7, &[0; 4096]), block(7, &vec![0; 1 << 20]));
     assert_eq!(bench.a.wires.pin(lane(0), &small, 0), Pin::Pending);
     bench.a.wires.unpin(small.id);
-    assert_eq!(bench.a.pin(lane(0), &large, 8192), Pin::Piece(0..1 << 20));
+    assert_eq!(bench.a.wires.pin(lane(0), &large, 8192), Pin::Pending);
+    assert!(bench.a.run_errands());
+    bench.a.wires.poll(&mut bench.a.seen);
+    assert_eq!(bench.a.wires.pin(lane(0), &large, 8192), Pin::Piece(0..1 << 20));
 }
