@@ -147,7 +147,7 @@ impl Ledger {
             ErrorKind::Cancelled => ("cancelled", record.cancelled.is_some()),
             ErrorKind::Revoked => ("refused as revoked", revoked || dead),
             ErrorKind::Unfenced => {
-                ("unfenced", expired.or(record.cancelled).is_some_and(|time| time + 2 * SECOND <= now))
+                ("unfenced", expired.into_iter().chain(record.cancelled).any(|time| time + 2 * SECOND <= now))
             }
             _ => ("", false),
         };
