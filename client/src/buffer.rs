@@ -1,5 +1,6 @@
 //! Memory for reads, writes and exports.
 
+use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, Range};
 use std::sync::Arc;
@@ -136,10 +137,11 @@ impl Memory for Vec<u8> {}
 
 impl sealed::Sealed for Vec<u8> {
     fn into_local(self) -> Local {
-        Local::Heap(self)
+        Local::Heap(Box::new(self))
     }
 
     fn from_local(local: Local) -> Option<Self> {
-        if let Local::Heap(bytes) = local { Some(bytes) } else { None }
+        let Local::Heap(heap) = local else { return None };
+        (heap as Box<dyn Any>).downcast().ok().map(|bytes| *bytes)
     }
 }

@@ -13,6 +13,7 @@ use laneway_ipc::{Region, socket};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
+use crate::blocking::SPIN;
 use crate::shared::{Channel, Locked, Shared};
 use crate::{Error, ErrorKind};
 
@@ -76,7 +77,7 @@ impl Driver {
     pub fn run(mut self) {
         let start = Instant::now();
         loop {
-            let lost = match socket::connect(&self.path).map(|socket| self.converse(socket.as_fd())) {
+            let lost = match socket::connect(&self.path).map(|socket| self.attend(socket.as_fd())) {
                 Ok(Err(Ended::Closed(error))) => break self.shared.with(|state, now| state.close(error, now)),
                 Ok(Err(Ended::Lost(error))) | Err(error) => error,
                 Ok(Ok(())) => break,
@@ -114,6 +115,13 @@ impl Driver {
             locked.channel = None;
             locked.state.on_agent_lost();
         });
+    }
+
+    fn attend(&mut self, socket: BorrowedFd<'_>) -> Result<(), Ended> {
+        let ended = self.converse(socket);
+        // Closing would not tell the agent while a forked child has the socket too.
+        let _ = rustix::net::shutdown(socket, rustix::net::Shutdown::Both);
+        ended
     }
 
     /// Serves one connection, until it ends or the member is closed.
@@ -163,7 +171,7 @@ impl Driver {
         let mut last = Instant::now();
         let start = last;
         // Bounded, so that the socket and the deadlines get their turn under steady load.
-        while last.elapsed() < self.shared.spin && start.elapsed() < Duration::from_millis(5) {
+        while last.elapsed() < *SPIN && start.elapsed() < Duration::from_millis(5) {
             let busy = self.shared.lock(|locked, now| {
                 locked.channel.iter().for_each(|channel| channel.rings.rouse());
                 locked.pump(now)

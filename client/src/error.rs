@@ -35,6 +35,8 @@ pub enum ErrorKind {
     LimitExceeded,
     /// The agent or the peer cannot do this.
     Unsupported,
+    /// The member joined in the process that this one was forked from.
+    Forked,
     /// The peer's handler failed the request, or dropped it.
     Remote,
 }
@@ -53,6 +55,12 @@ pub struct Error {
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into(), may_have_run: false, code: None, memory: None }
+    }
+
+    pub(crate) fn forked() -> Self {
+        let message = "this member belongs to the process that joined, and this is a fork of it: use the member there, \
+                       or join anew with another local rank";
+        Self::new(ErrorKind::Forked, message)
     }
 
     pub(crate) fn ran(self, may_have_run: bool) -> Self {

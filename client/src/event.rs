@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
 use crate::Peer;
+use crate::blocking::block_on;
 use crate::shared::Shared;
 use crate::state::{Change, Subscription};
 
@@ -61,7 +62,7 @@ impl Iterator for Events {
     type Item = Event;
 
     fn next(&mut self) -> Option<Event> {
-        self.shared.block_on(|waker| self.poll(waker))
+        block_on(|waker| self.poll(waker))
     }
 }
 

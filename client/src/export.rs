@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -46,9 +46,9 @@ impl Access {
 pub struct Export<M = Buffer> {
     memory: M,
     handle: Handle,
-    guard: Guard,
+    pub(crate) guard: Guard,
     shared: Arc<Shared>,
-    timeout: Option<Duration>,
+    pub(crate) timeout: Option<Duration>,
 }
 
 impl<M: Registered> Export<M> {
@@ -73,7 +73,9 @@ impl<M: Registered> Export<M> {
 
 impl<M> Drop for Export<M> {
     fn drop(&mut self) {
-        self.shared.with(|state, _| state.unexport(self.guard.token));
+        if self.guard.disarm() {
+            self.shared.with(|state, _| state.unexport(self.guard.token));
+        }
     }
 }
 
@@ -94,12 +96,21 @@ impl Member {
     ///
     /// This has not yet run on hardware.
     pub fn register(&self, dma_buf: impl AsFd, range: Range<usize>) -> Result<DeviceBuffer, Error> {
-        if !self.shared().with(|state, _| state.terms.dma_bufs) {
+        self.adopt(dma_buf.as_fd(), range, None)
+    }
+
+    pub(crate) fn adopt(
+        &self,
+        dma_buf: BorrowedFd<'_>,
+        range: Range<usize>,
+        owner: Option<Box<dyn Send + Sync>>,
+    ) -> Result<DeviceBuffer, Error> {
+        if !self.shared().with(|state, _| state.closed.clone().map_or(Ok(state.terms.dma_bufs), Err))? {
             let message = "cannot register a dma-buf: Tcp cannot reach one, and the Transport does not list Verbs in \
                            fabric.providers. List it, or copy the data to memory from `alloc`";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        self.shared().pool.adopt(dma_buf.as_fd(), range).map(DeviceBuffer)
+        self.shared().pool.adopt(dma_buf, range, owner).map(DeviceBuffer)
     }
 
     /// Lets peers reach `memory`, until the export is revoked, expires, or this member leaves.

@@ -26,6 +26,8 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod binding;
+mod blocking;
 mod buffer;
 #[allow(missing_docs, reason = "reachable only through `internal`")]
 mod bulk;
@@ -58,12 +60,14 @@ pub use operation::Operation;
 pub use peer::{Peer, Reply};
 pub use request::{Request, Requests};
 
-/// The parts without I/O, for Laneway's simulator. They may change in any release.
+/// The parts without I/O, for Laneway's simulator, and the hooks of its Python package. They may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::binding::{Foreign, detach, is_forked, leave_to_expire, poll_ended, register, revoke};
+    pub use crate::blocking::block_for;
     pub use crate::bulk::exports::{Guard, Rights};
     pub use crate::bulk::pool::{Extent, Pool};
     pub use crate::bulk::transfers::Target;
     pub use crate::calls::{Answer, Body, Incoming, NEVER, Purpose, Source};
-    pub use crate::state::{Local, Motion, Pattern, PeerKey, State, Ticket, Value};
+    pub use crate::state::{Heap, Local, Motion, Pattern, PeerKey, State, Ticket, Value};
 }

@@ -49,6 +49,10 @@ impl Presence {
     }
 
     fn close(&self) {
+        if self.shared.home.is_forked() {
+            // The thread is the parent's, so it can be neither joined nor detached.
+            return std::mem::forget(self.driver.try_lock().map(|mut driver| driver.take()));
+        }
         let driver = self.driver.lock().unwrap_or_else(PoisonError::into_inner).take();
         // A waker that the driver calls may drop the last handle.
         let driver = driver.filter(|driver| driver.thread().id() != std::thread::current().id());
@@ -166,7 +170,8 @@ impl Member {
     }
 
     /// Why the membership ended, if it has: by [`close`](Self::close), or because
-    /// the transport was deleted or the rank was given to another process.
+    /// the transport was deleted or the rank was given to another process. In a forked child it is
+    /// [`ErrorKind::Forked`].
     pub fn closed(&self) -> Option<Error> {
         self.shared().with(|state, _| state.closed.clone())
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use crate::blocking::block_on;
 use crate::shared::Shared;
 use crate::state::{Goal, Ticket, Value};
 use crate::{Error, Memory};
@@ -16,10 +17,10 @@ type Convert<T> = fn(&Arc<Shared>, Value) -> Option<T>;
 /// ends by its deadline. Dropping it cancels it.
 #[must_use = "dropping an operation cancels it"]
 pub struct Operation<T> {
-    shared: Arc<Shared>,
-    ticket: Ticket,
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) ticket: Ticket,
     convert: Convert<T>,
-    taken: bool,
+    pub(crate) taken: bool,
 }
 
 impl<T> Operation<T> {
@@ -33,7 +34,7 @@ impl<T> Operation<T> {
 
     /// Blocks this thread until the operation ends.
     pub fn wait(mut self) -> Result<T, Error> {
-        self.shared.clone().block_on(|waker| self.poll_with(waker))
+        block_on(|waker| self.poll_with(waker))
     }
 
     /// Whether it has ended.

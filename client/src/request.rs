@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 use std::time::Instant;
 
+use crate::blocking::block_on;
 use crate::calls::body::{join_into, total_len};
 use crate::calls::{Answer, Incoming, NEVER};
 use crate::shared::Shared;
@@ -43,7 +44,7 @@ impl Iterator for Requests {
     type Item = Request;
 
     fn next(&mut self) -> Option<Request> {
-        self.shared.block_on(|waker| self.poll(waker))
+        block_on(|waker| self.poll(waker))
     }
 }
 

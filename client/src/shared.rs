@@ -1,12 +1,12 @@
-//! The lock around a member's [`State`] and its rings, and blocking on it.
+//! The lock around a member's [`State`] and its rings.
 
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, PoisonError};
-use std::task::{Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
+use laneway_ipc::Home;
 use laneway_ipc::message::Phase;
 use laneway_ipc::ring::{Bell, Corrupt, Rings};
 use rustix::event::{EventfdFlags, eventfd};
@@ -32,6 +32,14 @@ pub(crate) struct Locked {
 }
 
 impl Locked {
+    /// What a forked child sees in place of its parent's state, which a thread that it lacks may have locked.
+    #[cold]
+    fn forked() -> Self {
+        let mut state = State::new(Phase::Joining, Pool::new(None), Box::new(|| 0));
+        state.close(Error::forked(), 0);
+        Self { state, channel: None }
+    }
+
     /// Handles what the agent has put in the ring. True if there was anything.
     pub fn pump(&mut self, now: Micros) -> bool {
         let mut any = false;
@@ -72,20 +80,8 @@ pub(crate) struct Shared {
     origin: Instant,
     /// Wakes the driver.
     pub kick: Arc<OwnedFd>,
-    pub spin: Duration,
+    pub home: Home,
     pub pool: Pool,
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-thread_local! {
-    static UNPARK: Waker = Arc::new(Unpark(thread::current())).into();
 }
 
 pub(crate) fn random() -> io::Result<u64> {
@@ -111,7 +107,7 @@ impl Shared {
         let pool = Pool::new(Some(Box::new(move || ring(&for_pool))));
         let tokens = || random().expect("it gave the incarnation, and cannot fail later");
         let locked = Mutex::new(Locked { state: State::new(phase, pool.clone(), Box::new(tokens)), channel: None });
-        Ok(Self { locked, origin: Instant::now(), kick, spin: laneway_ipc::default_spin(), pool })
+        Ok(Self { locked, origin: Instant::now(), kick, home: Home::here(), pool })
     }
 
     pub fn instant(&self, time: Micros) -> Option<Instant> {
@@ -130,6 +126,9 @@ impl Shared {
 
     /// Runs `step` under the lock, then wakes whoever it gave work to.
     pub fn lock<T>(&self, step: impl FnOnce(&mut Locked, Micros) -> T) -> T {
+        if self.home.is_forked() {
+            return step(&mut Locked::forked(), 0);
+        }
         // No code of the user's runs under the lock, so only a bug of ours poisons it.
         let mut locked = self.locked.lock().unwrap_or_else(PoisonError::into_inner);
         let now = micros(self.origin.elapsed());
@@ -158,18 +157,5 @@ impl Shared {
             locked.pump(now);
             poll(&mut locked.state, now)
         })
-    }
-
-    /// Polls until ready: spinning briefly, then asleep.
-    pub fn block_on<T>(&self, mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
-        let start = Instant::now();
-        loop {
-            let spinning = start.elapsed() < self.spin;
-            match if spinning { poll(Waker::noop()) } else { UNPARK.with(&mut poll) } {
-                Poll::Ready(value) => return value,
-                Poll::Pending if spinning => (0..16).for_each(|_| std::hint::spin_loop()),
-                Poll::Pending => thread::park(),
-            }
-        }
     }
 }

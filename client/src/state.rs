@@ -21,7 +21,7 @@ use slotmap::SlotMap;
 use self::fetch::Errand;
 use self::mail::Mail;
 pub use self::mail::Pattern;
-pub use self::moving::{Local, Motion};
+pub use self::moving::{Heap, Local, Motion};
 pub use self::peers::{Change, PeerKey, Subscription};
 use self::peers::{PeerState, Subscriber};
 use self::waits::Wait;
@@ -72,6 +72,8 @@ pub struct State {
     waits: SlotMap<Ticket, Wait>,
     /// The waits that are met by the state of things, and not by an event of their own.
     conditions: Vec<Ticket>,
+    /// Those that have ended with nobody to take their results.
+    forgotten: Vec<Ticket>,
     deadlines: BTreeSet<(Micros, Ticket)>,
     effects: Effects<Ticket>,
     transfers: Transfers<Errand>,
@@ -104,6 +106,7 @@ impl State {
             next_sweep: NEVER,
             waits: SlotMap::with_key(),
             conditions: Vec::new(),
+            forgotten: Vec::new(),
             deadlines: BTreeSet::new(),
             effects: Effects::new(pool, random),
             transfers: Transfers::default(),
@@ -222,6 +225,8 @@ impl State {
                 self.on_call_finished(ticket, result, now);
             } else if let Some(ended) = self.transfers.ended.pop_front() {
                 self.on_transfer_ended(ended, now);
+            } else if let Some(ticket) = self.forgotten.pop() {
+                self.forget(ticket, now);
             } else {
                 break;
             }

@@ -8,6 +8,7 @@
 mod block;
 pub mod bulk;
 pub mod descriptor;
+mod fork;
 mod geometry;
 mod memory;
 pub mod message;
@@ -17,6 +18,7 @@ pub mod socket;
 mod spin;
 
 pub use block::{Block, BlockId, BlockKind, Memory};
+pub use fork::Home;
 pub use geometry::{Cell, Geometry, HEADER_SIZE, PROBE_SIZE, Region, SlotIndex, SlotSizes};
 pub use memory::SharedMemory;
 pub use near::Near;

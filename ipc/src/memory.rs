@@ -56,8 +56,13 @@ impl SharedMemory {
         Ok(rustix::io::retry_on_intr(|| fs::fallocate(fd, FallocateFlags::empty(), 0, self.len as u64))?)
     }
 
+    /// A forked child gets no mapping of it, and must neither use nor drop this.
+    pub fn withhold_from_forks(&self) -> io::Result<()> {
+        Ok(self.advise(&(0..self.len), Advice::LinuxDontFork)?)
+    }
+
     fn advise(&self, range: &Range<usize>, advice: Advice) -> rustix::io::Result<()> {
-        // SAFETY: the range is within the mapping, and neither advice that is given here changes any byte.
+        // SAFETY: the range is within the mapping, and no advice that is given here changes any byte.
         unsafe { mm::madvise(self.address(range).cast(), range.len(), advice) }
     }
 

@@ -60,6 +60,7 @@ impl Rings {
     /// The member's side, and the memfd to send to the agent.
     pub fn create() -> io::Result<(Self, OwnedFd)> {
         let (memory, fd) = SharedMemory::create("laneway-rings", SIZE)?;
+        memory.withhold_from_forks()?;
         Ok((Self::new(memory, 0, RING_WORDS), fd))
     }
 

@@ -23,12 +23,19 @@ pub struct Rights {
 #[derive(Debug)]
 pub struct Guard {
     pub token: Token,
-    dropped: mpsc::Sender<Token>,
+    dropped: Option<mpsc::Sender<Token>>,
+}
+
+impl Guard {
+    /// Tells whether it was armed.
+    pub fn disarm(&mut self) -> bool {
+        self.dropped.take().is_some()
+    }
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        let _ = self.dropped.send(self.token);
+        let _ = self.dropped.as_ref().map(|dropped| dropped.send(self.token));
     }
 }
 
@@ -86,7 +93,7 @@ impl<T> Exports<T> {
         self.entries.insert(token, Entry { export, memory, expires, internal, revoking: None });
         self.expiries.extend(Some((expires, token)).filter(|_| expires != NEVER));
         out.push(Descriptor::Export(export));
-        Ok(Guard { token, dropped: self.dropped.0.clone() })
+        Ok(Guard { token, dropped: Some(self.dropped.0.clone()) })
     }
 
     pub fn revoke(&mut self, token: Token, waiter: Option<T>, out: &mut Vec<Descriptor>) {

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use laneway_ipc::bulk::MAX_BLOCKS;
-use laneway_ipc::{Block, BlockId, BlockKind, Memory, SharedMemory};
+use laneway_ipc::{Block, BlockId, BlockKind, Home, Memory, SharedMemory};
 
 use crate::{Error, ErrorKind};
 
@@ -67,6 +67,8 @@ struct Blocks {
 
 struct Inner {
     blocks: Mutex<Blocks>,
+    /// A forked child leaves the lock alone.
+    home: Home,
     changed: AtomicBool,
     /// Called when the agent has something to learn. Without it, no pages are allocated ahead.
     notify: Option<Box<dyn Fn() + Send + Sync>>,
@@ -80,6 +82,8 @@ pub struct Lease {
     pub owned: Arc<Owned>,
     range: Range<usize>,
     pool: Pool,
+    /// Keeps a device's memory from being freed.
+    owner: Option<Box<dyn Send + Sync>>,
 }
 
 /// A handle to some bytes of a lease.
@@ -96,7 +100,7 @@ fn exhausted(what: String) -> Error {
 
 impl Pool {
     pub fn new(notify: Option<Box<dyn Fn() + Send + Sync>>) -> Self {
-        Self(Arc::new(Inner { blocks: Mutex::default(), changed: AtomicBool::new(false), notify }))
+        Self(Arc::new(Inner { blocks: Mutex::default(), home: Home::here(), changed: AtomicBool::new(false), notify }))
     }
 
     fn lock(&self) -> MutexGuard<'_, Blocks> {
@@ -127,12 +131,21 @@ impl Pool {
         Arc::ptr_eq(&self.0, &extent.lease.pool.0)
     }
 
-    fn lease(&self, entry: &mut Entry, range: Range<usize>, used: Range<usize>) -> Extent {
+    fn lease(
+        &self,
+        entry: &mut Entry,
+        range: Range<usize>,
+        used: Range<usize>,
+        owner: Option<Box<dyn Send + Sync>>,
+    ) -> Extent {
         entry.leases += 1;
-        Extent { lease: Arc::new(Lease { owned: entry.owned.clone(), range, pool: self.clone() }), range: used }
+        Extent { lease: Arc::new(Lease { owned: entry.owned.clone(), range, pool: self.clone(), owner }), range: used }
     }
 
     pub fn alloc(&self, len: usize) -> Result<Extent, Error> {
+        if self.0.home.is_forked() {
+            return Err(Error::forked());
+        }
         if len > LARGEST {
             return Err(exhausted(format!("cannot allocate {len} bytes: the most is 1 TiB")));
         }
@@ -148,7 +161,7 @@ impl Pool {
             entry
                 .free
                 .extend([(hole.start, start), (start + size, hole.end)].into_iter().filter(|(start, end)| start < end));
-            Some(self.lease(entry, start..start + size, start..start + len))
+            Some(self.lease(entry, start..start + size, start..start + len, None))
         };
         let mut blocks = self.lock();
         // A small allocation must not keep a huge block from falling idle.
@@ -183,7 +196,12 @@ impl Pool {
     }
 
     /// Takes a range of a dma-buf. One that is known already is not registered again.
-    pub fn adopt(&self, fd: BorrowedFd<'_>, range: Range<usize>) -> Result<Extent, Error> {
+    pub fn adopt(
+        &self,
+        fd: BorrowedFd<'_>,
+        range: Range<usize>,
+        owner: Option<Box<dyn Send + Sync>>,
+    ) -> Result<Extent, Error> {
         let refused =
             |error: io::Error| Error::new(ErrorKind::Unsupported, format!("cannot register the memory: {error}"));
         let len = Block::dma_buf_len(fd).map_err(refused)?;
@@ -193,13 +211,13 @@ impl Pool {
         let inode = Some(rustix::fs::fstat(fd).map_err(|error| refused(error.into()))?.st_ino);
         let mut blocks = self.lock();
         if let Some(entry) = blocks.entries.values_mut().find(|entry| entry.inode == inode) {
-            return Ok(self.lease(entry, 0..0, range));
+            return Ok(self.lease(entry, 0..0, range, owner));
         }
         let entry = blocks.add(len, Memory::DmaBuf(fd.try_clone_to_owned().map_err(refused)?), None)?;
         entry.inode = inode;
         entry.owned.ready.store(true, Ordering::Release);
         self.note_change();
-        Ok(self.lease(entry, 0..0, range))
+        Ok(self.lease(entry, 0..0, range, owner))
     }
 }
 
@@ -236,6 +254,9 @@ impl Blocks {
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        if self.pool.0.home.is_forked() {
+            return;
+        }
         let mut blocks = self.pool.lock();
         blocks.clock += 1;
         let clock = blocks.clock;
@@ -246,7 +267,11 @@ impl Drop for Lease {
             entry.free.insert(before.map_or(self.range.start, |(&start, _)| start), end);
         }
         (entry.leases, entry.idle_since) = (entry.leases - 1, clock);
-        let evicted = if entry.leases == 0 { blocks.evict() } else { Vec::new() };
+        let evicted = match (entry.leases, &self.owner) {
+            (0, None) => blocks.evict(),
+            (0, Some(_)) => Vec::from_iter(blocks.entries.remove(&self.owned.block.id)),
+            _ => Vec::new(),
+        };
         drop(blocks);
         if !evicted.is_empty() {
             self.pool.note_change();
@@ -341,6 +366,6 @@ mod tests {
         let pool = Pool::new(None);
         assert_eq!(pool.alloc(usize::MAX).unwrap_err().kind(), ErrorKind::LimitExceeded);
         let (_, memfd) = SharedMemory::create("test", 4096).unwrap();
-        assert!(pool.adopt(memfd.as_fd(), 0..1).unwrap_err().to_string().contains("not a dma-buf"));
+        assert!(pool.adopt(memfd.as_fd(), 0..1, None).unwrap_err().to_string().contains("not a dma-buf"));
     }
 }

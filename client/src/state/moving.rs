@@ -3,7 +3,9 @@
 //! Registered memory is one transfer. Ordinary memory is copied through the pool in
 //! pieces, several at a time, so that the copies overlap with the wire.
 
+use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::DerefMut;
 use std::time::Duration;
 
 use laneway_ipc::bulk::{Direction, Row, TransferId};
@@ -21,10 +23,15 @@ const PIECES: usize = 8;
 /// A handle can arrive before the news of its owner, but not by this long.
 const UNKNOWN_OWNER: Micros = 5_000_000;
 
+/// Ordinary memory, which is only ever copied.
+pub trait Heap: DerefMut<Target = [u8]> + Any + Send + Sync {}
+
+impl<T: DerefMut<Target = [u8]> + Any + Send + Sync> Heap for T {}
+
 /// The local side of a transfer.
 pub enum Local {
     Pooled(Extent),
-    Heap(Vec<u8>),
+    Heap(Box<dyn Heap>),
 }
 
 impl Local {

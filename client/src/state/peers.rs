@@ -268,6 +268,7 @@ impl State {
     pub fn reserve(&mut self, key: PeerKey, id: CallId, len: usize) -> Result<Body, Error> {
         match self.peers.get_mut(key) {
             Some(peer) => peer.conversation.reserve(id, len, &self.effects.pool),
+            None if self.closed.as_ref().is_some_and(|why| why.kind() == ErrorKind::Forked) => Err(Error::forked()),
             None => crate::calls::body::room(&self.effects.pool, len).map(Body::Pooled),
         }
     }

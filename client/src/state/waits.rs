@@ -183,9 +183,7 @@ impl State {
         let (waker, discarded) = (wait.waker.take(), wait.discarded);
         self.wakers.extend(waker);
         self.set_alarm(ticket, NEVER);
-        if discarded {
-            self.waits.remove(ticket);
-        }
+        self.forgotten.extend(discarded.then_some(ticket));
     }
 
     pub(super) fn settle_conditions(&mut self) {
@@ -341,23 +339,43 @@ impl State {
         self.waits.get(ticket).is_none_or(|wait| wait.result.is_some())
     }
 
+    /// Tells whether it succeeded.
+    pub fn poll_ended(&mut self, ticket: Ticket, waker: &Waker) -> Poll<bool> {
+        match self.waits.get_mut(ticket) {
+            Some(Wait { result: Some(result), .. }) => Poll::Ready(result.is_ok()),
+            Some(wait) => {
+                wait.waker = Some(waker.clone());
+                Poll::Pending
+            }
+            None => Poll::Ready(false),
+        }
+    }
+
     /// Gives the result once, and forgets the operation.
     pub fn poll(&mut self, ticket: Ticket, waker: &Waker) -> Poll<Result<Value, Error>> {
-        if let Some(wait) = self.pending(ticket) {
-            wait.waker = Some(waker.clone());
-            return Poll::Pending;
-        }
-        let result = self.waits.remove(ticket).and_then(|wait| wait.result);
-        Poll::Ready(result.unwrap_or_else(|| Err(Error::new(ErrorKind::Cancelled, "the result was taken").ran(true))))
+        self.poll_ended(ticket, waker).map(|_| {
+            self.waits.remove(ticket).and_then(|wait| wait.result).unwrap_or_else(|| {
+                let why = self.closed.clone();
+                Err(why.unwrap_or_else(|| Error::new(ErrorKind::Cancelled, "the result was taken")).ran(true))
+            })
+        })
     }
 
     /// For an operation whose result nobody will take.
     pub fn discard(&mut self, ticket: Ticket, now: Micros) {
         self.cancel(ticket, now);
-        if let Some(wait) = self.pending(ticket) {
-            wait.discarded = true;
-            return;
+        self.detach(ticket, now);
+    }
+
+    /// The same, but it runs to its end.
+    pub fn detach(&mut self, ticket: Ticket, now: Micros) {
+        match self.pending(ticket) {
+            Some(wait) => wait.discarded = true,
+            None => self.forget(ticket, now),
         }
+    }
+
+    pub(super) fn forget(&mut self, ticket: Ticket, now: Micros) {
         match self.waits.remove(ticket).and_then(|wait| wait.result) {
             Some(Ok(Value::Reply(body, Some(loan)))) => self.release(&body, loan, now),
             Some(Ok(Value::Message(key, identity, letter))) => self.put_back(key, identity, letter),

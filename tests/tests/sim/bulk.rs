@@ -95,7 +95,7 @@ impl World {
         trace!(self, "library {index}: transfer {number} of export {id}, write: {write}");
         let bytes = if write { pattern(!number, len) } else { vec![0; len] };
         let memory = if self.one_in(4) {
-            Local::Heap(bytes)
+            Local::Heap(Box::new(bytes))
         } else {
             let mut extent = self.members[index].pool.alloc(len).unwrap();
             extent.bytes_mut().copy_from_slice(&bytes);
@@ -119,7 +119,7 @@ impl World {
             };
             let bytes = match &memory {
                 Local::Pooled(extent) => extent.bytes(),
-                Local::Heap(bytes) => bytes,
+                Local::Heap(bytes) => &bytes[..],
             };
             assert!(
                 write || *bytes == content(id)[start..start + len],
