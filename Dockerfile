@@ -19,7 +19,7 @@ WORKDIR /src
 COPY . .
 # The same arguments as "make build", so that its output can serve as the cache.
 RUN --mount=type=cache,id=laneway,target=/cache \
-    cargo build --release --locked --workspace \
+    cargo build --release --locked --workspace --exclude laneway-python \
     && cd "${CARGO_TARGET_DIR:-target}/release" \
     && install -D -t /out laneway laneway-operator laneway-agent laneway-ps
 

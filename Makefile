@@ -7,12 +7,16 @@ IMAGE ?= localhost/laneway:$(VERSION)
 DOCKER ?= docker
 
 # One profile and one set of features everywhere, the Dockerfile included, so that nothing is compiled twice.
-CARGO_FLAGS := --release --locked --workspace
+# The Python package is built by maturin.
+CARGO_FLAGS := --release --locked --workspace --exclude laneway-python
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
 CARGO_TEST := cargo test $(CARGO_FLAGS) --no-fail-fast --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/run-test']"
+VENV := $(CURDIR)/.tools/venv/bin
+WHEELS := $(or $(CARGO_TARGET_DIR),target)/wheels
+PYTEST := LANEWAY_TEST_BIN=$(abspath $(BIN)) $(VENV)/pytest
 SCRIPTS = $(shell grep -rlE '^.!/.*\b(ba)?sh$$' .ci scripts tests)
 
-.PHONY: build demo lint test chaos bench image dist
+.PHONY: build demo wheel install-wheel lint test test-python test-torch chaos bench image dist
 .NOTPARALLEL:
 
 build: setup-build
@@ -21,19 +25,35 @@ build: setup-build
 demo: build
 	$(BIN)/laneway demo
 
+wheel: setup-wheel
+	rm -f $(WHEELS)/laneway-*.whl
+	$(VENV)/maturin build --release --interpreter $(VENV)/python
+
+install-wheel: wheel
+	$(VENV)/pip install --quiet --force-reinstall --no-deps $(WHEELS)/laneway-*.whl
+
 lint: setup-lint
 	cargo fmt --all --check
+	$(VENV)/ruff format --check
+	$(VENV)/ruff check
+	$(VENV)/mypy
 	shellcheck $(SCRIPTS)
 	helm lint --strict --quiet charts/laneway
 	@grep -qx 'appVersion: "$(VERSION)"' charts/laneway/Chart.yaml && ! grep -r 'image:' examples | grep -v ':$(VERSION)$$' \
 		|| { echo "charts/laneway/Chart.yaml and examples/ must name version $(VERSION)" >&2; exit 1; }
-	cargo clippy $(CARGO_FLAGS) --all-targets -- --deny warnings
-	cargo check $(CARGO_FLAGS) --no-default-features
+	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
+	cargo check --release --locked --workspace --no-default-features
 
 # TEST_ARGS narrows the run, as in: make test TEST_ARGS='--test host'
-test: setup-test lint build
+test: setup-test lint build $(if $(TEST_ARGS),,test-python)
 	tests/lab/prepare
 	$(CARGO_TEST) $(TEST_ARGS)
+
+test-python: setup-test build install-wheel
+	$(PYTEST) $(PYTEST_ARGS)
+
+test-torch: setup-torch build install-wheel
+	$(PYTEST) -m torch $(PYTEST_ARGS)
 
 # The long form of the chaos runs. LANEWAY_SEED repeats one.
 chaos: export LANEWAY_CHAOS_TCP_FAULTS ?= 1100
@@ -42,8 +62,8 @@ chaos: setup-test build
 	$(CARGO_TEST) --test cluster -- chaos --nocapture
 
 # BENCH_ARGS narrows the run, as in: make bench BENCH_ARGS='reset silence --faults 50'
-bench: setup-bench build
-	scripts/as-root $(BIN)/laneway-bench $(BENCH_ARGS)
+bench: setup-bench build install-wheel
+	scripts/as-root $(BIN)/laneway-bench --python $(VENV)/python $(BENCH_ARGS)
 
 image:
 	$(DOCKER) build --tag $(IMAGE) .

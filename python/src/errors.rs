@@ -1,0 +1,43 @@
+//! The library's errors as the exceptions of `laneway/_errors.py`.
+
+use laneway::ErrorKind;
+use pyo3::prelude::*;
+
+/// An error without the memory of its operation, to raise as often as it is asked for.
+#[derive(Clone)]
+pub struct Failure {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub may_have_run: bool,
+    pub code: Option<u32>,
+}
+
+impl From<laneway::Error> for Failure {
+    fn from(error: laneway::Error) -> Self {
+        Self { kind: error.kind(), message: error.to_string(), may_have_run: error.may_have_run(), code: error.code() }
+    }
+}
+
+impl Failure {
+    pub fn raise(&self, py: Python<'_>) -> PyErr {
+        let exception = || {
+            // Each class has the name of its kind.
+            let class = py.import("laneway._errors")?.getattr(format!("{:?}", self.kind))?;
+            let exception = class.call1((&self.message,))?;
+            exception.setattr("may_have_run", self.may_have_run)?;
+            self.code.map_or(Ok(()), |code| exception.setattr("code", code))?;
+            Ok(exception)
+        };
+        exception().map_or_else(|error| error, PyErr::from_value)
+    }
+}
+
+pub trait OrRaise<T> {
+    fn or_raise(self, py: Python<'_>) -> PyResult<T>;
+}
+
+impl<T> OrRaise<T> for Result<T, laneway::Error> {
+    fn or_raise(self, py: Python<'_>) -> PyResult<T> {
+        self.map_err(|error| Failure::from(error).raise(py))
+    }
+}

@@ -1,0 +1,135 @@
+//! Another member, and what it sends.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::future::{Destination, Future};
+use crate::memory::{Memory, with_body, with_joined_body};
+use crate::session::Session;
+use crate::{abi, args};
+
+/// One incarnation of another member. Once that is gone its calls raise PeerGone, even if another has its rank.
+#[derive(Clone)]
+#[pyclass(frozen, module = "laneway")]
+pub struct Peer {
+    pub peer: laneway::Peer,
+    pub session: Arc<Session>,
+}
+
+impl Peer {
+    pub fn new(session: &Arc<Session>, peer: laneway::Peer) -> Self {
+        Self { peer, session: session.clone() }
+    }
+
+    fn begin(&self, py: Python<'_>, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<Cow<'_, laneway::Peer>> {
+        self.session.begin(py)?;
+        let timeout = args::seconds(timeout, "timeout")?;
+        Ok(timeout.map_or(Cow::Borrowed(&self.peer), |timeout| Cow::Owned(self.peer.with_timeout(timeout))))
+    }
+}
+
+#[pymethods]
+impl Peer {
+    /// This incarnation's id.
+    #[getter]
+    fn id(&self) -> u64 {
+        self.peer.id().into()
+    }
+
+    /// Its role.
+    #[getter]
+    fn role(&self) -> &str {
+        self.peer.role()
+    }
+
+    /// Its rank within the role.
+    #[getter]
+    fn rank(&self) -> u32 {
+        self.peer.rank()
+    }
+
+    /// Starts a call, which runs exactly once if it succeeds. Calls are unordered.
+    ///
+    /// `body` is bytes-like, or a list of such, and is copied before this returns. The result is the reply as bytes.
+    /// With `into`, the reply is put at the start of that buffer, and the result is that part of it.
+    #[pyo3(signature = (op, body, *, into=None, timeout=None))]
+    fn call(
+        &self,
+        op: &Bound<'_, PyAny>,
+        body: &Bound<'_, PyAny>,
+        into: Option<&Bound<'_, PyAny>>,
+        timeout: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Future> {
+        let (peer, op, session) = (self.begin(op.py(), timeout)?, args::unsigned(op, "op")?, &self.session);
+        let call = || Ok::<_, PyErr>(Future::new(session, with_body(body, |parts| peer.call_parts(op, parts))?));
+        let Some(into) = into else { return call() };
+        match Memory::of(into, "into", true, session)? {
+            Memory::Pooled(part) => {
+                let operation = with_body(body, |parts| peer.call_into(op, parts, part.memory.clone()))?;
+                Ok(Future::new(session, operation).filling(Destination::Pooled(part), None))
+            }
+            Memory::Ordinary(view) => Ok(call()?.filling(Destination::Ordinary(into.clone().unbind()), Some(view))),
+            Memory::Device(_) => {
+                Err(PyTypeError::new_err("into cannot be GPU memory, which moves only by read and write"))
+            }
+        }
+    }
+
+    /// Sends a message for Member.recv. Messages to one peer arrive once and in order.
+    ///
+    /// `body` is copied before this returns. The future ends when the peer's library has the message.
+    #[pyo3(signature = (tag, body, *, timeout=None))]
+    fn send(
+        &self,
+        tag: &Bound<'_, PyAny>,
+        body: &Bound<'_, PyAny>,
+        timeout: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Future> {
+        let (peer, tag) = (self.begin(tag.py(), timeout)?, args::unsigned(tag, "tag")?);
+        Ok(Future::new(&self.session, with_joined_body(body, |body| peer.send(tag, body))?))
+    }
+
+    fn __eq__(&self, other: &Self) -> bool {
+        self.id() == other.id()
+    }
+
+    fn __hash__(&self) -> u64 {
+        self.id()
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Peer {}, {}>", self.peer, self.peer.id())
+    }
+}
+
+/// What a peer gave to Peer.send, or as the `notify` of a write.
+#[pyclass(frozen, module = "laneway")]
+pub struct Message {
+    /// The whole tag, as it was sent.
+    #[pyo3(get)]
+    tag: u64,
+    /// The body.
+    #[pyo3(get)]
+    body: Py<PyBytes>,
+    /// The sender.
+    #[pyo3(get)]
+    peer: Peer,
+}
+
+impl Message {
+    pub fn new(py: Python<'_>, session: &Arc<Session>, message: &laneway::Message) -> PyResult<Self> {
+        let body = abi::copy_to_bytes(py, message.body())?.unbind();
+        Ok(Self { tag: message.tag(), body, peer: Peer::new(session, message.peer().clone()) })
+    }
+}
+
+#[pymethods]
+impl Message {
+    fn __repr__(&self, py: Python<'_>) -> String {
+        format!("<Message with tag {:#x}, {} bytes, from {}>", self.tag, self.body.as_bytes(py).len(), self.peer.peer)
+    }
+}

@@ -1,0 +1,87 @@
+//! Waking any number of threads and event loops, without the GIL.
+
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
+
+use pyo3::prelude::*;
+use rustix::event::{EventfdFlags, eventfd};
+
+use crate::lock;
+
+/// All who wait for one thing. The library keeps one waker for it, and that is this.
+#[derive(Default)]
+pub struct Waiters(Mutex<(Vec<Waker>, Vec<Arc<Chime>>)>);
+
+impl Waiters {
+    /// Adds a thread, and gives the waker to poll with.
+    pub fn with(self: &Arc<Self>, thread: &Waker) -> Waker {
+        if !thread.will_wake(Waker::noop()) {
+            let (threads, _) = &mut *lock(&self.0);
+            if !threads.iter().any(|known| known.will_wake(thread)) {
+                threads.push(thread.clone());
+            }
+        }
+        self.clone().into()
+    }
+
+    /// Adds an event loop, and gives the number that its bell will report.
+    pub fn listen(&self, bell: &Bell) -> usize {
+        let (_, loops) = &mut *lock(&self.0);
+        if !loops.iter().any(|known| Arc::ptr_eq(known, &bell.0)) {
+            loops.push(bell.0.clone());
+        }
+        self.number()
+    }
+
+    fn number(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+}
+
+impl Wake for Waiters {
+    fn wake(self: Arc<Self>) {
+        let (threads, loops) = std::mem::take(&mut *lock(&self.0));
+        threads.into_iter().for_each(Waker::wake);
+        for chime in loops {
+            let mut rung = lock(&chime.rung);
+            rung.push(self.number());
+            if rung.len() == 1 {
+                let _ = rustix::io::write(&chime.fd, &1u64.to_ne_bytes());
+            }
+        }
+    }
+}
+
+struct Chime {
+    fd: OwnedFd,
+    rung: Mutex<Vec<usize>>,
+}
+
+/// A file descriptor that an event loop watches.
+#[pyclass(frozen, module = "laneway._native")]
+pub struct Bell(Arc<Chime>);
+
+#[pymethods]
+impl Bell {
+    #[new]
+    fn new() -> std::io::Result<Self> {
+        let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        Ok(Self(Arc::new(Chime { fd, rung: Mutex::default() })))
+    }
+
+    fn fileno(&self) -> RawFd {
+        self.0.fd.as_raw_fd()
+    }
+
+    /// The numbers of what has been woken since the last call.
+    fn take(&self) -> Vec<usize> {
+        let _ = rustix::io::read(&self.0.fd, &mut [0; 8]);
+        std::mem::take(&mut lock(&self.0.rung))
+    }
+}
+
+/// Calls a coroutine function of `laneway/_asyncio.py`.
+pub fn coroutine<'py>(name: &str, source: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    source.py().import("laneway._asyncio")?.call_method1(name, (source,))
+}
