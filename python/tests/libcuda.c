@@ -1,0 +1,111 @@
+// A stand-in for the CUDA driver, which refuses what the driver's documentation says that the real one does.
+//
+// Its memory, in MiB from BASE: 0 to 4 is one allocation of GPU 0; 8 to 14 is an expandable segment of GPU 1, mapped in
+// three pieces; 16 to 18 is managed; 18 to 20 is of GPU 2, which gives no dma-buf.
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <linux/udmabuf.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define MIB (1ull << 20)
+#define BASE 0x7e0000000000ull
+enum { OK = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, NOT_SUPPORTED = 801 };
+enum { GPUS = 3, FIRST_HANDLE = 40 };
+
+static const struct piece { uint64_t start, end; int gpu, managed, mapped; } pieces[] = {
+    {0, 4, 0, 0, 0}, {8, 10, 1, 0, 1}, {10, 12, 1, 0, 1}, {12, 14, 1, 0, 1}, {16, 18, 0, 1, 0}, {18, 20, 2, 0, 0},
+};
+static char memory[20 * MIB];
+static struct { uint64_t address, size, stream; int byte; } kernel;
+static int initialized, retained;
+static __thread intptr_t current;
+
+static const struct piece *find(uint64_t address) {
+    for (size_t i = 0; i < sizeof pieces / sizeof *pieces; i++)
+        if (address >= BASE + pieces[i].start * MIB && address < BASE + pieces[i].end * MIB) return &pieces[i];
+    return NULL;
+}
+
+// Starts a kernel that fills memory. It has no effect until its stream or its context is waited for.
+void stand_in_launch(uint64_t address, uint64_t size, uint64_t stream, int byte) {
+    kernel = (typeof(kernel)){address, size, stream, byte};
+}
+
+int stand_in_contexts_held(void) { return retained + (current != 0); }
+
+static int finish(int waited_for) {
+    if (!current) return INVALID_CONTEXT;
+    if (waited_for && kernel.size && find(kernel.address)->gpu + FIRST_HANDLE == current) {
+        memset(memory + (kernel.address - BASE), kernel.byte, kernel.size);
+        kernel.size = 0;
+    }
+    return OK;
+}
+
+int cuCtxSynchronize(void) { return finish(1); }
+int cuStreamSynchronize(void *stream) { return finish((uint64_t)stream == kernel.stream); }
+
+int cuInit(unsigned flags) { return initialized = 1, flags ? INVALID_VALUE : OK; }
+int cuGetErrorName(int error, const char **name) { return *name = error == 1 ? "CUDA_ERROR_INVALID_VALUE" : "OTHER", OK; }
+int cuDeviceGetCount(int *count) { return *count = GPUS, initialized ? OK : NOT_INITIALIZED; }
+
+// A device's handle is not its ordinal.
+int cuDeviceGet(int *device, int ordinal) {
+    return *device = FIRST_HANDLE + ordinal, ordinal >= 0 && ordinal < GPUS ? OK : INVALID_DEVICE;
+}
+
+int cuDeviceGetAttribute(int *value, int attribute, int device) {
+    return *value = device != FIRST_HANDLE + 2, attribute == 124 ? OK : INVALID_VALUE;
+}
+
+int cuDeviceGetPCIBusId(char *id, int size, int device) {
+    snprintf(id, size, "00FE:%02X:00.0", 0xcb - 0x10 * (device - FIRST_HANDLE));
+    return device >= FIRST_HANDLE ? OK : INVALID_DEVICE;
+}
+
+int cuDevicePrimaryCtxRetain(intptr_t *context, int device) { return *context = device, retained++, OK; }
+int cuDevicePrimaryCtxRelease_v2(int device) { return retained--, OK; }
+int cuCtxPushCurrent_v2(intptr_t context) { return current = context, OK; }
+int cuCtxPopCurrent_v2(intptr_t *context) { return *context = current, current = 0, OK; }
+
+int cuPointerGetAttribute(int *value, int attribute, uint64_t address) {
+    const struct piece *piece = find(address);
+    if (!initialized) return NOT_INITIALIZED;
+    if (!piece) return INVALID_VALUE;
+    switch (attribute) {
+        case 2: return *value = 2, OK;
+        case 8: return *value = piece->managed, OK;
+        case 9: return *value = piece->gpu, OK;
+        default: return INVALID_VALUE;
+    }
+}
+
+int cuPointerSetAttribute(const int *value, int attribute, uint64_t address) {
+    return attribute != 6 || !find(address) ? INVALID_VALUE : find(address)->mapped ? NOT_SUPPORTED : OK;
+}
+
+// Gives a copy of the range: as a real dma-buf if STAND_IN_UDMABUF is set, and else as a memfd.
+int cuMemGetHandleForAddressRange(int *fd, uint64_t address, size_t size, int type, unsigned long long flags) {
+    size_t page = getpagesize();
+    if (type != 1 || flags || !size || address % page || size % page) return INVALID_VALUE;
+    for (uint64_t at = address; at < address + size; at += page) {
+        if (!find(at)) return INVALID_VALUE;
+        if (find(at)->gpu + FIRST_HANDLE != current) return INVALID_CONTEXT;
+    }
+    *fd = memfd_create("stand-in", MFD_ALLOW_SEALING);
+    if (write(*fd, memory + (address - BASE), size) != (ssize_t)size) abort();
+    if (getenv("STAND_IN_UDMABUF")) {
+        struct udmabuf_create request = {.memfd = *fd, .size = size};
+        int device = open("/dev/udmabuf", O_RDWR);
+        if (fcntl(*fd, F_ADD_SEALS, F_SEAL_SHRINK) || (*fd = ioctl(device, UDMABUF_CREATE, &request)) < 0) abort();
+        close(request.memfd);
+        close(device);
+    }
+    return OK;
+}
