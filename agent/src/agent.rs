@@ -15,8 +15,9 @@ use tokio::sync::Semaphore;
 use crate::feed::Feed;
 use crate::metrics::Metrics;
 use crate::node::Node;
-use crate::open::Opener;
+use crate::open::{Opener, Rendezvous};
 use crate::quota::Quotas;
+use crate::topology::Place;
 
 /// Writes to lane sets that are under way at once. Each takes a connection, and a restart has one for every set.
 const MAX_PUBLISHING: usize = 16;
@@ -47,8 +48,10 @@ pub struct Agent {
     pub quotas: Quotas,
     pub metrics: Metrics,
     pub publishing: Arc<Semaphore>,
-    workers: Vec<Worker>,
+    /// Each with where it is pinned.
+    workers: Vec<(Worker, Place)>,
     door: Option<Door>,
+    rendezvous: Rendezvous,
     #[cfg(feature = "verbs")]
     devices: laneway_transport::verbs::Devices,
     transports: Mutex<HashMap<(String, String), Weak<TransportFeeds>>>,
@@ -60,7 +63,13 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Agent {
-    pub fn new(client: Client, node_name: String, node: Node, workers: Vec<Worker>, door: Option<Door>) -> Self {
+    pub fn new(
+        client: Client,
+        node_name: String,
+        node: Node,
+        workers: Vec<(Worker, Place)>,
+        door: Option<Door>,
+    ) -> Self {
         let own = watcher::Config::default().labels(&node_label(&node_name));
         Self {
             lane_sets: Feed::start(Api::all(client.clone()), own),
@@ -84,19 +93,25 @@ impl Agent {
             publishing: Arc::new(Semaphore::new(MAX_PUBLISHING)),
             workers,
             door,
+            rendezvous: Rendezvous::default(),
             transports: Mutex::default(),
             present: Mutex::default(),
         }
     }
 
-    pub fn idlest_worker(&self) -> Option<&Worker> {
-        self.workers.iter().min_by_key(|worker| worker.load())
+    /// The idlest of those nearest to a member.
+    pub fn worker_near(&self, near: &Place) -> Option<&Worker> {
+        self.workers
+            .iter()
+            .min_by_key(|(worker, place)| (place.distance(near), worker.load()))
+            .map(|(worker, _)| worker)
     }
 
     /// For one member, whose memory gets protection domains of its own.
     pub fn opener(&self) -> Opener {
         Opener {
             door: self.door.clone(),
+            rendezvous: self.rendezvous.clone(),
             #[cfg(feature = "verbs")]
             domain: self.devices.domain(),
         }

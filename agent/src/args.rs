@@ -31,8 +31,14 @@ pub struct Args {
     #[arg(long, value_name = "ADDR")]
     pub health_address: Option<SocketAddr>,
     /// Threads that move messages. Each member is served by one [default: one for four cores, at most 8]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", env = "LANEWAY_WORKERS")]
     pub workers: Option<NonZeroU8>,
+    /// Pin a worker to each of these processors, such as 2,50. A member gets one on the NUMA node that it is near
+    #[arg(long, value_name = "CPUS", value_delimiter = ',', conflicts_with = "workers")]
+    pub worker_cpus: Vec<usize>,
+    /// Time the stages of every call, for the metric laneway_stage_seconds
+    #[arg(long, env = "LANEWAY_PROFILE", value_parser = clap::builder::BoolishValueParser::new())]
+    pub profile: bool,
     /// How long a lane may stay silent while another to the same peer answers
     #[arg(long, value_name = "DURATION", env = "LANEWAY_LANE_TIMEOUT", default_value = "20ms", value_parser = lane_timeout)]
     pub lane_timeout: Duration,

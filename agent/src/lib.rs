@@ -42,6 +42,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::agent::Agent;
 pub use crate::args::Args;
 use crate::node::Node;
+use crate::topology::Place;
 use crate::volume::Volumes;
 
 /// Runs until SIGTERM or SIGINT.
@@ -123,14 +124,23 @@ fn open_door(address: SocketAddr) -> anyhow::Result<Door> {
     Ok(door)
 }
 
-fn spawn_workers(args: &Args) -> anyhow::Result<Vec<Worker>> {
+fn spawn_workers(args: &Args) -> anyhow::Result<Vec<(Worker, Place)>> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let count = args.workers.map_or((cores / 4).clamp(1, 8), |count| count.get().into());
-    let settings =
-        worker::Settings { timing: Timing { lane_timeout: args.lane_timeout }, spin: laneway_ipc::default_spin() };
-    (0..count)
-        .map(|index| Worker::spawn(&format!("worker{index}"), settings).context("cannot start a worker"))
-        .collect()
+    let cpus = match &args.worker_cpus[..] {
+        [] => vec![None; args.workers.map_or((cores / 4).clamp(1, 8), |count| count.get().into())],
+        cpus => cpus.iter().copied().map(Some).collect(),
+    };
+    let (timing, spin) = (Timing { lane_timeout: args.lane_timeout }, laneway_ipc::Spin::for_this_process());
+    let spawn = |(index, cpu): (usize, Option<usize>)| {
+        let worker =
+            Worker::spawn(&format!("worker{index}"), worker::Settings { timing, spin, profile: args.profile }, cpu);
+        let worker = worker.with_context(|| match cpu {
+            Some(cpu) => format!("cannot start a worker on processor {cpu} (--worker-cpus)"),
+            None => "cannot start a worker".into(),
+        })?;
+        Ok((worker, cpu.map_or_else(Place::default, |cpu| Place::of_cpu(&args.sysfs, cpu))))
+    };
+    cpus.into_iter().enumerate().map(spawn).collect()
 }
 
 /// Ready means that the node's lane sets have been listed once. A later outage of the API server changes nothing.

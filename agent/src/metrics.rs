@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use futures::future::join_all;
 use laneway_ipc::message::Grant;
 use laneway_transport::engine::Readings;
-use laneway_transport::worker::Meter;
+use laneway_transport::worker::{Histogram, Meter, Stage, Stages};
 
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -72,11 +72,29 @@ impl Metrics {
         for (name, help, value) in FAMILIES {
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
             let _ = writeln!(text, "# HELP laneway_{name} {help}\n# TYPE laneway_{name} {kind}");
-            for (labels, readings) in &members {
+            for (labels, (readings, _)) in &members {
                 let _ = writeln!(text, "laneway_{name}{{{labels}}} {}", value(readings));
             }
         }
+        stages(&mut text, members.iter().filter_map(|(labels, (_, stages))| Some((labels, stages.as_ref()?))));
         text
+    }
+}
+
+fn stages<'a>(text: &mut String, members: impl Iterator<Item = (&'a String, &'a Stages)>) {
+    const NAME: &str = "laneway_stage_seconds";
+    let _ = writeln!(text, "# HELP {NAME} The time of each stage of a call, with --profile.\n# TYPE {NAME} histogram");
+    for (labels, stages) in members {
+        for (stage, name) in Stage::ALL {
+            let (labels, histogram, mut count) = (format!(r#"{labels},stage="{name}""#), stages[stage as usize], 0);
+            let bounds = Histogram::bounds().map(|bound| bound.as_secs_f64().to_string()).chain(["+Inf".into()]);
+            for (bound, within) in bounds.zip(histogram.counts) {
+                count += within;
+                let _ = writeln!(text, r#"{NAME}_bucket{{{labels},le="{bound}"}} {count}"#);
+            }
+            let sum = histogram.sum.as_secs_f64();
+            let _ = writeln!(text, "{NAME}_sum{{{labels}}} {sum}\n{NAME}_count{{{labels}}} {count}");
+        }
     }
 }
 

@@ -1,5 +1,7 @@
 //! The half of each provider that may block: from an [`Opening`] to a connected wire.
 
+mod rendezvous;
+
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream};
 use std::sync::Arc;
 
@@ -9,6 +11,7 @@ use laneway_transport::provider::Fault;
 use laneway_transport::{Wire, tcp};
 use tokio::sync::oneshot;
 
+pub use self::rendezvous::Rendezvous;
 use crate::lanes::Opening;
 use crate::offload::Offload;
 
@@ -23,6 +26,7 @@ pub fn parse_gid(text: &str) -> Option<Ipv6Addr> {
 #[derive(Clone)]
 pub struct Opener {
     pub door: Option<tcp::Door>,
+    pub rendezvous: Rendezvous,
     #[cfg(feature = "verbs")]
     pub domain: laneway_transport::verbs::Domain,
 }
@@ -48,6 +52,9 @@ impl Opener {
     ) -> Result<Offload<Wire>, Fault> {
         match opening.provider {
             Provider::Verbs => self.open_verbs(opening, region, exchange).await,
+            Provider::Local => {
+                Ok(Offload::new(Wire::Local(self.rendezvous.meet(region, opening.peer, exchange).await?)))
+            }
             Provider::Tcp => {
                 let stream = self.open_tcp(opening.peer, exchange).await?;
                 let wire = tcp::Wire::new(stream, region);

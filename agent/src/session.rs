@@ -97,7 +97,7 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
     info!(transport = join.transport, incarnation = %me.incarnation, again = join.granted.is_some(), "joined as {me}");
 
     let Ok((bell, their_bell)) = Bell::pair() else { return warn!("out of file descriptors") };
-    let Some((seat, reports)) = agent.idlest_worker().and_then(|worker| worker.seat(rings, bell)) else {
+    let Some((seat, reports)) = agent.worker_near(&near).and_then(|worker| worker.seat(rings, bell)) else {
         return warn!("no worker has room");
     };
     let _listing = agent.metrics.list(&pod.namespace, &join.transport, &grant, seat.meter());

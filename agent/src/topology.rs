@@ -27,6 +27,13 @@ pub enum Distance {
 }
 
 impl Place {
+    /// A processor's NUMA node. It blocks.
+    pub fn of_cpu(sysfs: &Path, cpu: usize) -> Self {
+        let entries = fs::read_dir(sysfs.join(format!("devices/system/cpu/cpu{cpu}"))).into_iter().flatten().flatten();
+        let mut nodes = entries.filter_map(|entry| entry.file_name().to_str()?.strip_prefix("node")?.parse().ok());
+        Self { path: Vec::new(), numa_node: nodes.next() }
+    }
+
     /// The error says that the node has no such thing. It blocks.
     pub fn find(sysfs: &Path, near: Near) -> Result<Self, String> {
         match near {
@@ -69,5 +76,21 @@ impl Place {
             (1, _) => Distance::RootComplex,
             _ => Distance::Switch(Reverse(shared)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_processor_is_near_what_is_on_its_numa_node() {
+        let sysfs = tempfile::tempdir().unwrap();
+        for path in ["cpu/cpu2/node0", "cpu/cpu50/node1", "node/node1"] {
+            fs::create_dir_all(sysfs.path().join("devices/system").join(path)).unwrap();
+        }
+        let near = Place::find(sysfs.path(), Near::Numa(1)).unwrap();
+        let distances = [2, 50, 7].map(|cpu| Place::of_cpu(sysfs.path(), cpu).distance(&near));
+        assert_eq!(distances, [Distance::Far, Distance::NumaNode, Distance::Far]);
     }
 }

@@ -16,7 +16,7 @@ pub fn is_forked(member: &Member) -> bool {
 
 /// Tells whether the operation succeeded, and leaves its result where it is.
 pub fn poll_ended<T>(operation: &Operation<T>, waker: &Waker) -> Poll<bool> {
-    operation.shared.poll(|state, _| state.poll_ended(operation.ticket, waker))
+    operation.shared.poll(waker, |state, _| state.poll_ended(operation.ticket, waker))
 }
 
 /// Lets an operation run to its end with nobody waiting for it.

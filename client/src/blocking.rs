@@ -5,7 +5,17 @@ use std::task::{Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-pub(crate) static SPIN: LazyLock<Duration> = LazyLock::new(laneway_ipc::default_spin);
+use laneway_ipc::Spin;
+
+pub(crate) static SPIN: LazyLock<Spin> = LazyLock::new(Spin::for_this_process);
+
+/// For a poll by somebody who will poll again, and so needs no waking.
+pub static NOBODY: &Waker = Waker::noop();
+
+/// Whether it is [`NOBODY`].
+pub fn is_nobody(waker: &Waker) -> bool {
+    std::ptr::eq(waker, NOBODY)
+}
 
 struct Unpark(Thread);
 
@@ -19,22 +29,28 @@ thread_local! {
     static UNPARK: Waker = Arc::new(Unpark(thread::current())).into();
 }
 
-pub(crate) fn block_on<T>(poll: impl FnMut(&Waker) -> Poll<T>) -> T {
-    block_for(Duration::MAX, poll).expect("the wait has no end")
+pub(crate) fn block_on<T>(mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
+    match poll(NOBODY) {
+        Poll::Ready(value) => value,
+        Poll::Pending => block_for(Duration::MAX, poll).expect("the wait has no end"),
+    }
 }
 
-/// `None` if `limit` passes first.
+/// For what a poll has just found pending. `None` if `limit` passes first.
 pub fn block_for<T>(limit: Duration, mut poll: impl FnMut(&Waker) -> Poll<T>) -> Option<T> {
-    let start = Instant::now();
+    let (spin, start) = (Spin { limit: SPIN.limit.min(limit), ..*SPIN }, Instant::now());
+    while spin.goes_on(start, Instant::now()) {
+        spin.relax();
+        if let Poll::Ready(value) = poll(NOBODY) {
+            return Some(value);
+        }
+    }
     loop {
-        let waited = start.elapsed();
-        let spinning = waited < *SPIN;
-        match if spinning { poll(Waker::noop()) } else { UNPARK.with(&mut poll) } {
-            Poll::Ready(value) => return Some(value),
-            Poll::Pending if waited >= limit => return None,
-            Poll::Pending if spinning => (0..16).for_each(|_| std::hint::spin_loop()),
-            Poll::Pending if limit == Duration::MAX => thread::park(),
-            Poll::Pending => thread::park_timeout(limit - waited),
+        match (UNPARK.with(&mut poll), limit.checked_sub(start.elapsed())) {
+            (Poll::Ready(value), _) => return Some(value),
+            (Poll::Pending, None) => return None,
+            (Poll::Pending, _) if limit == Duration::MAX => thread::park(),
+            (Poll::Pending, Some(left)) => thread::park_timeout(left),
         }
     }
 }

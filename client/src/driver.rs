@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use crate::blocking::SPIN;
-use crate::shared::{Channel, Locked, Shared};
+use crate::shared::{ATTENTION, Channel, Locked, Shared};
 use crate::{Error, ErrorKind};
 
 /// The pause between attempts to reach an agent that is away.
@@ -134,7 +134,8 @@ impl Driver {
             self.spin();
             let (alarm, closed, backed_up, sending) = self.shared.lock(|locked, now| {
                 locked.pump(now);
-                let Locked { state, channel } = locked;
+                let attended = locked.is_attended(now);
+                let Locked { state, channel, .. } = locked;
                 state.tick(now);
                 while let Some((message, fd)) = state.outbox.front() {
                     // A dead socket shows when it is read, after the agent's last words.
@@ -151,7 +152,11 @@ impl Driver {
                     }
                 }
                 let rings = channel.as_ref().map(|channel| &channel.rings);
-                let alarm = if rings.is_none_or(Rings::doze) { state.alarm } else { now };
+                let alarm = match rings {
+                    Some(_) if attended => state.alarm.min(now + ATTENTION),
+                    Some(rings) if !rings.doze() => now,
+                    _ => state.alarm,
+                };
                 (alarm, state.closed.is_some(), rings.is_some_and(Rings::is_backed_up), !state.outbox.is_empty())
             });
             if closed && (!backed_up || closing.get_or_insert_with(Instant::now).elapsed() > LINGER) {
@@ -166,21 +171,23 @@ impl Driver {
         }
     }
 
-    /// Reads the ring for as long as work keeps coming.
+    /// Reads the ring for as long as work keeps coming that somebody sleeps on.
     fn spin(&self) {
-        let mut last = Instant::now();
-        let start = last;
+        let (spin, start) = (*SPIN, Instant::now());
+        let mut last = None;
         // Bounded, so that the socket and the deadlines get their turn under steady load.
-        while last.elapsed() < *SPIN && start.elapsed() < Duration::from_millis(5) {
-            let busy = self.shared.lock(|locked, now| {
-                locked.channel.iter().for_each(|channel| channel.rings.rouse());
-                locked.pump(now)
+        while start.elapsed() < Duration::from_millis(5) {
+            let (busy, wanted) = self.shared.lock(|locked, now| {
+                let busy = locked.pump(now);
+                let wanted = (busy || last.is_some()) && !spin.yields && locked.state.has_sleepers();
+                locked.channel.iter().filter(|_| wanted).for_each(|channel| channel.rings.rouse());
+                (busy, wanted)
             });
-            if busy {
-                last = Instant::now();
-            } else {
-                (0..64).for_each(|_| std::hint::spin_loop());
+            let now = Instant::now();
+            if !wanted || !spin.goes_on(if busy { *last.insert(now) } else { last.unwrap_or(now) }, now) {
+                break;
             }
+            (0..32).for_each(|_| spin.relax());
         }
     }
 

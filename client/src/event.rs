@@ -39,7 +39,7 @@ impl Events {
     }
 
     fn poll(&self, waker: &Waker) -> Poll<Option<Event>> {
-        let next = ready!(self.shared.poll(|state, _| state.poll_change(self.subscription, waker)));
+        let next = ready!(self.shared.poll(waker, |state, _| state.poll_change(self.subscription, waker)));
         Poll::Ready(next.map(|(change, key, identity)| {
             let peer = Peer::new(self.shared.clone(), key, identity);
             match change {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
-use crate::blocking::block_on;
+use crate::blocking::{NOBODY, block_on};
 use crate::shared::Shared;
 use crate::state::{Goal, Ticket, Value};
 use crate::{Error, Memory};
@@ -39,7 +39,7 @@ impl<T> Operation<T> {
 
     /// Whether it has ended.
     pub fn is_done(&self) -> bool {
-        self.shared.with(|state, _| state.is_done(self.ticket))
+        self.shared.poll(NOBODY, |state, _| state.poll_ended(self.ticket, NOBODY)).is_ready()
     }
 
     /// Ends it with [`Cancelled`](crate::ErrorKind::Cancelled), unless it has ended.
@@ -49,7 +49,7 @@ impl<T> Operation<T> {
     }
 
     fn poll_with(&mut self, waker: &Waker) -> Poll<Result<T, Error>> {
-        let result = ready!(self.shared.poll(|state, _| state.poll(self.ticket, waker)));
+        let result = ready!(self.shared.poll_result(self.ticket, waker));
         self.taken = true;
         Poll::Ready(result.map(|value| (self.convert)(&self.shared, value).expect("each goal gives one kind of value")))
     }

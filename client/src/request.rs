@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use crate::blocking::block_on;
 use crate::calls::body::{join_into, total_len};
-use crate::calls::{Answer, Incoming, NEVER};
+use crate::calls::{Answer, Body, Incoming, NEVER};
 use crate::shared::Shared;
 use crate::{Error, Peer};
 
@@ -26,7 +26,7 @@ impl Requests {
     }
 
     fn poll(&self, waker: &Waker) -> Poll<Option<Request>> {
-        let next = ready!(self.shared.poll(|state, now| state.poll_request(waker, now)));
+        let next = ready!(self.shared.poll(waker, |state, now| state.poll_request(waker, now)));
         Poll::Ready(next.map(|(key, identity, incoming)| Request {
             peer: Peer::new(self.shared.clone(), key, identity),
             incoming,
@@ -97,8 +97,7 @@ impl Request {
     /// Answers with `len` bytes written straight to where they are sent from. `write` gets the
     /// request's body and the reply's, and must set every byte of the latter.
     pub fn reply_with(mut self, len: usize, write: impl FnOnce(&[u8], &mut [u8])) -> Result<(), Error> {
-        let body = self.peer.shared.with(|state, _| state.reserve(self.peer.key, self.incoming.id, len));
-        let mut body = body.inspect_err(|_| self.answer(Answer::TooLarge))?;
+        let mut body = self.reserve(len)?;
         body.fill(|reply| write(&self.incoming.body, reply));
         self.answer(Answer::Reply(body));
         Ok(())
@@ -107,6 +106,11 @@ impl Request {
     /// Fails the call with [`Remote`](crate::ErrorKind::Remote). Text beyond the slot size is cut.
     pub fn fail(mut self, code: u32, text: impl Into<String>) {
         self.answer(Answer::Failed { code, text: text.into() });
+    }
+
+    fn reserve(&mut self, len: usize) -> Result<Body, Error> {
+        let body = self.peer.shared.with(|state, _| state.reserve(self.peer.key, self.incoming.id, len));
+        body.inspect_err(|_| self.answer(Answer::TooLarge))
     }
 
     fn answer(&mut self, answer: Answer) {

@@ -12,13 +12,17 @@ use laneway_ipc::ring::{Bell, Corrupt, Rings};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::blocking::is_nobody;
 use crate::bulk::pool::Pool;
 use crate::calls::Micros;
-use crate::state::{Local, State, micros};
+use crate::state::{Local, State, Ticket, Value, micros};
 use crate::{Error, ErrorKind};
 
 /// Nothing signals room in a full ring, so it is looked at this often.
 const BACKED_UP_POLL: Micros = 200;
+
+/// While the program has read the ring this recently, the driver looks at it only this often.
+pub(crate) const ATTENTION: Micros = 1000;
 
 /// The rings to the present agent.
 pub(crate) struct Channel {
@@ -29,6 +33,8 @@ pub(crate) struct Channel {
 pub(crate) struct Locked {
     pub state: State,
     pub channel: Option<Channel>,
+    /// When a thread of the program's last read the ring.
+    attended: Micros,
 }
 
 impl Locked {
@@ -37,7 +43,7 @@ impl Locked {
     fn forked() -> Self {
         let mut state = State::new(Phase::Joining, Pool::new(None), Box::new(|| 0));
         state.close(Error::forked(), 0);
-        Self { state, channel: None }
+        Self { state, channel: None, attended: 0 }
     }
 
     /// Handles what the agent has put in the ring. True if there was anything.
@@ -53,6 +59,11 @@ impl Locked {
         }
         self.state.settle(now);
         any
+    }
+
+    /// Whether the program is polling for all that it waits for. Waking the driver would then only get in its way.
+    pub fn is_attended(&self, now: Micros) -> bool {
+        now < self.attended + ATTENTION && !self.state.has_sleepers()
     }
 
     /// Gives the bell if it must be rung.
@@ -106,7 +117,8 @@ impl Shared {
         let for_pool = kick.clone();
         let pool = Pool::new(Some(Box::new(move || ring(&for_pool))));
         let tokens = || random().expect("it gave the incarnation, and cannot fail later");
-        let locked = Mutex::new(Locked { state: State::new(phase, pool.clone(), Box::new(tokens)), channel: None });
+        let locked =
+            Mutex::new(Locked { state: State::new(phase, pool.clone(), Box::new(tokens)), channel: None, attended: 0 });
         Ok(Self { locked, origin: Instant::now(), kick, home: Home::here(), pool })
     }
 
@@ -147,15 +159,30 @@ impl Shared {
         result
     }
 
+    pub fn poll_result(&self, ticket: Ticket, waker: &Waker) -> Poll<Result<Value, Error>> {
+        self.poll(waker, |state, _| state.poll(ticket, waker))
+    }
+
     pub fn with<T>(&self, step: impl FnOnce(&mut State, Micros) -> T) -> T {
         self.lock(|locked, now| step(&mut locked.state, now))
     }
 
-    /// Polls after reading the ring, which saves waiting for the driver to do so.
-    pub fn poll<T>(&self, poll: impl FnOnce(&mut State, Micros) -> Poll<T>) -> Poll<T> {
+    /// Polls after reading the ring, which saves waiting for the driver to do so. For one who will sleep, it has
+    /// the agent wake the driver.
+    pub fn poll<T>(&self, waker: &Waker, mut poll: impl FnMut(&mut State, Micros) -> Poll<T>) -> Poll<T> {
         self.lock(|locked, now| {
-            locked.pump(now);
-            poll(&mut locked.state, now)
+            locked.attended = now;
+            // What has been read already goes first, so that the ring is read in batches.
+            if let ready @ Poll::Ready(_) = poll(&mut locked.state, now) {
+                return ready;
+            }
+            loop {
+                locked.pump(now);
+                let polled = poll(&mut locked.state, now);
+                if polled.is_ready() || is_nobody(waker) || locked.channel.iter().all(|channel| channel.rings.doze()) {
+                    return polled;
+                }
+            }
         })
     }
 }

@@ -229,7 +229,7 @@ pub struct LaneStatus {
     /// Verbs: the first packet sequence number.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub psn: Option<u32>,
-    /// Tcp, end b: the address to dial.
+    /// Tcp, end b: the address to dial. Local: where the ends meet, within their agent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 128))]
     pub address: Option<String>,

@@ -260,7 +260,8 @@ pub enum Connect {
 #[serde(default, rename_all = "camelCase")]
 pub struct Fabric {
     /// In order of preference. A lane set uses the first that both its nodes can; one not listed is never used.
-    #[schemars(length(min = 1, max = 2), extend("x-kubernetes-list-type" = "set"))]
+    /// Local is for two members on one node.
+    #[schemars(length(min = 1, max = 3), extend("x-kubernetes-list-type" = "set"))]
     pub providers: Vec<Provider>,
     /// The kind of RDMA. Auto takes InfiniBand or RoCE v2 as the port offers, and RoCE v1 last.
     pub mode: Mode,
@@ -329,6 +330,7 @@ pub enum Provider {
     #[default]
     Verbs,
     Tcp,
+    Local,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -20,6 +20,7 @@ use crate::bulk::{Export, Status, Token, Transfer, TransferId};
 pub struct LinkId(pub u32);
 
 impl LinkId {
+    #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -70,6 +71,7 @@ pub enum Descriptor {
 
 impl Descriptor {
     /// The link that it is about, if any.
+    #[inline]
     pub fn link(&self) -> Option<LinkId> {
         match *self {
             Self::Turn { link, .. }

@@ -37,6 +37,7 @@ impl Home {
     }
 
     /// Whether this process is a fork of that one.
+    #[inline]
     pub fn is_forked(self) -> bool {
         self.pid != self.cached.map_or_else(pid, |cached| cached.load(Ordering::Relaxed))
     }

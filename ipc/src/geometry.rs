@@ -25,6 +25,7 @@ const PAGE: usize = 4096;
 pub struct SlotIndex(pub u32);
 
 impl SlotIndex {
+    #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
     }
@@ -41,6 +42,7 @@ pub enum Cell {
 
 impl Cell {
     /// The cell as the immediate data of a write.
+    #[inline]
     pub fn to_word(self) -> u32 {
         match self {
             Self::Request(slot) => slot.0 << 1,
@@ -49,6 +51,7 @@ impl Cell {
         }
     }
 
+    #[inline]
     pub fn from_word(word: u32) -> Self {
         match word {
             u32::MAX => Self::Probe,
@@ -76,21 +79,25 @@ pub struct Geometry {
     pub incoming: SlotSizes,
 }
 
+#[inline]
 fn stride(body: u32) -> usize {
     (HEADER_SIZE + body as usize).next_multiple_of(CACHE_LINE)
 }
 
 impl Geometry {
     /// The same slots as the other end sees them.
+    #[inline]
     pub fn mirrored(self) -> Self {
         Self { slots: self.slots, outgoing: self.incoming, incoming: self.outgoing }
     }
 
+    #[inline]
     pub fn outbox(self) -> Range<usize> {
         let cells = self.slots as usize * (stride(self.outgoing.request) + stride(self.incoming.response));
         0..(PROBE_SIZE as usize + cells).next_multiple_of(PAGE)
     }
 
+    #[inline]
     pub fn inbox(self) -> Range<usize> {
         let start = self.outbox().end;
         start..start + self.mirrored().outbox().end
@@ -107,6 +114,7 @@ impl Geometry {
     }
 
     /// Where a cell that this end writes lies in its region, and so in the peer's inbox.
+    #[inline]
     pub fn sent(self, cell: Cell) -> Option<Range<usize>> {
         let requests = PROBE_SIZE as usize;
         let responses = requests + self.slots as usize * stride(self.outgoing.request);
@@ -120,6 +128,7 @@ impl Geometry {
     }
 
     /// Where a cell that the peer writes lies in this end's region.
+    #[inline]
     pub fn received(self, cell: Cell) -> Option<Range<usize>> {
         let inbox = self.outbox().end;
         self.mirrored().sent(cell).map(|range| inbox + range.start..inbox + range.end)

@@ -22,4 +22,4 @@ pub use fork::Home;
 pub use geometry::{Cell, Geometry, HEADER_SIZE, PROBE_SIZE, Region, SlotIndex, SlotSizes};
 pub use memory::SharedMemory;
 pub use near::Near;
-pub use spin::default_spin;
+pub use spin::Spin;

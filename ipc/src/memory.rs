@@ -99,6 +99,7 @@ impl SharedMemory {
     ///
     /// # Panics
     /// Like all the accessors, if `range` is not within the memory.
+    #[inline]
     pub fn address(&self, range: &Range<usize>) -> *mut u8 {
         assert!(range.start <= range.end && range.end <= self.len, "{range:?} is outside {} bytes", self.len);
         // SAFETY: `range.start` is within the mapping, as just checked.
@@ -106,6 +107,7 @@ impl SharedMemory {
     }
 
     /// Lends bytes that, by the slot protocol, nobody is writing.
+    #[inline]
     pub fn view(&self, range: Range<usize>) -> &[u8] {
         // SAFETY: the range is mapped for as long as `self` lives, and any byte is a valid `u8`.
         unsafe { std::slice::from_raw_parts(self.address(&range), range.len()) }
@@ -118,16 +120,27 @@ impl SharedMemory {
 
     /// Like [`Self::fill`], for an owner of the range that ties the borrow to itself.
     #[expect(clippy::mut_from_ref, reason = "the memory is shared out by ranges, which the borrow checker cannot see")]
+    #[inline]
     pub fn view_mut(&self, range: Range<usize>) -> &mut [u8] {
         // SAFETY: as for `view`, and the caller has the range to itself.
         unsafe { std::slice::from_raw_parts_mut(self.address(&range), range.len()) }
     }
 
+    #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         self.fill(offset..offset + bytes.len(), |place| place.copy_from_slice(bytes));
     }
 
+    /// A member may have given one memfd twice, so the two can be the same bytes.
+    #[inline]
+    pub fn copy_from(&self, offset: usize, source: &Self, range: Range<usize>) {
+        let (from, to) = (source.address(&range), self.address(&(offset..offset + range.len())));
+        // SAFETY: both ranges are mapped, as just checked, and no reference to either is made.
+        unsafe { std::ptr::copy(from, to, range.len()) };
+    }
+
     /// The whole memory as words that both processes may touch at any time.
+    #[inline]
     pub(crate) fn words(&self) -> &[AtomicU64] {
         // SAFETY: a mapping is page-aligned and lives as long as `self`, and any bits are a valid `AtomicU64`.
         unsafe { std::slice::from_raw_parts(self.base.as_ptr().cast(), self.len / size_of::<AtomicU64>()) }

@@ -14,8 +14,10 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
+use std::time::Duration;
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::SharedMemory;
 use crate::descriptor::Descriptor;
@@ -25,6 +27,8 @@ const ENTRY_WORDS: usize = 8;
 // Two cache lines apart, because processors fetch lines in pairs.
 const CONSUMED: usize = 0;
 const ASLEEP: usize = 16;
+/// The consumer wants the last word of each turn to hold the time of its push.
+const STAMPS: usize = 17;
 const FIRST_ENTRY: usize = 32;
 const RING_WORDS: usize = FIRST_ENTRY + ENTRIES * ENTRY_WORDS;
 const SIZE: usize = (2 * RING_WORDS * size_of::<u64>()).next_multiple_of(4096);
@@ -54,6 +58,14 @@ pub struct Rings {
     consumed: u64,
     /// What waits for room. The order of turns bounds it.
     backlog: VecDeque<Descriptor>,
+    stamping: bool,
+    /// The last word of the last entry consumed.
+    stamp: u64,
+}
+
+fn monotonic_nanos() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec.cast_unsigned() * 1_000_000_000 + time.tv_nsec.cast_unsigned()
 }
 
 impl Rings {
@@ -71,19 +83,33 @@ impl Rings {
 
     fn new(memory: SharedMemory, outgoing: usize, incoming: usize) -> Self {
         let (limit, backlog) = (ENTRIES as u64, VecDeque::new());
-        Self { memory, outgoing, incoming, produced: 0, limit, announced: 0, consumed: 0, backlog }
+        Self {
+            memory,
+            outgoing,
+            incoming,
+            produced: 0,
+            limit,
+            announced: 0,
+            consumed: 0,
+            backlog,
+            stamping: false,
+            stamp: 0,
+        }
     }
 
+    #[inline]
     fn word(&self, index: usize) -> &AtomicU64 {
         &self.memory.words()[index]
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
+    #[inline]
     fn entry(&self, ring: usize, position: u64) -> &[AtomicU64] {
         &self.memory.words()[ring + FIRST_ENTRY + position as usize % ENTRIES * ENTRY_WORDS..][..ENTRY_WORDS]
     }
 
     /// Queues a descriptor. Follow a batch of these with [`Self::flush`].
+    #[inline]
     pub fn push(&mut self, descriptor: Descriptor) {
         if self.backlog.is_empty() && self.produced < self.limit {
             self.place(descriptor);
@@ -93,8 +119,11 @@ impl Rings {
     }
 
     fn place(&mut self, descriptor: Descriptor) {
-        let entry = self.entry(self.outgoing, self.produced);
-        for (word, value) in entry[1..].iter().zip(descriptor.encode()) {
+        let (entry, mut words) = (self.entry(self.outgoing, self.produced), descriptor.encode());
+        if self.stamping && matches!(descriptor, Descriptor::Turn { .. }) {
+            words[ENTRY_WORDS - 2] = monotonic_nanos();
+        }
+        for (word, value) in entry[1..].iter().zip(words) {
             word.store(value, Relaxed);
         }
         entry[0].store(self.produced + 1, Release);
@@ -120,15 +149,18 @@ impl Rings {
         }
         // Pairs with the fence in `doze`: either we see the flag, or they see the entry.
         fence(SeqCst);
+        self.stamping = self.word(self.outgoing + STAMPS).load(Relaxed) != 0;
         let asleep = self.word(self.outgoing + ASLEEP);
         Ok(asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0)
     }
 
     /// Whether [`Self::flush`] has to be called again soon. Nothing signals room.
+    #[inline]
     pub fn is_backed_up(&self) -> bool {
         !self.backlog.is_empty()
     }
 
+    #[inline]
     pub fn backlog(&self) -> usize {
         self.backlog.len()
     }
@@ -138,6 +170,7 @@ impl Rings {
         self.backlog.retain(|descriptor| !outdated(descriptor));
     }
 
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.entry(self.incoming, self.consumed)[0].load(Acquire) != self.consumed + 1
     }
@@ -147,12 +180,22 @@ impl Rings {
             return Ok(None);
         }
         let entry = self.entry(self.incoming, self.consumed);
-        let words = std::array::from_fn(|index| entry[1 + index].load(Relaxed));
-        self.consumed += 1;
+        let words: [u64; ENTRY_WORDS - 1] = std::array::from_fn(|index| entry[1 + index].load(Relaxed));
+        (self.consumed, self.stamp) = (self.consumed + 1, words[ENTRY_WORDS - 2]);
         if self.consumed.is_multiple_of(PUBLISH_EVERY) {
             self.word(self.incoming + CONSUMED).store(self.consumed, Release);
         }
         Descriptor::decode(words).map(Some).ok_or(Corrupt::Entry)
+    }
+
+    /// Has the other side stamp its turns, from its second push on.
+    pub fn ask_for_stamps(&self) {
+        self.word(self.incoming + STAMPS).store(1, Relaxed);
+    }
+
+    /// How long the turn that was just popped lay in the ring, if the other side says.
+    pub fn waited(&self) -> Option<Duration> {
+        monotonic_nanos().checked_sub(self.stamp).filter(|_| self.stamp != 0).map(Duration::from_nanos)
     }
 
     /// Asks to be woken by the next entry. False if one is there already.

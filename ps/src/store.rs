@@ -11,6 +11,8 @@ use zerocopy::IntoBytes;
 /// The most values in a row.
 pub const MAX_DIM: u32 = 1 << 20;
 const MAX_NAME: usize = 128;
+/// How many rows of a get are touched before they are copied.
+const LOOK_AHEAD: usize = 32;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
@@ -176,8 +178,14 @@ impl Found<'_> {
     /// Copies the rows, in the order of their keys, to the [`bytes`](Self::bytes) of `out`.
     pub fn gather(&self, out: &mut [u8]) {
         let (values, dim) = (&self.table.values[..], self.table.dim as usize);
-        for (&start, row) in self.starts.iter().zip(out.chunks_exact_mut(self.table.row_bytes())) {
-            row.copy_from_slice(values[start..start + dim].as_bytes());
+        let mut rows = out.chunks_exact_mut(self.table.row_bytes());
+        for starts in self.starts.chunks(LOOK_AHEAD) {
+            // Loads that depend on nothing miss the caches together, where the copies would miss in turn.
+            let ends = starts.iter().map(|&start| values[start].to_bits() ^ values[start + dim - 1].to_bits());
+            std::hint::black_box(ends.fold(0, |all, one| all ^ one));
+            for (&start, row) in starts.iter().zip(&mut rows) {
+                row.copy_from_slice(values[start..start + dim].as_bytes());
+            }
         }
     }
 }

@@ -128,5 +128,18 @@ def wait(
     return done, set(given) - done
 
 
-atexit.register(_native.at_exit)
+class _AfterExitHandlers:
+    """atexit drops its handlers once all have run, so the others may still use members and join their threads."""
+
+    exiting = False
+
+    def __call__(self) -> None:
+        self.exiting = True
+
+    def __del__(self) -> None:
+        if self.exiting:
+            _native.at_exit()
+
+
+atexit.register(_AfterExitHandlers())
 os.register_at_fork(after_in_child=_native.after_fork)

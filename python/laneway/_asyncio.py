@@ -1,10 +1,12 @@
 """Awaiting futures and streams. Each event loop watches one bell, which the library's thread rings without the GIL."""
 
 import asyncio
+import contextlib
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+from ._errors import Error, Unfenced
 from ._native import Bell, Future
 
 _T = TypeVar("_T")
@@ -65,7 +67,15 @@ async def result(future: Future[_T]) -> _T:
             await _watch().until(future, future.done)
     except asyncio.CancelledError:
         future._abandon()
-        await _watch().until(future, future.done)
+        while not future.done():
+            with contextlib.suppress(asyncio.CancelledError):
+                await _watch().until(future, future.done)
+        try:
+            future.result()
+        except Error as error:
+            # The caller would take a cancellation to mean that the buffer is its own again.
+            if isinstance(error, Unfenced):
+                raise
         raise
     return future.result()
 

@@ -83,8 +83,8 @@ impl View {
         if holds_objects {
             return Err(PyTypeError::new_err(format!("{what} holds Python objects, not plain data")));
         }
-        // SAFETY: the view has been filled.
-        if unsafe { PyBuffer_IsContiguous(&*view.0, b'C' as c_char) } == 0 {
+        // SAFETY: the view has been filled, and the string has a first character.
+        if unsafe { PyBuffer_IsContiguous(&*view.0, c"C".as_ptr().read()) } == 0 {
             return Err(PyValueError::new_err(format!("{what} is not C-contiguous: see numpy.ascontiguousarray")));
         }
         Ok(view)

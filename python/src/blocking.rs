@@ -10,6 +10,7 @@ use std::task::{Poll, Waker};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
+use laneway::internal::NOBODY;
 use pyo3::prelude::*;
 
 /// How soon a wait notices Ctrl-C.
@@ -48,6 +49,14 @@ pub fn without_gil<T: Send>(py: Python<'_>, work: impl FnOnce() -> T + Send) -> 
     result
 }
 
+/// For Python code that may give up the GIL while our frames are beneath it. An exit waits for it.
+pub fn calling_python<T>(call: impl FnOnce() -> T) -> T {
+    RETURNING.fetch_add(1, SeqCst);
+    let result = call();
+    RETURNING.fetch_sub(1, SeqCst);
+    result
+}
+
 /// Runs `work`, which copies up to `len` bytes.
 pub fn copying<T: Send>(py: Python<'_>, len: usize, work: impl FnOnce() -> T + Send) -> T {
     if len < LONG_COPY { work() } else { without_gil(py, work) }
@@ -59,7 +68,7 @@ pub fn wait_for<T: Send>(
     limit: Duration,
     mut poll: impl FnMut(&Waker) -> Poll<T> + Send,
 ) -> PyResult<Option<T>> {
-    if let Poll::Ready(value) = poll(Waker::noop()) {
+    if let Poll::Ready(value) = poll(NOBODY) {
         return Ok(Some(value));
     }
     let (start, mut left) = (Instant::now(), limit);

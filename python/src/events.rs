@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker, ready};
 
+use laneway::internal::NOBODY;
 use pyo3::exceptions::PyStopAsyncIteration;
 use pyo3::prelude::*;
 
@@ -83,7 +84,7 @@ impl Events {
 
     fn _try_next(&self, py: Python<'_>) -> PyResult<Option<Event>> {
         self.session.enter(py)?;
-        let Poll::Ready(event) = self.poll(Waker::noop()) else { return Ok(None) };
+        let Poll::Ready(event) = self.poll(NOBODY) else { return Ok(None) };
         self.item(py, event)?.map(Some).ok_or_else(|| PyStopAsyncIteration::new_err(()))
     }
 

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 
-use laneway::internal::{self, Foreign};
+use laneway::internal::{self, Foreign, NOBODY};
 use laneway::{ErrorKind, Operation};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
-use pyo3::types::{PyMemoryView, PySlice};
+use pyo3::types::PySlice;
 
 use crate::abi::{self, View};
 use crate::buffer::Part;
@@ -77,6 +77,7 @@ impl<T: Into<Outcome>> Running for Operation<T> {
 /// A call's `into`.
 pub enum Destination {
     Pooled(Part),
+    /// A `memoryview` of its bytes.
     Ordinary(Py<PyAny>),
 }
 
@@ -163,8 +164,7 @@ impl Future {
             (Outcome::Message(message), _) => Ok(Bound::new(py, Message::new(py, &self.session, message)?)?.into_any()),
             (Outcome::Filled(len), Some(Destination::Pooled(part))) => part.slice(0..*len).into_buffer(py),
             (Outcome::Filled(len), Some(Destination::Ordinary(object))) => {
-                let bytes = PyMemoryView::from(object.bind(py))?.call_method1("cast", ("B",))?;
-                bytes.get_item(PySlice::new(py, 0, len.cast_signed(), 1))
+                object.bind(py).get_item(PySlice::new(py, 0, len.cast_signed(), 1))
             }
             (Outcome::Nothing | Outcome::Filled(_), _) => Ok(py.None().into_bound(py)),
         }
@@ -196,10 +196,10 @@ impl Future {
         Ok(self.value.get().expect("it is set before the outcome goes").clone_ref(py))
     }
 
-    /// Whether the operation has ended, and its buffers are the caller's again.
+    /// Whether the operation has ended, and so, unless its error is Unfenced, its buffers are the caller's again.
     fn done(&self, py: Python<'_>) -> PyResult<bool> {
         self.session.enter(py)?;
-        let done = self.poll(Waker::noop()).is_ready();
+        let done = self.poll(NOBODY).is_ready();
         self.session.enter(py).map(|()| done)
     }
 

@@ -229,7 +229,7 @@ impl Member {
     fn register(&self, tensor: Any) -> PyResult<DeviceBuffer> {
         let py = tensor.py();
         let member = self.begin(py, None)?;
-        let exported = py.import("laneway._cuda")?.call_method1("export", (tensor,))?;
+        let exported = blocking::calling_python(|| py.import("laneway._cuda")?.call_method1("export", (tensor,)))?;
         let (file, start, len, read_only) = exported.extract::<(Bound<'_, PyAny>, usize, usize, bool)>()?;
         let owner = Box::new(self.session.hold(tensor.clone().unbind()));
         let fd = file.call_method0("fileno")?.extract()?;
@@ -257,7 +257,12 @@ impl Member {
                 return Err(PyTypeError::new_err(message));
             }
         };
-        Ok(Export::new(py, &self.session, exported.or_raise(py)?, ttl.is_some()))
+        Ok(Export::new(
+            py,
+            &self.session,
+            exported.or_raise(py)?,
+            ttl.is_some_and(|ttl| ttl != std::time::Duration::MAX),
+        ))
     }
 
     /// Fills `buffer` from a peer's export, starting at `offset` in the export.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyBytes, PyMemoryView};
 
 use crate::future::{Destination, Future};
 use crate::memory::{Memory, with_body, with_joined_body};
@@ -72,7 +72,13 @@ impl Peer {
                 let operation = with_body(body, |parts| peer.call_into(op, parts, part.memory.clone()))?;
                 Ok(Future::new(session, operation).filling(Destination::Pooled(part), None))
             }
-            Memory::Ordinary(view) => Ok(call()?.filling(Destination::Ordinary(into.clone().unbind()), Some(view))),
+            Memory::Ordinary(view) => {
+                // A view with a zero in its shape cannot be cast.
+                let nothing = PyBytes::new(into.py(), b"").into_any();
+                let bytes =
+                    PyMemoryView::from(if view.is_empty() { &nothing } else { into })?.call_method1("cast", ("B",))?;
+                Ok(call()?.filling(Destination::Ordinary(bytes.unbind()), Some(view)))
+            }
             Memory::Device(_) => {
                 Err(PyTypeError::new_err("into cannot be GPU memory, which moves only by read and write"))
             }

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
 
+use laneway::internal::NOBODY;
 use pyo3::exceptions::{PyStopAsyncIteration, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyList};
@@ -40,7 +41,7 @@ impl Requests {
         let Some(first) = first else { return self.session.check_orderly_end(py).map(|()| None) };
         let wrap = |request| Request::new(py, &self.session, request);
         let Some(limit) = self.batch else { return Ok(Some(Bound::new(py, wrap(first)?)?.into_any())) };
-        let waiting = std::iter::from_fn(|| if let Poll::Ready(next) = self.poll(Waker::noop()) { next } else { None });
+        let waiting = std::iter::from_fn(|| if let Poll::Ready(next) = self.poll(NOBODY) { next } else { None });
         let batch = [first].into_iter().chain(waiting).take(limit).map(wrap).collect::<PyResult<Vec<_>>>()?;
         Ok(Some(PyList::new(py, batch)?.into_any()))
     }
@@ -75,7 +76,7 @@ impl Requests {
 
     fn _try_next<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         self.session.enter(py)?;
-        let Poll::Ready(first) = self.poll(Waker::noop()) else { return Ok(None) };
+        let Poll::Ready(first) = self.poll(NOBODY) else { return Ok(None) };
         self.item(py, first)?.map(Some).ok_or_else(|| PyStopAsyncIteration::new_err(()))
     }
 

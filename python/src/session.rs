@@ -108,6 +108,14 @@ impl Session {
     }
 }
 
+impl Drop for Session {
+    fn drop(&mut self) {
+        if !self.is_closed_by_the_program() {
+            Python::try_attach(|py| self.close(py));
+        }
+    }
+}
+
 /// Leaves every transport while the interpreter is still whole.
 #[pyfunction]
 pub fn at_exit(py: Python<'_>) {

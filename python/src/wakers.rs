@@ -1,9 +1,11 @@
 //! Waking any number of threads and event loops, without the GIL.
 
+use std::borrow::Cow;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 
+use laneway::internal::{NOBODY, is_nobody};
 use pyo3::prelude::*;
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -15,14 +17,15 @@ pub struct Waiters(Mutex<(Vec<Waker>, Vec<Arc<Chime>>)>);
 
 impl Waiters {
     /// Adds a thread, and gives the waker to poll with.
-    pub fn with(self: &Arc<Self>, thread: &Waker) -> Waker {
-        if !thread.will_wake(Waker::noop()) {
-            let (threads, _) = &mut *lock(&self.0);
-            if !threads.iter().any(|known| known.will_wake(thread)) {
-                threads.push(thread.clone());
-            }
+    pub fn with(self: &Arc<Self>, thread: &Waker) -> Cow<'static, Waker> {
+        let (threads, loops) = &mut *lock(&self.0);
+        if is_nobody(thread) && loops.is_empty() {
+            return Cow::Borrowed(NOBODY);
         }
-        self.clone().into()
+        if !is_nobody(thread) && !threads.iter().any(|known| known.will_wake(thread)) {
+            threads.push(thread.clone());
+        }
+        Cow::Owned(self.clone().into())
     }
 
     /// Adds an event loop, and gives the number that its bell will report.

@@ -61,6 +61,17 @@ def test_a_cancelled_task_goes_on_only_when_its_buffer_is_free(dev, ps, trainer,
         asyncio.run(main())
 
 
+def test_a_cancelled_task_is_told_when_its_buffer_stays_lent(dev, ps, trainer, to_ps):
+    export = ps.export(ps.alloc(8))
+
+    async def main():
+        with pytest.raises(laneway.Unfenced):
+            await asyncio.wait_for(trainer.read(export.handle, trainer.alloc(8)), SHORT)
+
+    with dev.stopped_agent(1):
+        asyncio.run(main())
+
+
 def test_a_task_that_is_cancelled_just_as_its_message_comes_loses_none(ps, to_ps):
     async def main():
         receive = ps.recv(1)

@@ -58,6 +58,11 @@ def test_bodies_of_any_size_and_kind_come_back(ps, trainer, to_ps, size):
         assert bytes(to_ps.call(1, body, into=into).result()) == bytes(into[:size]) == body
 
 
+def test_into_may_have_no_rows(ps, to_ps):
+    echo(ps)
+    assert to_ps.call(1, b"", into=np.empty((0, 16))).result() == b""
+
+
 def test_a_reply_that_is_longer_than_into_is_out_of_range(ps, trainer, to_ps):
     echo(ps)
     for into in trainer.alloc(3), bytearray(3):

@@ -77,7 +77,7 @@ def test_what_cannot_be_registered_names_the_cause(stand_in, trainer, tensor, er
 def test_tcp_refuses_gpu_memory_and_keeps_nothing(stand_in, tmp_path):
     with Dev(tmp_path, MANIFEST.replace("[Verbs, Tcp]", "[Tcp]")) as dev:
         me, tensor = dev.join("ps-0"), Tensor(0, (4,))
-        with pytest.raises(laneway.Unsupported, match="Tcp cannot reach one"):
+        with pytest.raises(laneway.Unsupported, match="Tcp and Local cannot reach one"):
             me.register(tensor)
         with pytest.raises(TypeError, match=r"Member\.register first"):
             me.write(b"", tensor)

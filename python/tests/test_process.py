@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -121,3 +122,15 @@ def test_exit_with_operations_and_daemon_threads_in_flight_is_clean(dev, ps, end
     """
     assert succeed(dev.script("trainer-0", code)) == ""
     await_gone(events)
+
+
+def test_an_exit_handler_from_before_the_import_can_close_a_member_and_join_its_server(dev):
+    code = """if True:
+        import atexit, threading
+        atexit.register(lambda: (me.close(), server.join(), print("joined")))
+        import laneway
+        me = laneway.join("embeddings")
+        server = threading.Thread(target=list, args=[me.requests()], daemon=True)
+        server.start()
+    """
+    assert succeed(dev.run("ps-0", sys.executable, "-c", code)) == "joined\n"

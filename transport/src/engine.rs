@@ -16,7 +16,7 @@ use crate::frame::Generation;
 pub use crate::lane::Timing;
 use crate::link::Link;
 pub use crate::link::LinkSetup;
-use crate::provider::{Completion, Fault, Holdings, LaneId, Wires};
+use crate::provider::{Completion, Fault, Holdings, LaneId, Outcome, Wires};
 
 /// Every link gets a tick this often. Busy ones get more.
 const SWEEP: Duration = Duration::from_millis(200);
@@ -142,6 +142,8 @@ pub struct Engine<W> {
     next_tick: Instant,
     next_sweep: Instant,
     completions: Vec<Completion>,
+    /// When bulk data last moved.
+    pub moved: Instant,
     leaving: bool,
     expelled: bool,
 }
@@ -156,6 +158,7 @@ impl<W: Wires> Engine<W> {
             next_tick: now,
             next_sweep: now,
             completions: Vec::new(),
+            moved: now,
             leaving: false,
             expelled: false,
         }
@@ -284,6 +287,9 @@ impl<W: Wires> Engine<W> {
         self.cx.wires.poll(&mut completions);
         let busy = !completions.is_empty();
         for Completion { wire, outcome } in completions.drain(..) {
+            if let Outcome::Transferred { .. } | Outcome::Progress = outcome {
+                self.moved = now;
+            }
             self.with_link(wire.link, |link, cx| link.complete(wire.lane, outcome, cx));
         }
         self.completions = completions;

@@ -5,9 +5,11 @@
 
 pub mod engine;
 mod exports;
+mod exposed;
 pub mod frame;
 mod lane;
 mod link;
+pub mod local;
 mod poller;
 pub mod provider;
 mod providers;

@@ -79,6 +79,13 @@ pub enum Pin {
     Refused(Unpinnable),
 }
 
+impl Pin {
+    /// For a provider that copies with the processor.
+    pub(crate) fn if_mapped(block: &Block) -> Self {
+        block.shared().map_or(Self::Refused(Unpinnable::DmaBuf), |_| Self::Piece(0..block.len))
+    }
+}
+
 /// One read or write of a peer's memory. The link has checked both ranges, and `len` is not zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Chunk {
@@ -142,6 +149,8 @@ pub enum Outcome {
     Transferred {
         chunks: usize,
     },
+    /// Part of a chunk has passed. Only a provider that moves it with the worker's own hands reports this.
+    Progress,
     /// A [`Pin::Pending`] of this wire's has ended, one way or the other.
     Pinned,
     /// Nothing can touch memory by this key any more.

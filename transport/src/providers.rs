@@ -10,12 +10,13 @@ use rustix::event::epoll::EventFlags;
 use crate::frame::Frame;
 use crate::poller::{Poller, Source};
 use crate::provider::{self, Chunk, Completion, Holdings, InboxKey, Key, Pace, Pin, WireId, Write};
-use crate::tcp;
 #[cfg(feature = "verbs")]
 use crate::verbs;
+use crate::{local, tcp};
 
 /// A connected wire, on its way from the control side to a worker.
 pub enum Wire {
+    Local(local::Wire),
     Tcp(Box<tcp::Wire>),
     #[cfg(feature = "verbs")]
     Verbs(Box<verbs::Wire>),
@@ -31,10 +32,13 @@ pub(crate) struct Helpers {
     pub fence: Box<dyn Fn(WireId, Sever) + Send>,
     /// Runs a job, then wakes the worker.
     pub errand: Box<dyn Fn(Job) + Send>,
+    /// Has the worker poll this member.
+    pub wake: Box<dyn Fn() + Send + Sync>,
 }
 
 #[derive(Clone, Copy)]
 enum Kind {
+    Local,
     Tcp,
     #[cfg(feature = "verbs")]
     Verbs,
@@ -43,6 +47,7 @@ enum Kind {
 pub(crate) struct Providers {
     /// By [`WireId::index`].
     kinds: Vec<Kind>,
+    local: local::Wires,
     tcp: tcp::Wires,
     #[cfg(feature = "verbs")]
     verbs: verbs::Wires,
@@ -52,6 +57,7 @@ pub(crate) struct Providers {
 macro_rules! forward {
     ($self:ident.$method:ident($id:ident $(, $argument:expr)*)) => {
         match $self.kinds[$id.index()] {
+            Kind::Local => $self.local.$method($id $(, $argument)*),
             Kind::Tcp => $self.tcp.$method($id $(, $argument)*),
             #[cfg(feature = "verbs")]
             Kind::Verbs => $self.verbs.$method($id $(, $argument)*),
@@ -66,10 +72,11 @@ impl Providers {
             kinds: Vec::new(),
             #[cfg(feature = "verbs")]
             verbs: {
-                let Helpers { fence, errand } = helpers;
+                let (fence, errand) = (helpers.fence, helpers.errand);
                 let fence = move |id, wire: verbs::Wire| fence(id, Box::new(move || Box::new(wire.sever())));
                 verbs::Wires::new(poller.clone(), Box::new(fence), errand)
             },
+            local: local::Wires::new(helpers.wake),
             tcp: tcp::Wires::new(poller),
         }
     }
@@ -80,7 +87,7 @@ impl Providers {
 
     /// Whether the next poll has something to give that no file descriptor will announce.
     pub fn has_pending(&self) -> bool {
-        self.tcp.has_pending()
+        self.tcp.has_pending() || self.local.has_pending()
     }
 
     pub fn ready(&mut self, source: Source, flags: EventFlags) {
@@ -94,6 +101,7 @@ impl Providers {
 
     /// Asks for the next completion to wake the worker.
     pub fn arm(&mut self) {
+        self.local.arm();
         #[cfg(feature = "verbs")]
         self.verbs.arm();
     }
@@ -109,6 +117,7 @@ impl provider::Wires for Providers {
 
     fn add(&mut self, id: WireId, wire: Wire) -> InboxKey {
         let (kind, key) = match wire {
+            Wire::Local(wire) => (Kind::Local, self.local.add(id, wire)),
             Wire::Tcp(wire) => (Kind::Tcp, self.tcp.add(id, *wire)),
             #[cfg(feature = "verbs")]
             Wire::Verbs(wire) => (Kind::Verbs, self.verbs.add(id, *wire)),
@@ -181,12 +190,14 @@ impl provider::Wires for Providers {
     }
 
     fn flush(&mut self) {
+        self.local.flush();
         self.tcp.flush();
         #[cfg(feature = "verbs")]
         self.verbs.flush();
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) {
+        self.local.poll(completions);
         self.tcp.poll(completions);
         #[cfg(feature = "verbs")]
         self.verbs.poll(completions);

@@ -180,6 +180,7 @@ spec:
                 enum:
                 - Verbs
                 - Tcp
+                - Local
                 type: string
               transport:
                 description: The name of the Transport.
@@ -229,7 +230,7 @@ spec:
                       description: One end of one lane, and what the other end needs to connect to it.
                       properties:
                         address:
-                          description: 'Tcp, end b: the address to dial.'
+                          description: 'Tcp, end b: the address to dial. Local: where the ends meet, within their agent.'
                           maxLength: 128
                           type: string
                         device:
@@ -337,7 +338,7 @@ spec:
                       description: One end of one lane, and what the other end needs to connect to it.
                       properties:
                         address:
-                          description: 'Tcp, end b: the address to dial.'
+                          description: 'Tcp, end b: the address to dial. Local: where the ends meet, within their agent.'
                           maxLength: 128
                           type: string
                         device:

@@ -168,13 +168,14 @@ spec:
                   providers:
                     default:
                     - Verbs
-                    description: In order of preference. A lane set uses the first that both its nodes can; one not listed is never used.
+                    description: In order of preference. A lane set uses the first that both its nodes can; one not listed is never used. Local is for two members on one node.
                     items:
                       enum:
                       - Verbs
                       - Tcp
+                      - Local
                       type: string
-                    maxItems: 2
+                    maxItems: 3
                     minItems: 1
                     type: array
                     x-kubernetes-list-type: set

@@ -300,9 +300,9 @@ impl Extent {
         Self { lease: self.lease.clone(), range: self.range.start + range.start..self.range.start + range.end }
     }
 
-    /// Keeps the program's other handles to these bytes from ever becoming the only ones.
+    /// Keeps the program's other handles to these bytes from ever becoming the only ones, and their owner alive.
     pub fn strand(&self) {
-        if Arc::strong_count(&self.lease) > 1 {
+        if Arc::strong_count(&self.lease) > 1 || self.lease.owner.is_some() {
             std::mem::forget(self.lease.clone());
         }
     }

@@ -12,7 +12,7 @@ use super::body::room;
 use super::header::{Header, Kind};
 use super::link::{Link, Parcel};
 use super::skew::Skew;
-use super::tags::{Letter, Sequence};
+use super::tags::{Letter, Post, Sequence};
 use super::{Body, CallId, Effects, Far, Micros};
 use crate::Error;
 use crate::bulk::pool::Pool;
@@ -40,8 +40,15 @@ pub enum Answer {
 
 #[derive(Clone, Copy, Debug)]
 enum Arrival {
-    Request { op: u32, deadline: Micros },
-    Message { tag: u64, number: u64 },
+    Request {
+        op: u32,
+        deadline: Micros,
+    },
+    /// A bundle has no tag of its own.
+    Message {
+        tag: Option<u64>,
+        number: u64,
+    },
 }
 
 #[derive(Debug)]
@@ -55,9 +62,7 @@ enum Stage {
         writing: bool,
     },
     /// A message that the member has yet to take.
-    Posted {
-        number: u64,
-    },
+    Posted,
     Answered {
         kind: Kind,
         code: u32,
@@ -105,7 +110,7 @@ impl Callee {
     pub fn is_serving(&self) -> bool {
         self.calls.values().any(|served| match &served.stage {
             Stage::Answered { parcel, .. } => matches!(parcel.body, Body::Pooled(_)),
-            Stage::Posted { .. } => false,
+            Stage::Posted => false,
             _ => true,
         })
     }
@@ -128,7 +133,7 @@ impl Callee {
                     body.leave_cell()
                 }
                 Stage::Running { reading, writing } => (*reading, *writing) = (false, false),
-                Stage::Far(..) | Stage::Posted { .. } => {}
+                Stage::Far(..) | Stage::Posted => {}
             }
         }
     }
@@ -150,8 +155,8 @@ impl Callee {
         match *stage {
             Stage::Queued(_) => self.queue.retain(|&queued| queued != id),
             Stage::Running { reading, .. } => self.lent -= u32::from(reading),
-            Stage::Far(Arrival::Message { number, .. }, _) | Stage::Posted { number } => self.letters.put(number, None),
-            Stage::Far(..) | Stage::Answered { .. } => {}
+            Stage::Far(Arrival::Message { number, .. }, _) => _ = self.letters.put(number, Post::Skip, None),
+            Stage::Far(..) | Stage::Posted | Stage::Answered { .. } => {}
         }
     }
 
@@ -192,9 +197,10 @@ impl Callee {
         let arrival = match header.kind() {
             Some(Kind::Request) if self.draining => return Stage::bare(Kind::Draining),
             Some(Kind::Request) => Arrival::Request { op: code, deadline: self.skew.deadline(header, now) },
-            Some(Kind::Message) => Arrival::Message { tag: word, number: self.letters.widen(code) },
+            Some(Kind::Message) => Arrival::Message { tag: Some(word), number: self.letters.widen(code) },
+            Some(Kind::Bundle) => Arrival::Message { tag: None, number: self.letters.widen(code) },
             Some(Kind::Skip) => {
-                self.letters.put(self.letters.widen(code), None);
+                self.letters.put(self.letters.widen(code), Post::Skip, None);
                 return Stage::bare(Kind::Reply);
             }
             Some(Kind::Receipt) => {
@@ -212,17 +218,18 @@ impl Callee {
         Stage::Far(arrival, header.far())
     }
 
-    fn accept(&mut self, id: CallId, arrival: Arrival, mut body: Body) -> Stage {
+    fn accept(&mut self, id: CallId, arrival: Arrival, body: Body) -> Stage {
         match arrival {
             Arrival::Request { op, deadline } => {
                 self.queue.push_back(id);
                 Stage::Queued(Incoming { id, op, body, deadline })
             }
             Arrival::Message { tag, number } => {
-                body.leave_cell();
-                let unanswered = self.letters.is_next(number).then_some(id);
-                self.letters.put(number, Some(Letter { number, tag, body, unanswered }));
-                unanswered.map_or_else(|| Stage::bare(Kind::Reply), |_| Stage::Posted { number })
+                let post = match tag {
+                    Some(tag) => Post::One(tag, body),
+                    None => Post::Bundle(body),
+                };
+                if self.letters.put(number, post, Some(id)) { Stage::Posted } else { Stage::bare(Kind::Reply) }
             }
         }
     }
@@ -299,7 +306,7 @@ impl Callee {
 
     pub fn on_cancel<T>(&mut self, link: &Link, id: CallId, effects: &mut Effects<T>) {
         let kind = match self.calls.get(&id).map(|served| &served.stage) {
-            Some(Stage::Far(..) | Stage::Queued(_) | Stage::Posted { .. }) => Kind::Expired,
+            Some(Stage::Far(..) | Stage::Queued(_)) => Kind::Expired,
             Some(Stage::Running { reading: false, writing: false }) => Kind::Abandoned,
             _ => return,
         };

@@ -12,7 +12,7 @@ use laneway_ipc::{Cell, SlotIndex};
 use super::body::{join_into, total_len};
 use super::header::{Header, Kind};
 use super::link::{Link, Parcel};
-use super::{Body, CallId, Delivery, Effects, Micros, NEVER, Order, Purpose, Source};
+use super::{Body, CallId, Delivery, Effects, Micros, NEVER, Order, Purpose, Source, bundle};
 use crate::{Error, ErrorKind};
 
 #[derive(Clone, Copy, Debug)]
@@ -20,9 +20,9 @@ enum Role {
     Request {
         op: u32,
     },
-    /// It gets its number when the window lets it go.
+    /// It gets its number when the window lets it go. A bundle has no tag of its own.
     Message {
-        tag: u64,
+        tag: Option<u64>,
         number: Option<u64>,
     },
     /// A message that was given up, whose number must still arrive.
@@ -39,6 +39,8 @@ enum Role {
 struct Call<T> {
     /// `None` once it is abandoned, and for the library's own.
     ticket: Option<T>,
+    /// Those of a bundle's messages, in order.
+    riders: Vec<T>,
     role: Role,
     deadline: Micros,
     parcel: Parcel,
@@ -63,11 +65,15 @@ impl<T> Call<T> {
     }
 
     /// Gives it up. A message that has a number becomes a skip.
-    fn hollow(&mut self) -> Option<T> {
+    fn hollow(&mut self) -> impl Iterator<Item = T> + use<T> {
         self.role = self.number().map_or(self.role, |number| Role::Skip { number });
         self.parcel = Parcel::default();
-        self.ticket.take()
+        self.ticket.take().into_iter().chain(std::mem::take(&mut self.riders))
     }
+}
+
+fn bundle_room(link: Option<&Link>) -> usize {
+    link.map_or(usize::MAX, |link| link.region.geometry.outgoing.request as usize).min(bundle::MOST_BYTES)
 }
 
 #[derive(Debug)]
@@ -140,8 +146,15 @@ impl<T> Caller<T> {
     ) -> CallId {
         let role = match order.purpose {
             Purpose::Request { op } => Role::Request { op },
-            Purpose::Message { tag } => Role::Message { tag, number: None },
+            Purpose::Message { tag } => Role::Message { tag: Some(tag), number: None },
         };
+        if let (Purpose::Message { tag }, Source::Parts(parts)) = (order.purpose, &order.body)
+            && self.holds_messages_back()
+            && total_len(parts) <= bundle::LARGEST_PART
+            && bundle::packed_len(total_len(parts)) <= bundle_room(link)
+        {
+            return self.add_to_bundle(link, ticket, tag, parts);
+        }
         let body = match order.body {
             Source::Whole(body) => body,
             // With a slot at hand, the one copy goes straight into it.
@@ -158,8 +171,27 @@ impl<T> Caller<T> {
         id
     }
 
+    fn holds_messages_back(&self) -> bool {
+        !(self.unnumbered.is_empty() && self.window_is_open())
+    }
+
+    fn add_to_bundle(&mut self, link: Option<&Link>, ticket: T, tag: u64, parts: &[&[u8]]) -> CallId {
+        let has_room = |call: &Call<T>| {
+            (1..bundle::MOST_PARTS).contains(&call.riders.len())
+                && call.parcel.body.len() + bundle::packed_len(total_len(parts)) <= bundle_room(link)
+        };
+        let open = self.unnumbered.last().copied().filter(|id| self.calls.get(id).is_some_and(has_room));
+        let id =
+            open.unwrap_or_else(|| self.add(None, Role::Message { tag: None, number: None }, NEVER, Body::default()));
+        if let Some(Call { riders, parcel: Parcel { body: Body::Owned(bytes), .. }, .. }) = self.calls.get_mut(&id) {
+            bundle::push(bytes, tag, parts);
+            riders.push(ticket);
+        }
+        id
+    }
+
     fn cell_at_hand(&self, link: &Link, role: Role, len: usize) -> Option<Body> {
-        let held_back = matches!(role, Role::Message { .. }) && !(self.unnumbered.is_empty() && self.window_is_open());
+        let held_back = matches!(role, Role::Message { .. }) && self.holds_messages_back();
         let slot = self.free.last().filter(|_| link.span.is_some() && self.waiting.is_empty() && !held_back)?;
         Some(Body::InCell(link.region.clone(), link.place(Cell::Request(*slot), len)?))
     }
@@ -169,7 +201,16 @@ impl<T> Caller<T> {
         self.next.0 += 1;
         self.calls.insert(
             id,
-            Call { ticket, role, deadline, parcel: body.into(), sent: false, cancelled: false, slot: None },
+            Call {
+                ticket,
+                riders: Vec::new(),
+                role,
+                deadline,
+                parcel: body.into(),
+                sent: false,
+                cancelled: false,
+                slot: None,
+            },
         );
         if matches!(role, Role::Message { .. }) { &mut self.unnumbered } else { &mut self.waiting }.insert(id);
         id
@@ -225,7 +266,8 @@ impl<T> Caller<T> {
         }
         let (kind, code, word) = match call.role {
             Role::Request { op } => (Kind::Request, op, 0),
-            Role::Message { tag, number } => (Kind::Message, number.unwrap_or(0) as u32, tag),
+            Role::Message { tag: Some(tag), number } => (Kind::Message, number.unwrap_or(0) as u32, tag),
+            Role::Message { tag: None, number } => (Kind::Bundle, number.unwrap_or(0) as u32, 0),
             Role::Skip { number } => (Kind::Skip, number as u32, 0),
             Role::Receipt { call } => (Kind::Receipt, 0, call.0),
         };
@@ -237,7 +279,7 @@ impl<T> Caller<T> {
                 link.take_turn(slot, Turn::Request { len }, effects);
             }
             Err(error) if call.number().is_some() => {
-                effects.finished.extend(call.hollow().map(|ticket| (ticket, Err(error))));
+                effects.finished.extend(call.hollow().map(|ticket| (ticket, Err(error.clone()))));
                 self.take_turn(link, slot, id, now, effects);
             }
             Err(error) => self.finish(slot, Err(error), effects),
@@ -289,7 +331,7 @@ impl<T> Caller<T> {
             Some(Kind::Draining) => error(ErrorKind::Draining, "is draining and takes no new calls"),
             Some(Kind::Unfetched) => error(ErrorKind::LimitExceeded, "could not allocate or pin memory for the body"),
             Some(Kind::Unreadable) => error(ErrorKind::Unsupported, "could not read the request: upgrade its library"),
-            Some(Kind::Request | Kind::Reply | Kind::Message | Kind::Skip | Kind::Receipt) | None => {
+            Some(Kind::Request | Kind::Reply | Kind::Message | Kind::Bundle | Kind::Skip | Kind::Receipt) | None => {
                 error(ErrorKind::Unsupported, "sent a response that this library cannot read").ran(true)
             }
         }
@@ -305,6 +347,8 @@ impl<T> Caller<T> {
         if let Some(number) = call.number() {
             self.unacknowledged.remove(&number);
         }
+        let shared = || result.as_ref().map(|_| Delivery::Here(Body::default(), None)).map_err(Error::clone);
+        effects.finished.extend(call.riders.into_iter().map(|ticket| (ticket, shared())));
         effects.finished.extend(call.ticket.map(|ticket| (ticket, result)));
     }
 
@@ -320,15 +364,26 @@ impl<T> Caller<T> {
         link.into_iter().for_each(|link| self.seat_waiting(link, now, effects));
     }
 
-    pub fn abandon(&mut self, link: Option<&Link>, id: CallId, effects: &mut Effects<T>) -> bool {
+    pub fn abandon(&mut self, link: Option<&Link>, id: CallId, ticket: &T, effects: &mut Effects<T>) -> bool
+    where
+        T: PartialEq,
+    {
         let Some(call) = self.calls.get_mut(&id) else { return true };
         let sent = call.sent;
+        if let Some(index) = call.riders.iter().position(|rider| rider == ticket) {
+            call.riders.remove(index);
+            let (None, Body::Owned(bytes)) = (call.number(), &mut call.parcel.body) else { return true };
+            bundle::remove(bytes, index);
+            if !call.riders.is_empty() {
+                return false;
+            }
+        }
         // Were it withdrawn, the window would open though the receiver has no room.
         if sent && call.number().is_some() {
             call.ticket = None;
             return true;
         }
-        call.cancelled = call.hollow().is_some() && sent;
+        call.cancelled = call.hollow().count() > 0 && sent;
         match (link, call.slot) {
             (Some(link), Some(slot)) => link.take_turn(slot, Turn::Cancel { call: id.0 }, effects),
             (_, None) if call.number().is_none() => {
@@ -342,7 +397,8 @@ impl<T> Caller<T> {
     }
 
     pub fn end(self, error: &Error, effects: &mut Effects<T>) {
-        let ended = |call: Call<T>| Some((call.ticket?, Err(error.clone().ran(call.sent))));
-        effects.finished.extend(self.calls.into_values().filter_map(ended));
+        for mut call in self.calls.into_values() {
+            effects.finished.extend(call.hollow().map(|ticket| (ticket, Err(error.clone().ran(call.sent)))));
+        }
     }
 }

@@ -54,6 +54,8 @@ pub(super) enum Kind {
     Skip = 13,
     /// The reply to a call has been fetched, and need not be kept.
     Receipt = 14,
+    /// Several messages, under one number.
+    Bundle = 15,
 }
 
 impl Header {
@@ -71,7 +73,7 @@ impl Header {
         use Kind::*;
         [
             Request, Reply, Failed, Dropped, TooLarge, Abandoned, Missing, Expired, Draining, Unreadable, Unfetched,
-            Message, Skip, Receipt,
+            Message, Skip, Receipt, Bundle,
         ]
         .into_iter()
         .find(|&kind| kind as u32 == self.kind.get())

@@ -8,9 +8,10 @@
 //!
 //! A response is kept until the caller acknowledges it, which it does by using
 //! the slot again or by sending a floor above the call's id. A tagged message is a
-//! call that is answered when the member takes it in.
+//! call that is answered when the member takes it in. Small ones that must wait share a call.
 
 pub mod body;
+mod bundle;
 mod callee;
 mod caller;
 mod header;
@@ -159,8 +160,11 @@ impl<T> Conversation<T> {
     }
 
     /// Stops waiting for a call and asks the peer to drop it. Tells whether it may have run.
-    pub fn abandon(&mut self, id: CallId, effects: &mut Effects<T>) -> bool {
-        self.caller.abandon(self.link.as_ref(), id, effects)
+    pub fn abandon(&mut self, id: CallId, ticket: &T, effects: &mut Effects<T>) -> bool
+    where
+        T: PartialEq,
+    {
+        self.caller.abandon(self.link.as_ref(), id, ticket, effects)
     }
 
     /// Gives back the slot that a reply's body lies in.

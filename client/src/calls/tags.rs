@@ -1,13 +1,13 @@
 //! Puts one peer's tagged messages back in order.
 //!
-//! A message is a call with a number. Every number arrives, if only as a skip. The next
-//! message in order is acknowledged when the member takes it, which is what pushes back on
-//! the sender. A later one is acknowledged at once, since it might otherwise hold the slot
-//! that an earlier one needs; the sender's window bounds how many of those there are.
+//! A message, or a bundle of them, is a call with a number. Every number arrives, if only as a skip. One that is
+//! in order is acknowledged when the member takes it, which is what pushes back on the sender. One that overtook
+//! another is acknowledged at once, since it might otherwise hold the slot that the other needs; the sender's
+//! window bounds how many of those there are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
-use super::{Body, CallId};
+use super::{Body, CallId, bundle};
 
 #[derive(Debug)]
 pub struct Letter {
@@ -15,22 +15,26 @@ pub struct Letter {
     pub number: u64,
     pub tag: u64,
     pub body: Body,
-    /// Its call, until that is answered.
+    /// It came in one bundle with the letter before it.
+    pub follows: bool,
+    /// The call to answer when it is taken.
     pub(super) unanswered: Option<CallId>,
 }
 
-impl Letter {
-    /// Then it must be taken, whether or not there is room.
-    pub fn is_acknowledged(&self) -> bool {
-        self.unanswered.is_none()
-    }
+/// What came under one number.
+#[derive(Debug)]
+pub(super) enum Post {
+    Skip,
+    One(u64, Body),
+    Bundle(Body),
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Sequence {
     next: u64,
-    /// `None` for a skip.
-    arrived: BTreeMap<u64, Option<Letter>>,
+    early: BTreeMap<u64, Post>,
+    in_order: VecDeque<Letter>,
+    letters: u64,
 }
 
 impl Sequence {
@@ -40,35 +44,56 @@ impl Sequence {
         self.next + u64::from(low.wrapping_sub(self.next as u32))
     }
 
-    pub fn is_next(&self, number: u64) -> bool {
-        number == self.next
+    /// True if `call` is to be answered when a letter is taken, and false if now.
+    pub fn put(&mut self, number: u64, mut post: Post, call: Option<CallId>) -> bool {
+        if number != self.next {
+            if let Post::One(_, body) | Post::Bundle(body) = &mut post {
+                body.leave_cell();
+            }
+            self.early.insert(number, post);
+            return false;
+        }
+        let before = self.in_order.len();
+        self.open(post);
+        let last = self.in_order.range_mut(before..).next_back();
+        let deferred = last.map(|letter| letter.unanswered = call).is_some();
+        while let Some(post) = self.early.remove(&self.next) {
+            self.open(post);
+        }
+        deferred
     }
 
-    pub fn put(&mut self, number: u64, letter: Option<Letter>) {
-        self.arrived.insert(number, letter);
-        self.pass_skips();
-    }
-
-    fn pass_skips(&mut self) {
-        while let Some(None) = self.arrived.get(&self.next) {
-            self.arrived.remove(&self.next);
-            self.next += 1;
+    fn open(&mut self, post: Post) {
+        self.next += 1;
+        let mut add = |tag, body, follows| {
+            self.letters += 1;
+            self.in_order.push_back(Letter { number: self.letters, tag, body, follows, unanswered: None });
+        };
+        match post {
+            Post::Skip => {}
+            Post::One(tag, mut body) => {
+                body.leave_cell();
+                add(tag, body, false);
+            }
+            Post::Bundle(bytes) => {
+                for (index, (tag, body)) in bundle::unpack(&bytes).enumerate() {
+                    add(tag, Body::Owned(body.into()), index > 0);
+                }
+            }
         }
     }
 
     pub fn peek(&self) -> Option<&Letter> {
-        self.arrived.get(&self.next)?.as_ref()
+        self.in_order.front()
     }
 
     pub fn take(&mut self) -> Option<Letter> {
-        let letter = self.arrived.remove(&self.next)?;
-        self.next += 1;
-        self.pass_skips();
-        letter
+        self.in_order.pop_front()
     }
 
     /// What has arrived, in order, for when the gaps will never be filled.
-    pub fn into_rest(self) -> impl Iterator<Item = Letter> {
-        self.arrived.into_values().flatten()
+    pub fn into_rest(mut self) -> impl Iterator<Item = Letter> {
+        std::mem::take(&mut self.early).into_values().for_each(|post| self.open(post));
+        self.in_order.into_iter()
     }
 }

@@ -79,7 +79,7 @@ impl Pair {
     }
 
     fn send(&mut self, tag: u64) -> CallId {
-        self.order("message", Purpose::Message { tag }, b"", NEVER)
+        self.order("message", Purpose::Message { tag }, &[0; bundle::LARGEST_PART + 1], NEVER)
     }
 
     fn tags(&mut self) -> Vec<u64> {
@@ -103,7 +103,7 @@ impl Pair {
 
     fn abandon(&mut self, id: CallId) -> bool {
         let end = &mut self.ends[CALLER];
-        end.conversation.abandon(id, &mut end.effects)
+        end.conversation.abandon(id, &"", &mut end.effects)
     }
 
     fn request(&mut self) -> Option<Incoming> {
@@ -274,13 +274,12 @@ fn a_draining_callee_finishes_what_it_has_and_refuses_the_rest() {
 }
 
 #[test]
-fn a_message_that_is_given_up_and_lost_does_not_hold_up_later_ones() {
+fn a_message_that_is_given_up_still_arrives_if_it_has_left_and_else_never() {
     let mut pair = Pair::new(8);
     let ids = [1, 2, 3, 4, 5, 6].map(|tag| pair.send(tag));
-    pair.abandon(ids[1]);
-    pair.abandon(ids[4]);
+    assert_eq!((pair.abandon(ids[1]), pair.abandon(ids[4])), (true, false));
     pair.recover();
-    assert_eq!(pair.tags(), [1, 3, 4, 6]);
+    assert_eq!(pair.tags(), [1, 2, 3, 4, 6]);
     assert_eq!(pair.replies().len(), 4);
 }
 
@@ -288,10 +287,23 @@ fn a_message_that_is_given_up_and_lost_does_not_hold_up_later_ones() {
 fn messages_that_nobody_takes_push_back_and_leave_slots_for_calls() {
     let mut pair = Pair::new(4);
     (0..100).for_each(|tag| _ = pair.send(tag));
-    assert_eq!(pair.replies().len(), 1, "only the one behind the first is acknowledged");
+    assert_eq!(pair.replies().len(), 0);
     pair.call("call", b"one");
     let request = pair.request().unwrap();
     pair.echo(request);
     assert_eq!(pair.replies(), [("call", b"one".to_vec())]);
     assert_eq!(pair.tags(), Vec::from_iter(0..100));
+}
+
+#[test]
+fn small_messages_that_wait_share_a_call_and_each_ends_or_is_given_up_by_itself() {
+    let (mut pair, names) = (Pair::new(2), ["first", "kept", "withdrawn", "also kept"]);
+    let ids = [0, 1, 2, 3].map(|tag| pair.order(names[tag], Purpose::Message { tag: tag as u64 }, b"body", NEVER));
+    assert!(ids[0] != ids[1] && ids[1] == ids[3]);
+    let End { conversation, effects, .. } = &mut pair.ends[CALLER];
+    assert!(!conversation.abandon(ids[2], &"withdrawn", effects));
+    pair.recover();
+    assert_eq!(pair.tags(), [0, 1, 3]);
+    let finished = pair.ends[CALLER].effects.finished.drain(..).map(|(name, result)| (name, result.is_ok()));
+    assert_eq!(Vec::from_iter(finished), [("first", true), ("kept", true), ("also kept", true)]);
 }

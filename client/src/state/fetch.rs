@@ -141,8 +141,8 @@ fn unpinnable(whose: &str, why: Unpinnable) -> (ErrorKind, String) {
         Unpinnable::DmaBuf => (
             ErrorKind::Unsupported,
             format!(
-                "the lanes cannot reach {whose} dma-buf: that needs the Verbs provider, and a device and kernel \
-                 that register dma-bufs. Copy it to memory from `alloc` instead"
+                "the lanes cannot reach {whose} dma-buf: that needs the Verbs provider, listed before Tcp and Local, \
+                 and a device and kernel that register dma-bufs. Or copy it to memory from `alloc`"
             ),
         ),
         Unpinnable::Errno(errno) => {

@@ -88,17 +88,21 @@ impl State {
         } else {
             self.mail.receives.push_back((ticket, pattern));
         }
-        std::mem::take(&mut self.mail.held_back).into_iter().for_each(|key| self.collect_mail(key));
+        if !self.mail.held_back.is_empty() {
+            std::mem::take(&mut self.mail.held_back).into_iter().for_each(|key| self.collect_mail(key));
+        }
         ticket
     }
 
     /// Takes in as many of a peer's messages as are wanted, or have room.
     pub(super) fn collect_mail(&mut self, key: PeerKey) {
+        let mut full = true;
         while let Some(peer) = self.peers.get_mut(key)
             && let Some(letter) = peer.conversation.peek_letter()
         {
-            let full = peer.backlog.fills(1) || self.mail.of_the_gone.fills(GONE_SHARES);
-            if full && !letter.is_acknowledged() && self.mail.receiver(key, letter).is_none() {
+            // A bundle that found room is taken whole, since its sends end together.
+            full = (full || !letter.follows) && (peer.backlog.fills(1) || self.mail.of_the_gone.fills(GONE_SHARES));
+            if full && self.mail.receiver(key, letter).is_none() {
                 self.mail.held_back.insert(key);
                 return;
             }

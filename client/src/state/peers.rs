@@ -11,6 +11,7 @@ use laneway_ipc::message::{Identity, Incarnation, Phase, ToAgent};
 
 use super::mail::Backlog;
 use super::{State, Ticket};
+use crate::blocking::is_nobody;
 use crate::calls::{Answer, Body, CallId, Conversation, Effects, Incoming, Micros, NEVER};
 use crate::{Error, ErrorKind};
 
@@ -252,7 +253,7 @@ impl State {
         if self.closed.is_some() || (self.phase == Phase::Draining && is_last()) {
             return Poll::Ready(None);
         }
-        if !waker.will_wake(Waker::noop()) && !self.servers.iter().any(|known| known.will_wake(waker)) {
+        if !is_nobody(waker) && !self.servers.iter().any(|known| known.will_wake(waker)) {
             self.servers.push(waker.clone());
         }
         Poll::Pending
@@ -291,7 +292,9 @@ impl State {
     pub fn poll_change(&mut self, key: Subscription, waker: &Waker) -> Poll<Option<(Change, PeerKey, Arc<Identity>)>> {
         let Some(subscriber) = self.subscribers.get_mut(key) else { return Poll::Ready(None) };
         if subscriber.queue.is_empty() && self.closed.is_none() {
-            subscriber.waker = Some(waker.clone());
+            if !is_nobody(waker) {
+                subscriber.waker = Some(waker.clone());
+            }
             return Poll::Pending;
         }
         Poll::Ready(subscriber.queue.pop_front())

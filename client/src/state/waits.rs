@@ -15,6 +15,7 @@ use laneway_ipc::message::{Identity, Incarnation};
 use super::moving::{Local, Moving};
 use super::peers::peer_gone;
 use super::{Pattern, PeerKey, State, micros};
+use crate::blocking::is_nobody;
 use crate::bulk::Contact;
 use crate::bulk::exports::{Guard, Rights};
 use crate::bulk::pool::Extent;
@@ -283,8 +284,10 @@ impl State {
         let (out, pooled) = (&mut self.effects.descriptors, matches!(wait.memory, Some(Local::Pooled(_))));
         let lent = match &wait.goal {
             &Goal::Call(key, Some(id)) => {
-                wait.touched |=
-                    self.peers.get_mut(key).is_none_or(|peer| peer.conversation.abandon(id, &mut self.effects));
+                wait.touched |= self
+                    .peers
+                    .get_mut(key)
+                    .is_none_or(|peer| peer.conversation.abandon(id, &ticket, &mut self.effects));
                 false
             }
             Goal::Reply(_, id) => {
@@ -335,8 +338,11 @@ impl State {
         self.give_up(ticket, Error::new(ErrorKind::Cancelled, "the operation was cancelled"), now);
     }
 
-    pub fn is_done(&self, ticket: Ticket) -> bool {
-        self.waits.get(ticket).is_none_or(|wait| wait.result.is_some())
+    /// Whether anybody has left a waker.
+    pub fn has_sleepers(&self) -> bool {
+        !self.servers.is_empty()
+            || self.subscribers.values().any(|subscriber| subscriber.waker.is_some())
+            || self.waits.values().any(|wait| wait.waker.is_some())
     }
 
     /// Tells whether it succeeded.
@@ -344,7 +350,9 @@ impl State {
         match self.waits.get_mut(ticket) {
             Some(Wait { result: Some(result), .. }) => Poll::Ready(result.is_ok()),
             Some(wait) => {
-                wait.waker = Some(waker.clone());
+                if !is_nobody(waker) {
+                    wait.waker = Some(waker.clone());
+                }
                 Poll::Pending
             }
             None => Poll::Ready(false),

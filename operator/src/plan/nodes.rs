@@ -30,15 +30,16 @@ impl Offer {
         Some(Self { rdma, tcp: status.tcp_address.is_some() })
     }
 
-    fn shared(&self, other: &Self, fabric: &Fabric) -> Option<Provider> {
+    fn shared(&self, other: &Self, same_node: bool, fabric: &Fabric) -> Option<Provider> {
         fabric.providers.iter().copied().find(|provider| match provider {
             Provider::Verbs => !self.rdma.is_disjoint(&other.rdma),
             Provider::Tcp => self.tcp && other.tcp,
+            Provider::Local => same_node,
         })
     }
 
     fn is_usable(&self, fabric: &Fabric) -> bool {
-        self.shared(self, fabric).is_some()
+        self.shared(self, true, fabric).is_some()
     }
 }
 
@@ -59,7 +60,7 @@ impl<'a> Nodes<'a> {
     /// The first listed provider that both nodes can use. A node that has not reported gets none, rather than
     /// a fallback that would last for the whole epoch.
     pub fn provider(&self, a: &str, b: &str) -> Option<Provider> {
-        self.offer(a)?.shared(self.offer(b)?, self.fabric)
+        self.offer(a)?.shared(self.offer(b)?, a == b, self.fabric)
     }
 
     pub fn is_usable(&self, node: &str) -> bool {
@@ -108,6 +109,9 @@ impl<'a> Nodes<'a> {
 
     /// Why two nodes do not use this provider.
     pub fn explain_provider(&self, a: &str, b: &str, provider: Provider) -> String {
+        if provider == Provider::Local && a != b {
+            return format!("Local is for members on one node, and these are on {a} and {b}");
+        }
         let obstacle =
             [a, b].into_iter().find_map(|node| Some(format!("node {node} {}", self.obstacle(node, provider)?)));
         obstacle.unwrap_or_else(|| match self.provider(a, b) {
@@ -124,6 +128,7 @@ impl<'a> Nodes<'a> {
             return Some(format!("has not reported whether it can use {provider}"));
         };
         let cause = match provider {
+            Provider::Local => return None,
             Provider::Tcp if status.tcp_address.is_some() => return None,
             Provider::Tcp => "its agent has no address; give it --tcp-address or NODE_IP".to_owned(),
             Provider::Verbs if status.ports.is_empty() => {

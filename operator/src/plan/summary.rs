@@ -9,7 +9,7 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 use laneway_crds::{
-    Config, LaneSet, LaneState, Phase, Role, Transport,
+    Config, LaneSet, LaneState, Phase, Provider, Role, Transport,
     condition::{self, reason},
 };
 
@@ -35,7 +35,7 @@ impl<'a> Tally<'a> {
         if !lanes::is_current(set, running) {
             return;
         }
-        if running.config.fabric.providers.first() != Some(&set.spec.provider) {
+        if first_choice(running.config, set) != set.spec.provider {
             self.fallbacks += 1;
             self.first_fallback.get_or_insert(set);
         }
@@ -207,11 +207,17 @@ fn missing_members(job: &Job, config: &Config) -> Option<String> {
     }
 }
 
+/// Between two nodes, passing over `Local` is no fallback.
+fn first_choice(config: &Config, set: &LaneSet) -> Provider {
+    let is_for_it = |provider: &Provider| *provider != Provider::Local || set.spec.a.node == set.spec.b.node;
+    config.fabric.providers.iter().copied().find(is_for_it).unwrap_or_default()
+}
+
 fn fallback(transport: &Transport, config: &Config, nodes: &Nodes, tally: &Tally) -> Finding {
-    let first = config.fabric.providers.first().copied().unwrap_or_default();
     let Some(set) = tally.first_fallback else {
-        return (false, reason::FIRST_PROVIDER, format!("no lane set uses a provider other than {first}"));
+        return (false, reason::FIRST_PROVIDER, "each lane set uses the first provider listed that is for it".into());
     };
+    let first = first_choice(config, set);
     let message = format!(
         "{} lane set(s) use {} instead of {first}; {}. To choose again, run {}",
         tally.fallbacks,

@@ -7,6 +7,7 @@ mod calls;
 mod cli;
 mod demo;
 mod dev;
+mod local;
 mod members;
 mod messages;
 mod ps;

@@ -72,21 +72,21 @@ async fn a_receive_for_one_peer_passes_over_the_others_and_ends_when_that_peer_g
 
 #[tokio::test]
 async fn messages_that_nobody_receives_hold_back_their_sender_but_no_call() {
-    // Messages that overtake each other are taken in beyond the limit, but never more than there are slots.
-    const SLOTS: usize = 8;
-    let pair = Pair::patient(&format!("lanes: 2\n  slotsPerLane: {}", SLOTS / 2)).await;
+    let pair = Pair::patient("lanes: 2\n  slotsPerLane: 4").await;
     echo(&pair.ps);
-    for (len, room) in [(8, 1024), (1 << 20, 16)] {
+    // What is on its way is taken in beyond the limit: half the slots, each with up to 256 small messages.
+    for (len, room, on_its_way) in [(8, 1024, 4 * 256), (1 << 20, 16, 4)] {
+        let count = room + on_its_way + 30;
         let body = noise(len, len);
-        let mut sends: Vec<_> = (0..room + 40).map(|tag| pair.to_ps.send(tag as u64, &body)).collect();
+        let mut sends: Vec<_> = (0..count).map(|tag| pair.to_ps.send(tag as u64, &body)).collect();
         join_all(sends.drain(..room)).await.into_iter().for_each(|sent| sent.unwrap());
         for _ in 0..100 {
             assert_echoes(&pair.to_ps).await;
         }
         assert!(*pair.to_ps.call(0, &body).await.unwrap() == *body);
-        assert!(!sends[SLOTS..].iter().any(Operation::is_done), "too many of {len} bytes were taken in");
+        assert!(!sends[on_its_way..].iter().any(Operation::is_done), "too many of {len} bytes were taken in");
 
-        for tag in 0..room + 40 {
+        for tag in 0..count {
             let message = any(&pair.ps).await;
             assert!(message.tag() == tag as u64 && message.body() == body, "{message:?}");
         }
@@ -99,10 +99,10 @@ async fn a_sender_that_gives_up_again_and_again_cannot_overfill_the_receiver() {
     let pair = Pair::patient("").await;
     join_all((0..1024).map(|tag| pair.to_ps.send(tag, b""))).await.into_iter().for_each(|sent| sent.unwrap());
     let (hasty, mut taken_in) = (pair.to_ps.with_timeout(SHORT / 10), 0);
-    for _ in 0..20 {
+    for _ in 0..40 {
         taken_in += join_all((0..8).map(|tag| hasty.send(tag, b""))).await.iter().flatten().count();
     }
-    assert!(taken_in < 16, "{taken_in} more were taken in");
+    assert!(taken_in <= 8 * 8, "{taken_in} more were taken in");
 }
 
 #[tokio::test]

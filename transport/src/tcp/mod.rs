@@ -146,7 +146,7 @@ impl provider::Wires for Wires {
     }
 
     fn pin(&mut self, _: WireId, block: &Arc<Block>, _: u64) -> Pin {
-        block.shared().map_or(Pin::Refused(Unpinnable::DmaBuf), |_| Pin::Piece(0..block.len))
+        Pin::if_mapped(block)
     }
 
     fn unpin(&mut self, _: BlockId) {}
@@ -163,7 +163,7 @@ impl provider::Wires for Wires {
         writable: bool,
     ) -> Result<Option<Key>, Unpinnable> {
         let entry = self.entries.get_mut(id.index()).and_then(Option::as_mut);
-        Ok(entry.map(|entry| entry.wire.expose(block, range, writable)))
+        Ok(entry.map(|entry| entry.wire.exposed.open(block, range, writable)))
     }
 
     /// A record that is half sent or half received cannot be left out of the stream.
@@ -173,7 +173,7 @@ impl provider::Wires for Wires {
 
     fn close(&mut self, id: WireId, key: u32) {
         if let Some(Some(entry)) = self.entries.get_mut(id.index()) {
-            entry.wire.close(key);
+            entry.wire.exposed.close(key);
         }
     }
 
@@ -197,9 +197,14 @@ impl provider::Wires for Wires {
             let read = entry.wire.read(&mut self.buffer, |outcome| completions.push(Completion { wire, outcome }));
             match read {
                 Err(fault) => self.fail(index, fault),
-                // The peer's reads and writes are answered here.
-                Ok(()) if !entry.blocked && entry.wire.has_output() => self.post(index, |_| {}),
-                Ok(()) => {}
+                Ok(landing) if landing || entry.wire.has_output() => {
+                    completions.push(Completion { wire, outcome: Outcome::Progress });
+                    // The peer's reads and writes are answered here.
+                    if !entry.blocked && entry.wire.has_output() {
+                        self.post(index, |_| {});
+                    }
+                }
+                Ok(_) => {}
             }
         }
         completions.append(&mut self.pending);

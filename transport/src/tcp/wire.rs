@@ -3,10 +3,9 @@
 //! The peer answers reads and writes in order, so the oldest chunk is the one that an
 //! answer is for. Large bodies go from the socket into member memory directly.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::io::{self, IoSliceMut};
 use std::net::TcpStream;
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,8 +17,9 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::outgoing::Outgoing;
 use super::record::{Bytes, Kind, Record};
+use crate::exposed::Exposed;
 use crate::frame::{Frame, MAX_FRAME};
-use crate::provider::{Chunk, Fault, Key, Outcome, Write};
+use crate::provider::{Chunk, Fault, Outcome, Write};
 
 /// Reads of one socket before the next has its turn.
 const READS: usize = 4;
@@ -33,13 +33,6 @@ struct Landing {
 }
 
 #[derive(Debug)]
-struct Exposed {
-    block: Arc<Block>,
-    range: Range<u64>,
-    writable: bool,
-}
-
-#[derive(Debug)]
 pub struct Wire {
     stream: TcpStream,
     region: Arc<Region>,
@@ -49,8 +42,7 @@ pub struct Wire {
     carried: Vec<u8>,
     /// Our chunks, oldest first: where a read goes, or `None` for a write.
     chunks: VecDeque<Option<Bytes>>,
-    exposed: BTreeMap<u32, Exposed>,
-    next_key: u32,
+    pub(super) exposed: Exposed,
 }
 
 fn broke(what: &str) -> Fault {
@@ -63,8 +55,8 @@ impl Wire {
         stream.set_nodelay(true)?;
         // A fence resets the connection: the other end hears at once, and nothing lingers.
         rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
-        let (outgoing, landing, carried, chunks, exposed, next_key) = Default::default();
-        Ok(Self { stream, region, outgoing, landing, carried, chunks, exposed, next_key })
+        let (outgoing, landing, carried, chunks, exposed) = Default::default();
+        Ok(Self { stream, region, outgoing, landing, carried, chunks, exposed })
     }
 
     pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) {
@@ -97,20 +89,6 @@ impl Wire {
         self.chunks.len()
     }
 
-    pub(super) fn expose(&mut self, block: &Arc<Block>, range: Range<u64>, writable: bool) -> Key {
-        while self.exposed.contains_key(&self.next_key) {
-            self.next_key = self.next_key.wrapping_add(1);
-        }
-        let key = Key { address: range.start, key: self.next_key, flush: false };
-        self.exposed.insert(key.key, Exposed { block: block.clone(), range, writable });
-        self.next_key = self.next_key.wrapping_add(1);
-        key
-    }
-
-    pub(super) fn close(&mut self, key: u32) {
-        self.exposed.remove(&key);
-    }
-
     pub(super) fn has_output(&self) -> bool {
         !self.outgoing.is_empty()
     }
@@ -121,8 +99,8 @@ impl Wire {
         self.outgoing.is_empty()
     }
 
-    /// Reads a bounded amount, and reports every record that this completes.
-    pub(super) fn read(&mut self, buffer: &mut [u8], mut report: impl FnMut(Outcome)) -> Result<(), Fault> {
+    /// Reads a bounded amount, and reports every record that this completes. True if a body is still arriving.
+    pub(super) fn read(&mut self, buffer: &mut [u8], mut report: impl FnMut(Outcome)) -> Result<bool, Fault> {
         for _ in 0..READS {
             let carried = self.carried.len();
             buffer[..carried].copy_from_slice(&self.carried);
@@ -150,7 +128,7 @@ impl Wire {
                 break;
             }
         }
-        Ok(())
+        Ok(self.landing.is_some())
     }
 
     /// Gives back the bytes that make no whole header or frame.
@@ -214,16 +192,10 @@ fn in_inbox(region: &Region, record: &Record) -> Option<Bytes> {
     (end <= inbox.end).then_some(Bytes { block: None, range: start..end })
 }
 
-fn in_export(exposed: &BTreeMap<u32, Exposed>, record: &Record, write: bool) -> Result<Bytes, Fault> {
-    let start = record.address.get();
-    let allows = |it: &&Exposed| {
-        let fits =
-            start.checked_add(record.len().into()).is_some_and(|end| it.range.start <= start && end <= it.range.end);
-        fits && (it.writable || !write)
-    };
-    let exposed =
-        exposed.get(&record.word.get()).filter(allows).ok_or_else(|| broke("went beyond the rights of its key"))?;
-    Ok(Bytes::of(&exposed.block, start, record.len()))
+fn in_export(exposed: &Exposed, record: &Record, write: bool) -> Result<Bytes, Fault> {
+    let (start, len) = (record.address.get(), record.len());
+    let block = exposed.reach(record.word.get(), start, len, write);
+    Ok(Bytes::of(block.ok_or_else(|| broke("went beyond the rights of its key"))?, start, len))
 }
 
 impl AsFd for Wire {
@@ -239,6 +211,7 @@ mod tests {
     use laneway_ipc::{BlockId, Cell, Geometry, Memory, SharedMemory, SlotIndex, SlotSizes};
 
     use super::*;
+    use crate::provider::Key;
 
     const SIZES: SlotSizes = SlotSizes { request: 3 << 20, response: 64 };
     const GEOMETRY: Geometry = Geometry { slots: 6, outgoing: SIZES, incoming: SIZES };
@@ -306,7 +279,7 @@ mod tests {
     #[test]
     fn chunks_move_exactly_their_ranges() {
         let ((mut from, mut to), mine, theirs) = (pair(), block(1), block(2));
-        let key = to.expose(&theirs, 100..900_000, true);
+        let key = to.exposed.open(&theirs, 100..900_000, true);
         let at = |offset| Key { address: key.address + offset, ..key };
         from.transfer(&mine, Chunk { direction: Direction::Write, offset: 0, len: 300_000, remote: at(0) });
         from.transfer(&mine, Chunk { direction: Direction::Read, offset: 7, len: 5, remote: at(400_000) });
@@ -322,9 +295,9 @@ mod tests {
             [(false, 0, false), (true, 93, false), (true, u64::MAX, false), (true, 0, true)]
         {
             let ((mut from, mut to), theirs) = (pair(), block(2));
-            let key = to.expose(&theirs, 100..200, writable);
+            let key = to.exposed.open(&theirs, 100..200, writable);
             if closed {
-                to.close(key.key);
+                to.exposed.close(key.key);
             }
             let remote = Key { address: key.address.wrapping_add(offset), ..key };
             from.transfer(&block(1), Chunk { direction: Direction::Write, offset: 0, len: 8, remote });

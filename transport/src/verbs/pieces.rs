@@ -59,6 +59,8 @@ pub(super) struct Pieces {
     tally: Tally,
     states: BTreeMap<Name, State>,
     waiting: BTreeMap<Name, BTreeSet<WireId>>,
+    /// Errands that have yet to deliver. Even an empty channel costs a fence to look at.
+    ordered: usize,
     deliver: mpsc::Sender<Delivery>,
     delivered: mpsc::Receiver<Delivery>,
 }
@@ -69,7 +71,7 @@ impl Pieces {
         let piece_bytes = 1 << attachment.context().limits.registration_bytes.clamp(1, most_bytes).ilog2();
         let (deliver, delivered) = mpsc::channel();
         let (states, waiting) = Default::default();
-        Self { attachment, policy, piece_bytes, tally, states, waiting, deliver, delivered }
+        Self { attachment, policy, piece_bytes, tally, states, waiting, ordered: 0, deliver, delivered }
     }
 
     pub fn serves(&self, attachment: &Arc<Attachment>, policy: Policy) -> bool {
@@ -104,6 +106,7 @@ impl Pieces {
     /// `logged` is how the last attempt ended.
     fn order(&mut self, name: Name, block: &Arc<Block>, logged: Option<Unpinnable>, errands: &Errands) {
         self.states.insert(name, State::Pending(Arc::downgrade(block)));
+        self.ordered += 1;
         let range = name.1..block.len.min(name.1.saturating_add(self.piece_bytes));
         let (attachment, block, deliver) = (Arc::clone(&self.attachment), Arc::clone(block), self.deliver.clone());
         let (policy, mark) = (self.policy, self.tally.mark());
@@ -122,7 +125,10 @@ impl Pieces {
 
     /// Takes in what errands have brought.
     pub fn collect(&mut self, errands: &Errands, completions: &mut Vec<Completion>) {
-        while let Ok((name, block, result)) = self.delivered.try_recv() {
+        while self.ordered > 0
+            && let Ok((name, block, result)) = self.delivered.try_recv()
+        {
+            self.ordered -= 1;
             let awaits_it = |state: &&mut State| matches!(state, State::Pending(awaited) if awaited.ptr_eq(&block));
             match (self.states.get_mut(&name).filter(awaits_it), result) {
                 (Some(state), Ok(piece)) => *state = State::Ready(Arc::new(piece)),

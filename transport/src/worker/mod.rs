@@ -3,6 +3,8 @@
 //! One worker owns a member's rings, links and wires, so the path of a message
 //! takes no lock. The control side reaches it only by mail.
 
+mod member;
+mod profile;
 mod thread;
 
 use std::collections::BTreeSet;
@@ -10,13 +12,16 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
-use std::time::Duration;
 
+use laneway_ipc::Spin;
 use laneway_ipc::ring::{Bell, Rings};
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::thread::{CpuSet, sched_setaffinity};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
+pub use self::profile::{Histogram, Stage, Stages};
+pub use self::thread::Loop;
 use crate::engine::{Command, Readings, Report, Timing};
 use crate::provider::WireId;
 use crate::providers::Wire;
@@ -24,8 +29,9 @@ use crate::providers::Wire;
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub timing: Timing,
-    /// How long to poll for more work before sleeping.
-    pub spin: Duration,
+    pub spin: Spin,
+    /// Whether to time the stages of each call.
+    pub profile: bool,
 }
 
 enum Mail {
@@ -37,9 +43,9 @@ enum Mail {
     },
     Command(Command<Wire>),
     Reaped(WireId),
-    /// An errand has been run.
+    /// An errand has been run, or a local wire has brought something.
     Wake,
-    Read(oneshot::Sender<Readings>),
+    Read(oneshot::Sender<(Readings, Option<Stages>)>),
     /// The sender is dropped once the member's wires are.
     Unseat(Option<oneshot::Sender<()>>),
 }
@@ -48,6 +54,7 @@ struct Mailbox {
     sender: mpsc::Sender<(u16, Mail)>,
     /// Lets a spinning worker look for mail without a system call.
     flag: AtomicBool,
+    asleep: AtomicBool,
     wake: OwnedFd,
     taken: Mutex<BTreeSet<u16>>,
 }
@@ -67,8 +74,10 @@ struct Lease {
 impl Lease {
     fn post(&self, mail: Mail) {
         let _ = self.mailbox.sender.send((self.seat, mail));
-        self.mailbox.flag.store(true, Ordering::Release);
-        let _ = rustix::io::write(&self.mailbox.wake, &1u64.to_ne_bytes());
+        self.mailbox.flag.store(true, Ordering::SeqCst);
+        if self.mailbox.asleep.load(Ordering::SeqCst) {
+            let _ = rustix::io::write(&self.mailbox.wake, &1u64.to_ne_bytes());
+        }
     }
 }
 
@@ -78,17 +87,43 @@ impl Drop for Lease {
     }
 }
 
+/// Confines the calling thread to one processor.
+pub fn pin_to(cpu: usize) -> io::Result<()> {
+    let mut cpus = CpuSet::new();
+    if cpu < CpuSet::MAX_CPU {
+        cpus.set(cpu);
+    }
+    Ok(sched_setaffinity(None, &cpus)?)
+}
+
 /// Its threads run until the process ends.
 #[derive(Clone)]
 pub struct Worker(Arc<Mailbox>);
 
 impl Worker {
-    pub fn spawn(name: &str, settings: Settings) -> io::Result<Self> {
+    /// With `cpu`, the worker runs only there. Its helpers run anywhere.
+    pub fn spawn(name: &str, settings: Settings, cpu: Option<usize>) -> io::Result<Self> {
+        let ((worker, mut turns), (started, start)) = (Self::new(name, settings)?, mpsc::channel());
+        std::thread::Builder::new().name(name.into()).spawn(move || {
+            let _ = started.send(cpu.map_or(Ok(()), pin_to));
+            // A worker that is gone would leave its members hanging. A restarted agent does not.
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                loop {
+                    turns.turn();
+                }
+            }));
+            std::process::abort();
+        })?;
+        start.recv().map_err(io::Error::other)?.map(|()| worker)
+    }
+
+    /// One that works only while its loop is turned.
+    pub fn new(name: &str, settings: Settings) -> io::Result<(Self, Loop)> {
         let (sender, receiver) = mpsc::channel();
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let mailbox = Arc::new(Mailbox { sender, flag: AtomicBool::new(false), wake, taken: Mutex::default() });
-        thread::spawn(name, settings, mailbox.clone(), receiver)?;
-        Ok(Self(mailbox))
+        let (flag, asleep, taken) = Default::default();
+        let mailbox = Arc::new(Mailbox { sender, flag, asleep, wake, taken });
+        Ok((Self(mailbox.clone()), Loop::new(name, settings, mailbox, receiver)?))
     }
 
     /// How many members it serves.
@@ -140,7 +175,7 @@ pub struct Meter(Weak<Lease>);
 
 impl Meter {
     /// `None` once the member has gone.
-    pub async fn read(&self) -> Option<Readings> {
+    pub async fn read(&self) -> Option<(Readings, Option<Stages>)> {
         let (sender, readings) = oneshot::channel();
         self.0.upgrade()?.post(Mail::Read(sender));
         readings.await.ok()

@@ -1,32 +1,29 @@
-//! The worker's loop: serve every member in turn, spin briefly, then sleep.
+//! The worker's loop. It polls the members that have had work lately, and sleeps when there are none.
+//! An idle member costs nothing until its bell, a wire, mail or its alarm wakes it.
 
+use std::collections::BTreeSet;
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use laneway_ipc::descriptor::Descriptor;
 use laneway_ipc::ring::{Bell, Rings};
-use rustix::buffer::spare_capacity;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::member::Member;
 use super::{Lease, Mail, Mailbox, Settings};
 use crate::engine::{Command, Engine, Report};
 use crate::poller::{Poller, Source};
 use crate::providers::{Helpers, Job, Providers, Sever};
 
-/// Descriptors taken from one member before the next has its turn.
-const BATCH: usize = 256;
 /// Enough batches to empty a ring.
 const FINAL_BATCHES: usize = 16;
-/// Nothing signals room in a full ring, so it is looked at this often.
-const BACKED_UP_POLL: Duration = Duration::from_millis(1);
-
-/// A member with this much that it has not read is not listened to until it reads.
-const MAX_BACKLOG: usize = 1 << 16;
+/// While some members keep the worker busy, it asks the kernel about the others this often.
+const GLANCE: Duration = Duration::from_micros(20);
 
 /// A thread that runs jobs in order.
 fn helper(name: String) -> io::Result<mpsc::Sender<Job>> {
@@ -35,140 +32,105 @@ fn helper(name: String) -> io::Result<mpsc::Sender<Job>> {
     Ok(sender)
 }
 
-pub(super) fn spawn(
-    name: &str,
-    settings: Settings,
-    mailbox: Arc<Mailbox>,
-    mail: mpsc::Receiver<(u16, Mail)>,
-) -> io::Result<()> {
-    let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
-    epoll::add(&epoll, &mailbox.wake, EventData::new_u64(0), EventFlags::IN)?;
-    // Two, so that a fence never waits behind the registration of a gigabyte.
-    let (reaper, errands) = (helper(format!("{name}-reaper"))?, helper(format!("{name}-errands"))?);
-    let worker = Thread { settings, mailbox, mail, epoll, reaper, errands, members: Vec::new() };
-    std::thread::Builder::new().name(name.into()).spawn(move || {
-        // A worker that is gone would leave its members hanging. A restarted agent does not.
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| worker.run()));
-        std::process::abort();
-    })?;
-    Ok(())
-}
-
-struct Member {
-    engine: Engine<Providers>,
-    rings: Rings,
-    bell: Bell,
-    poller: Poller,
-    reports: UnboundedSender<Report>,
-}
-
-impl Member {
-    /// True if there was anything to do.
-    fn step(&mut self, now: Instant) -> bool {
-        let busy = self.take_descriptors(now) | self.engine.step(now);
-        for descriptor in self.engine.descriptors() {
-            // What has not reached the ring counts as lost, which bounds the backlog of a stopped member.
-            if let Descriptor::Down { link } = descriptor {
-                self.rings.purge(|it| match *it {
-                    Descriptor::Turn { link: of, .. }
-                    | Descriptor::Up { link: of, .. }
-                    | Descriptor::Down { link: of } => of == link,
-                    _ => false,
-                });
-            }
-            self.rings.push(descriptor);
-        }
-        match self.rings.flush() {
-            Ok(true) => self.bell.ring(),
-            Ok(false) => {}
-            Err(corrupt) => self.engine.expel(corrupt.to_string()),
-        }
-        for report in self.engine.reports() {
-            if let Report::Detached { link } = report {
-                self.rings.purge(|it| it.link() == Some(link));
-            }
-            let _ = self.reports.send(report);
-        }
-        busy || self.engine.wires().has_pending()
-    }
-
-    fn take_descriptors(&mut self, now: Instant) -> bool {
-        if self.rings.backlog() > MAX_BACKLOG {
-            return false;
-        }
-        for taken in 0..BATCH {
-            match self.rings.pop() {
-                _ if self.engine.is_expelled() => return false,
-                Ok(Some(descriptor)) => self.engine.submit(descriptor, now),
-                Ok(None) => return taken > 0,
-                Err(corrupt) => self.engine.expel(corrupt.to_string()),
-            }
-        }
-        true
-    }
-
-    fn deadline(&self, now: Instant) -> Option<Instant> {
-        if self.rings.is_backed_up() { Some(now + BACKED_UP_POLL) } else { self.engine.deadline() }
-    }
-}
-
-struct Thread {
+pub struct Loop {
     settings: Settings,
     mailbox: Arc<Mailbox>,
     mail: mpsc::Receiver<(u16, Mail)>,
     epoll: Arc<OwnedFd>,
+    next_glance: Instant,
     reaper: mpsc::Sender<Job>,
     errands: mpsc::Sender<Job>,
     /// By seat.
     members: Vec<Option<Box<Member>>>,
+    seated: usize,
+    awake: Vec<u16>,
+    alarms: BTreeSet<(Instant, u16)>,
 }
 
-impl Thread {
-    fn run(mut self) {
-        let mut events = Vec::with_capacity(256);
-        let mut last_busy = Instant::now();
-        loop {
-            let now = Instant::now();
-            if self.mailbox.flag.load(Ordering::Relaxed) && self.mailbox.flag.swap(false, Ordering::Acquire) {
-                while let Ok((seat, mail)) = self.mail.try_recv() {
-                    self.open_mail(seat, mail, now);
-                }
+impl Loop {
+    pub(super) fn new(
+        name: &str,
+        settings: Settings,
+        mailbox: Arc<Mailbox>,
+        mail: mpsc::Receiver<(u16, Mail)>,
+    ) -> io::Result<Self> {
+        let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
+        epoll::add(&epoll, &mailbox.wake, EventData::new_u64(0), EventFlags::IN)?;
+        // Two, so that a fence never waits behind the registration of a gigabyte.
+        let (reaper, errands) = (helper(format!("{name}-reaper"))?, helper(format!("{name}-errands"))?);
+        let next_glance = Instant::now();
+        let (members, seated, awake, alarms) = Default::default();
+        Ok(Self { settings, mailbox, mail, epoll, next_glance, reaper, errands, members, seated, awake, alarms })
+    }
+
+    /// Serves each member that is awake once, or sleeps until one wakes.
+    pub fn turn(&mut self) {
+        let (now, spin) = (Instant::now(), self.settings.spin);
+        if self.mailbox.flag.load(Ordering::Relaxed) && self.mailbox.flag.swap(false, Ordering::Acquire) {
+            while let Ok((seat, mail)) = self.mail.try_recv() {
+                self.open_mail(seat, mail, now);
+                self.wake(seat);
             }
-            if self.step(now) {
-                last_busy = now;
+        }
+        while let Some(&(time, seat)) = self.alarms.first()
+            && time <= now
+        {
+            self.alarms.pop_first();
+            self.wake(seat);
+        }
+
+        let (mut busy, mut sockets) = (false, false);
+        self.awake.retain(|&seat| {
+            let Some(member) = &mut self.members[usize::from(seat)] else { return false };
+            let worked = member.step(now);
+            member.awake = worked || spin.goes_on(member.active.max(member.engine.moved), now) || !member.doze(now);
+            if member.awake {
+                (busy, sockets) = (busy || worked, sockets || member.engine.wires().has_sockets());
+            } else if let alarm = member.deadline(now)
+                && (alarm != member.alarm || alarm.is_some_and(|time| time <= now))
+            {
+                std::mem::replace(&mut member.alarm, alarm).map(|time| self.alarms.remove(&(time, seat)));
+                self.alarms.extend(alarm.map(|time| (time, seat)));
             }
-            if now - last_busy >= self.settings.spin {
-                self.sleep(&mut events);
-            } else if self.members.iter_mut().flatten().any(|member| member.engine.wires().has_sockets()) {
-                self.wait(&mut events, Some(Duration::ZERO));
-            }
+            member.awake
+        });
+
+        if self.awake.is_empty() {
+            return self.sleep(now);
+        }
+        if !busy {
+            spin.relax();
+        }
+        if sockets || (self.awake.len() < self.seated && now >= self.next_glance) {
+            self.next_glance = now + GLANCE;
+            self.wait(Some(Duration::ZERO));
         }
     }
 
-    fn step(&mut self, now: Instant) -> bool {
-        self.members.iter_mut().flatten().fold(false, |busy, member| busy | member.step(now))
-    }
-
-    /// Asks to be woken, looks once more, and sleeps if there is still nothing.
-    fn sleep(&mut self, events: &mut Vec<Event>) {
-        for member in self.members.iter_mut().flatten() {
-            member.rings.doze();
-            member.engine.wires().arm();
+    fn wake(&mut self, seat: u16) {
+        if let Some(Some(member)) = self.members.get_mut(usize::from(seat))
+            && !std::mem::replace(&mut member.awake, true)
+        {
+            member.rings.rouse();
+            self.awake.push(seat);
         }
-        let now = Instant::now();
-        let deadline = match self.step(now) {
-            true => Some(now),
-            false => self.members.iter().flatten().filter_map(|member| member.deadline(now)).min(),
-        };
-        self.wait(events, deadline.map(|deadline| deadline.saturating_duration_since(now)));
-        self.members.iter().flatten().for_each(|member| member.rings.rouse());
     }
 
-    fn wait(&mut self, events: &mut Vec<Event>, timeout: Option<Duration>) {
+    fn sleep(&mut self, now: Instant) {
+        // Either this sees the flag of new mail, or its sender sees that we sleep.
+        self.mailbox.asleep.store(true, Ordering::SeqCst);
+        if !self.mailbox.flag.load(Ordering::SeqCst) {
+            self.wait(self.alarms.first().map(|(time, _)| time.saturating_duration_since(now)));
+        }
+        self.mailbox.asleep.store(false, Ordering::Relaxed);
+    }
+
+    fn wait(&mut self, timeout: Option<Duration>) {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let mut room = [MaybeUninit::uninit(); 128];
         // It fails only when a signal interrupts it.
-        let _ = epoll::wait(&self.epoll, spare_capacity(events), timeout.as_ref());
-        for Event { data, flags, .. } in events.drain(..) {
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut room, timeout.as_ref()) else { return };
+        for &Event { data, flags, .. } in &*events {
             let Some((seat, source)) = Poller::source(data.u64()) else {
                 let _ = rustix::io::read(&self.mailbox.wake, &mut [0; 8]);
                 continue;
@@ -178,6 +140,7 @@ impl Thread {
                 member.poller.unwatch(member.bell.as_fd());
             }
             member.engine.wires().ready(source, flags);
+            self.wake(seat);
         }
     }
 
@@ -189,6 +152,7 @@ impl Thread {
         match (mail, &mut self.members[index]) {
             (Mail::Seat { rings, bell, reports, lease }, _) => {
                 self.members[index] = Some(Box::new(self.seat(rings, bell, reports, lease, now)));
+                self.seated += 1;
             }
             (Mail::Command(command), Some(member)) => {
                 // The member's last replies go out ahead of the news that it has left.
@@ -203,10 +167,14 @@ impl Thread {
                 }
             }
             (Mail::Reaped(id), Some(member)) => member.engine.wires().reaped(id),
-            (Mail::Read(sender), Some(member)) => drop(sender.send(member.engine.readings())),
+            (Mail::Read(sender), Some(member)) => {
+                let _ = sender.send((member.engine.readings(), member.profile.as_ref().map(|profile| profile.stages)));
+            }
             (Mail::Unseat(vacated), member) => {
                 // By way of the reaper, which may still have wires of this member's.
                 let (member, errands) = (member.take(), self.errands.clone());
+                self.seated -= usize::from(member.is_some());
+                self.awake.retain(|&other| other != seat);
                 let _ =
                     self.reaper.send(Box::new(move || drop(errands.send(Box::new(move || drop((member, vacated)))))));
             }
@@ -227,7 +195,11 @@ impl Thread {
         if let Err(error) = poller.watch(bell.as_fd(), Source::Bell, EventFlags::IN) {
             engine.expel(format!("its bell cannot be watched: {error}"));
         }
-        Member { engine, rings, bell, poller, reports }
+        let profile = self.settings.profile.then(|| {
+            rings.ask_for_stamps();
+            Box::default()
+        });
+        Member { engine, rings, bell, poller, reports, profile, active: now, awake: false, alarm: None }
     }
 
     fn helpers(&self, lease: Arc<Lease>) -> Helpers {
@@ -240,7 +212,8 @@ impl Thread {
                 let _ = errands.send(Box::new(move || drop(rest)));
             }));
         };
-        let errands = self.errands.clone();
+        let (errands, wake_lease) = (self.errands.clone(), lease.clone());
+        let wake = Box::new(move || wake_lease.post(Mail::Wake));
         let errand = move |job: Job| {
             let lease = lease.clone();
             let _ = errands.send(Box::new(move || {
@@ -248,6 +221,6 @@ impl Thread {
                 lease.post(Mail::Wake);
             }));
         };
-        Helpers { fence: Box::new(fence), errand: Box::new(errand) }
+        Helpers { fence: Box::new(fence), errand: Box::new(errand), wake }
     }
 }

@@ -1,0 +1,355 @@
+//! The `Local` provider: both members are this agent's, so the sending member's worker copies
+//! from the one's memory to the other's.
+//!
+//! The two ends may have different workers. They share one lock, which is held for a batch of
+//! copies, so taking it to cut the wire is the whole fence.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use laneway_ipc::bulk::{Direction, Unpinnable};
+use laneway_ipc::{Block, BlockId, Region};
+
+use crate::exposed::Exposed;
+use crate::frame::Frame;
+use crate::provider::{self, Chunk, Completion, Fault, Holdings, InboxKey, Key, Outcome, Pace, Pin, WireId, Write};
+
+/// A call can wait behind a whole window, which a core copies in about a tenth of a millisecond.
+const PACE: Pace = Pace { chunk_bytes: 1 << 20, window_bytes: 1 << 20, window_chunks: 256 };
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// What has arrived for one member, on any of its wires.
+struct Arrivals {
+    /// With the serial number of the wire, since a lane may have a new one by the time that they are read.
+    queue: Mutex<Vec<(WireId, u64, Outcome)>>,
+    any: AtomicBool,
+    armed: AtomicBool,
+    wake: Box<dyn Fn() + Send + Sync>,
+}
+
+struct Reader {
+    arrivals: Arc<Arrivals>,
+    id: WireId,
+    serial: u64,
+}
+
+struct End {
+    region: Arc<Region>,
+    exposed: Exposed,
+    /// Set once a worker has this end. What comes before that waits in `early`.
+    reader: Option<Reader>,
+    early: Vec<Outcome>,
+}
+
+impl End {
+    fn deliver(&mut self, outcomes: impl Iterator<Item = Outcome>) {
+        let Some(Reader { arrivals, id, serial }) = &self.reader else { return self.early.extend(outcomes) };
+        lock(&arrivals.queue).extend(outcomes.map(|outcome| (*id, *serial, outcome)));
+        arrivals.any.store(true, Ordering::SeqCst);
+        if arrivals.armed.load(Ordering::SeqCst) && arrivals.armed.swap(false, Ordering::Relaxed) {
+            (arrivals.wake)();
+        }
+    }
+}
+
+/// One end of a pair. Dropping it cuts the pair, and tells the other end.
+pub struct Wire {
+    /// An end that has been dropped is `None`.
+    ends: Arc<Mutex<[Option<End>; 2]>>,
+    side: usize,
+}
+
+impl Wire {
+    pub fn pair(regions: [Arc<Region>; 2]) -> [Self; 2] {
+        let end = |region| Some(End { region, exposed: Exposed::default(), reader: None, early: Vec::new() });
+        let ends = Arc::new(Mutex::new(regions.map(end)));
+        [0, 1].map(|side| Self { ends: ends.clone(), side })
+    }
+
+    fn with_own<T>(&self, step: impl FnOnce(&mut End) -> T) -> T {
+        step(lock(&self.ends)[self.side].as_mut().expect("an end lasts as long as its wire"))
+    }
+
+    /// Does about a window of the work, in order, and tells how many chunks it held. Nothing moves once the other end has gone.
+    fn carry(&self, work: &mut VecDeque<Work>, arrived: &mut Vec<Outcome>) -> Result<usize, Fault> {
+        let (mut ends, work) = (lock(&self.ends), work.drain(..batch_len(work)));
+        let Ok([Some(ours), Some(theirs)]) = ends.get_disjoint_mut([self.side, 1 - self.side]) else { return Ok(0) };
+        let mut chunks = 0;
+        let result = work.into_iter().try_for_each(|work| {
+            match work {
+                Work::Frame(frame) => arrived.push(Outcome::Frame(*frame)),
+                Work::Write(Write { offset, len, immediate }) => {
+                    let (inbox, range) = (theirs.region.geometry.inbox(), offset..offset + len as usize);
+                    if range.end > inbox.len() {
+                        return Err(Fault::permanent("a write lay outside the other end's inbox"));
+                    }
+                    theirs.region.memory.copy_from(inbox.start + offset, &ours.region.memory, range);
+                    arrived.push(Outcome::Written { immediate, len });
+                }
+                Work::Chunk(block, chunk) => {
+                    copy(&block, chunk, &theirs.exposed).ok_or_else(|| Fault::passing("a key was refused"))?;
+                    chunks += 1;
+                }
+            }
+            Ok(())
+        });
+        if !arrived.is_empty() {
+            theirs.deliver(arrived.drain(..));
+        }
+        result.map(|()| chunks)
+    }
+}
+
+fn copy(block: &Block, Chunk { direction, offset, len, remote }: Chunk, exposed: &Exposed) -> Option<()> {
+    let far = exposed.reach(remote.key, remote.address, len, direction == Direction::Write)?;
+    let (ours, theirs) = ((block.shared()?, offset), (far.shared()?, remote.address));
+    let ((from, start), (to, at)) = if direction == Direction::Write { (ours, theirs) } else { (theirs, ours) };
+    let start = usize::try_from(start).ok()?;
+    to.copy_from(at.try_into().ok()?, from, start..start + len as usize);
+    Some(())
+}
+
+impl Drop for Wire {
+    fn drop(&mut self) {
+        let mut ends = lock(&self.ends);
+        ends[self.side] = None;
+        if let Some(other) = &mut ends[1 - self.side] {
+            other.deliver([Outcome::Failed(Fault::passing("the other end closed the wire"))].into_iter());
+        }
+    }
+}
+
+enum Work {
+    Write(Write),
+    Frame(Box<Frame>),
+    Chunk(Arc<Block>, Chunk),
+}
+
+/// How much of the work to do at once, so that full slots keep neither worker from its other members.
+fn batch_len(work: &VecDeque<Work>) -> usize {
+    let mut bytes = 0;
+    let ends_the_batch = |work: &Work| {
+        if let Work::Write(Write { len, .. }) | Work::Chunk(_, Chunk { len, .. }) = work {
+            bytes += u64::from(*len);
+        }
+        bytes >= PACE.window_bytes
+    };
+    work.iter().position(ends_the_batch).map_or(work.len(), |last| last + 1)
+}
+
+struct Entry {
+    wire: Wire,
+    serial: u64,
+    posted: VecDeque<Work>,
+}
+
+pub(crate) struct Wires {
+    entries: BTreeMap<WireId, Entry>,
+    serials: u64,
+    unflushed: Vec<WireId>,
+    arrivals: Arc<Arrivals>,
+    pending: Vec<Completion>,
+    /// Kept for their room.
+    outgoing: Vec<Outcome>,
+    incoming: Vec<(WireId, u64, Outcome)>,
+}
+
+impl Wires {
+    /// `wake` must have the worker poll. It is called on other workers too.
+    pub fn new(wake: Box<dyn Fn() + Send + Sync>) -> Self {
+        let (queue, any, armed) = Default::default();
+        let (entries, serials, unflushed, pending, outgoing, incoming) = Default::default();
+        let arrivals = Arc::new(Arrivals { queue, any, armed, wake });
+        Self { entries, serials, unflushed, arrivals, pending, outgoing, incoming }
+    }
+
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty() || !self.unflushed.is_empty()
+    }
+
+    /// Asks for the next arrival to wake the worker. A poll must follow.
+    pub fn arm(&self) {
+        if !self.entries.is_empty() {
+            self.arrivals.armed.store(true, Ordering::SeqCst);
+            fence(Ordering::SeqCst);
+        }
+    }
+
+    fn post(&mut self, id: WireId, work: Work) {
+        let Some(entry) = self.entries.get_mut(&id) else { return };
+        if entry.posted.is_empty() {
+            self.unflushed.push(id);
+        }
+        entry.posted.push_back(work);
+    }
+}
+
+impl provider::Wires for Wires {
+    type Wire = Wire;
+
+    fn add(&mut self, id: WireId, wire: Wire) -> InboxKey {
+        self.serials += 1;
+        wire.with_own(|end| {
+            end.reader = Some(Reader { arrivals: self.arrivals.clone(), id, serial: self.serials });
+            self.pending.extend(end.early.drain(..).map(|outcome| Completion { wire: id, outcome }));
+        });
+        self.entries.insert(id, Entry { wire, serial: self.serials, posted: VecDeque::new() });
+        InboxKey::default()
+    }
+
+    fn aim(&mut self, _: WireId, _: InboxKey) {}
+
+    fn write(&mut self, id: WireId, write: Write) {
+        self.post(id, Work::Write(write));
+    }
+
+    fn send(&mut self, id: WireId, frame: &Frame) {
+        self.post(id, Work::Frame(Box::new(*frame)));
+    }
+
+    fn pace(&self, _: WireId) -> Pace {
+        PACE
+    }
+
+    fn pin(&mut self, _: WireId, block: &Arc<Block>, _: u64) -> Pin {
+        Pin::if_mapped(block)
+    }
+
+    fn unpin(&mut self, _: BlockId) {}
+
+    fn transfer(&mut self, id: WireId, block: &Arc<Block>, chunk: Chunk) {
+        self.post(id, Work::Chunk(block.clone(), chunk));
+    }
+
+    fn expose(
+        &mut self,
+        id: WireId,
+        block: &Arc<Block>,
+        range: Range<u64>,
+        writable: bool,
+    ) -> Result<Option<Key>, Unpinnable> {
+        Ok(self.entries.get(&id).map(|entry| entry.wire.with_own(|end| end.exposed.open(block, range, writable))))
+    }
+
+    /// The other end gives its keys back as soon as its worker runs, so force is never worth a mechanism.
+    fn invalidate(&mut self, _: WireId, _: u32) -> bool {
+        false
+    }
+
+    fn close(&mut self, id: WireId, key: u32) {
+        self.entries.get(&id).into_iter().for_each(|entry| entry.wire.with_own(|end| end.exposed.close(key)));
+    }
+
+    fn holdings(&self) -> Holdings {
+        Holdings::default()
+    }
+
+    fn flush(&mut self) {
+        self.unflushed.retain(|&wire| {
+            let Some(entry) = self.entries.get_mut(&wire) else { return false };
+            let outcome = match entry.wire.carry(&mut entry.posted, &mut self.outgoing) {
+                Ok(0) => return !entry.posted.is_empty(),
+                Ok(chunks) => Outcome::Transferred { chunks },
+                Err(fault) => {
+                    self.entries.remove(&wire);
+                    Outcome::Failed(fault)
+                }
+            };
+            self.pending.push(Completion { wire, outcome });
+            self.entries.get(&wire).is_some_and(|entry| !entry.posted.is_empty())
+        });
+    }
+
+    fn poll(&mut self, completions: &mut Vec<Completion>) {
+        if !self.pending.is_empty() {
+            completions.append(&mut self.pending);
+        }
+        if self.arrivals.any.load(Ordering::Relaxed) && self.arrivals.any.swap(false, Ordering::Acquire) {
+            std::mem::swap(&mut self.incoming, &mut lock(&self.arrivals.queue));
+            for (wire, serial, outcome) in self.incoming.drain(..) {
+                if self.entries.get(&wire).is_some_and(|entry| entry.serial == serial) {
+                    completions.push(Completion { wire, outcome });
+                }
+            }
+        }
+    }
+
+    fn fence(&mut self, id: WireId) {
+        self.entries.remove(&id);
+        self.pending.push(Completion { wire: id, outcome: Outcome::Fenced });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use laneway_ipc::descriptor::LinkId;
+    use laneway_ipc::{Geometry, Memory, SharedMemory, SlotSizes};
+
+    use super::*;
+    use crate::provider::{LaneId, Wires as _};
+
+    const ID: WireId = WireId { link: LinkId(0), lane: LaneId(0) };
+
+    fn connected() -> [Wires; 2] {
+        let sizes = SlotSizes { request: 64, response: 64 };
+        let region = || Arc::new(Region::create(Geometry { slots: 1, outgoing: sizes, incoming: sizes }).unwrap().0);
+        Wire::pair([region(), region()]).map(|wire| {
+            let mut wires = Wires::new(Box::new(|| {}));
+            wires.add(ID, wire);
+            wires
+        })
+    }
+
+    fn block(fill: u8) -> Arc<Block> {
+        let memory = SharedMemory::create("test", 4096).unwrap().0;
+        memory.write(0, &[fill; 4096]);
+        Arc::new(Block { id: BlockId(0), len: 4096, memory: Memory::Shared(memory) })
+    }
+
+    fn outcomes(wires: &mut Wires) -> Vec<Outcome> {
+        let mut completions = Vec::new();
+        wires.flush();
+        wires.poll(&mut completions);
+        completions.into_iter().map(|completion| completion.outcome).collect()
+    }
+
+    #[test]
+    fn a_chunk_moves_only_within_its_keys_rights_and_never_after_the_owners_fence() {
+        for (writable, len, fenced) in [(true, 8, false), (false, 8, false), (true, 9, false), (true, 8, true)] {
+            let ([mut user, mut owner], theirs) = (connected(), block(2));
+            let remote = owner.expose(ID, &theirs, 100..108, writable).unwrap().unwrap();
+            user.transfer(ID, &block(1), Chunk { direction: Direction::Write, offset: 0, len, remote });
+            if fenced {
+                owner.fence(ID);
+            }
+            let (outcomes, allowed) = (outcomes(&mut user), (writable, len, fenced) == (true, 8, false));
+            let written = theirs.shared().unwrap().view(0..4096).iter().filter(|&&byte| byte == 1).count();
+            assert_eq!(written, if allowed { 8 } else { 0 });
+            assert_eq!(matches!(outcomes[..], [Outcome::Failed(_)]), !allowed, "{outcomes:?}");
+        }
+    }
+
+    #[test]
+    fn what_an_old_wire_brought_is_not_taken_for_its_successors() {
+        let [mut one, mut other] = connected();
+        one.send(ID, &Frame::Ping);
+        one.flush();
+        let region = other.entries[&ID].wire.with_own(|end| end.region.clone());
+        other.fence(ID);
+        let [successor, _far] = Wire::pair([region.clone(), region]);
+        other.add(ID, successor);
+        assert_eq!(outcomes(&mut other), [Outcome::Fenced]);
+    }
+
+    #[test]
+    fn a_dma_buf_is_refused() {
+        let memory = Memory::DmaBuf(SharedMemory::create("test", 4096).unwrap().1);
+        let gpu = Arc::new(Block { id: BlockId(0), len: 4096, memory });
+        assert_eq!(connected()[0].pin(ID, &gpu, 0), Pin::Refused(Unpinnable::DmaBuf));
+    }
+}

@@ -1,0 +1,111 @@
+//! One member at a worker: moves descriptors between its rings and its engine.
+
+use std::time::{Duration, Instant};
+
+use laneway_ipc::descriptor::Descriptor;
+use laneway_ipc::ring::{Bell, Rings};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::profile::Profile;
+use crate::engine::{Engine, Report};
+use crate::poller::Poller;
+use crate::provider::Wires;
+use crate::providers::Providers;
+
+/// Descriptors taken from one member before the next has its turn.
+const BATCH: usize = 256;
+/// Nothing signals room in a full ring, so it is looked at this often.
+const BACKED_UP_POLL: Duration = Duration::from_millis(1);
+/// A member with this much that it has not read is not listened to until it reads.
+const MAX_BACKLOG: usize = 1 << 16;
+
+pub(super) struct Member {
+    pub engine: Engine<Providers>,
+    pub rings: Rings,
+    pub bell: Bell,
+    pub poller: Poller,
+    pub reports: UnboundedSender<Report>,
+    pub profile: Option<Box<Profile>>,
+    /// When a descriptor last passed. Heartbeats do not count, so they cause no spinning.
+    pub active: Instant,
+    /// It is among those that the worker polls.
+    pub awake: bool,
+    /// Its place among the worker's alarms.
+    pub alarm: Option<Instant>,
+}
+
+impl Member {
+    /// True if there was anything to do.
+    pub fn step(&mut self, now: Instant) -> bool {
+        let taken = self.take_descriptors(now);
+        if let Some(profile) = &mut self.profile {
+            self.engine.wires().flush();
+            profile.on_started();
+        }
+        let completed = self.engine.step(now);
+        for descriptor in self.engine.descriptors() {
+            // What has not reached the ring counts as lost, which bounds the backlog of a stopped member.
+            if let Descriptor::Down { link } = descriptor {
+                self.rings.purge(|it| match *it {
+                    Descriptor::Turn { link: of, .. }
+                    | Descriptor::Up { link: of, .. }
+                    | Descriptor::Down { link: of } => of == link,
+                    _ => false,
+                });
+            }
+            if let Some(profile) = &mut self.profile {
+                profile.on_delivered(&descriptor);
+            }
+            self.rings.push(descriptor);
+            self.active = now;
+        }
+        match self.rings.flush() {
+            Ok(true) => self.bell.ring(),
+            Ok(false) => {}
+            Err(corrupt) => self.engine.expel(corrupt.to_string()),
+        }
+        for report in self.engine.reports() {
+            if let Report::Detached { link } = report {
+                self.rings.purge(|it| it.link() == Some(link));
+            }
+            let _ = self.reports.send(report);
+        }
+        taken || completed || self.engine.wires().has_pending()
+    }
+
+    pub fn take_descriptors(&mut self, now: Instant) -> bool {
+        if self.rings.backlog() > MAX_BACKLOG {
+            return false;
+        }
+        for taken in 0..BATCH {
+            match self.rings.pop() {
+                _ if self.engine.is_expelled() => return false,
+                Ok(Some(descriptor)) => {
+                    if let Some(profile) = &mut self.profile {
+                        profile.on_taken(&descriptor, self.rings.waited());
+                    }
+                    self.engine.submit(descriptor, now);
+                    self.active = now;
+                }
+                Ok(None) => return taken > 0,
+                Err(corrupt) => self.engine.expel(corrupt.to_string()),
+            }
+        }
+        true
+    }
+
+    /// Asks to be woken, and looks once more. False if that found work.
+    pub fn doze(&mut self, now: Instant) -> bool {
+        self.rings.doze();
+        self.engine.wires().arm();
+        let idle = !self.step(now);
+        if !idle {
+            self.rings.rouse();
+        }
+        idle
+    }
+
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        if self.rings.is_backed_up() { Some(now + BACKED_UP_POLL) } else { self.engine.deadline() }
+    }
+}

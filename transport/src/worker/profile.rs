@@ -1,0 +1,100 @@
+//! Where the time of one member's calls goes. An agent keeps this only if it is asked to.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use laneway_ipc::descriptor::{Descriptor, LinkId, Turn};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Stage {
+    /// From the library's push of a request or response until the worker takes it.
+    Ring,
+    /// From then until the provider has started it.
+    Post,
+    /// From the start of a request until its response arrives, so the peer's handler is within it.
+    Wire,
+    /// From the delivery of a request to the member until the library pushes its response.
+    Handler,
+}
+
+impl Stage {
+    pub const ALL: [(Self, &'static str); 4] =
+        [(Self::Ring, "ring"), (Self::Post, "post"), (Self::Wire, "wire"), (Self::Handler, "handler")];
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Histogram {
+    /// Of the times up to each of [`Self::bounds`] and above the one before, and then of the rest.
+    pub counts: [u64; Self::BOUNDS + 1],
+    pub sum: Duration,
+}
+
+impl Histogram {
+    const BOUNDS: usize = 20;
+
+    /// From 250 ns, doubling, to 131 ms.
+    pub fn bounds() -> impl Iterator<Item = Duration> {
+        (0..Self::BOUNDS).map(|power| Duration::from_nanos(250 << power))
+    }
+
+    fn record(&mut self, time: Duration) {
+        self.counts[Self::bounds().take_while(|&bound| bound < time).count()] += 1;
+        self.sum = self.sum.saturating_add(time);
+    }
+}
+
+/// By [`Stage`].
+pub type Stages = [Histogram; 4];
+
+/// A link and a slot.
+type Place = (LinkId, u32);
+
+#[derive(Default)]
+pub(super) struct Profile {
+    pub stages: Stages,
+    /// When each turn was taken that the provider has yet to start, and its place if it is a request.
+    taken: Vec<(Instant, Option<Place>)>,
+    sent: HashMap<Place, Instant>,
+    delivered: HashMap<Place, Instant>,
+}
+
+impl Profile {
+    /// A member names the places, and it is not trusted.
+    const MOST_PLACES: usize = 1 << 16;
+
+    /// `waited` is by the member's own stamp.
+    pub fn on_taken(&mut self, descriptor: &Descriptor, waited: Option<Duration>) {
+        let &Descriptor::Turn { link, slot, turn: turn @ (Turn::Request { .. } | Turn::Response { .. }), .. } =
+            descriptor
+        else {
+            return;
+        };
+        let (now, place, is_request) = (Instant::now(), (link, slot.0), matches!(turn, Turn::Request { .. }));
+        waited.into_iter().for_each(|waited| self.stages[Stage::Ring as usize].record(waited));
+        self.taken.push((now, is_request.then_some(place)));
+        if !is_request && let Some(delivered) = self.delivered.remove(&place) {
+            self.stages[Stage::Handler as usize].record((now - delivered).saturating_sub(waited.unwrap_or_default()));
+        }
+    }
+
+    pub fn on_started(&mut self) {
+        let now = Instant::now();
+        for (taken, request) in self.taken.drain(..) {
+            self.stages[Stage::Post as usize].record(now - taken);
+            self.sent.extend(request.filter(|_| self.sent.len() < Self::MOST_PLACES).map(|place| (place, now)));
+        }
+    }
+
+    pub fn on_delivered(&mut self, descriptor: &Descriptor) {
+        match *descriptor {
+            Descriptor::Turn { link, slot, turn: Turn::Request { .. }, .. } => {
+                self.delivered.insert((link, slot.0), Instant::now());
+            }
+            Descriptor::Turn { link, slot, turn: Turn::Response { .. }, .. } => {
+                let sent = self.sent.remove(&(link, slot.0));
+                sent.into_iter().for_each(|sent| self.stages[Stage::Wire as usize].record(sent.elapsed()));
+            }
+            _ => {}
+        }
+    }
+}
