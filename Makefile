@@ -42,7 +42,7 @@ lint: setup-lint
 	@grep -qx 'appVersion: "$(VERSION)"' charts/laneway/Chart.yaml && ! grep -r 'image:' examples | grep -v ':$(VERSION)$$' \
 		|| { echo "charts/laneway/Chart.yaml and examples/ must name version $(VERSION)" >&2; exit 1; }
 	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
-	cargo check --release --locked --workspace --no-default-features
+	cargo check --release --locked --workspace --exclude laneway-bench --no-default-features
 
 # TEST_ARGS narrows the run, as in: make test TEST_ARGS='--test host'
 test: setup-test lint build $(if $(TEST_ARGS),,test-python)
@@ -63,7 +63,7 @@ chaos: setup-test build
 
 # BENCH_ARGS narrows the run, as in: make bench BENCH_ARGS='reset silence --faults 50'
 bench: setup-bench build install-wheel
-	scripts/as-root $(BIN)/laneway-bench --python $(VENV)/python $(BENCH_ARGS)
+	scripts/as-root $(BIN)/laneway-bench --python $(VENV)/python --chart $(BIN)/performance.svg $(BENCH_ARGS)
 
 image:
 	$(DOCKER) build --tag $(IMAGE) .

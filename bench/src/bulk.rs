@@ -90,7 +90,7 @@ pub async fn memory(cluster: &Cluster) -> anyhow::Result<Vec<Row>> {
             tokio::time::sleep(Duration::from_millis(2)).await;
             done = operation.is_done();
             for (peak, pid) in peaks.iter_mut().zip(pids) {
-                *peak = anonymous_kib(pid)?.max(*peak);
+                *peak = memory_kib(pid, "RssAnon:")?.max(*peak);
             }
         }
         operation.await?;
@@ -106,10 +106,10 @@ pub async fn memory(cluster: &Cluster) -> anyhow::Result<Vec<Row>> {
     Ok(vec![row.target("Grows by at most 1 MiB", met)])
 }
 
-fn anonymous_kib(pid: u32) -> anyhow::Result<u64> {
+pub fn memory_kib(pid: u32, field: &str) -> anyhow::Result<u64> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let value = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
-    Ok(value.context("/proc/PID/status has no RssAnon")?.trim().parse()?)
+    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"));
+    Ok(value.with_context(|| format!("/proc/PID/status has no {field}"))?.trim().parse()?)
 }
 
 /// One caller and one server, on a transport with the default settings.

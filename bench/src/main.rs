@@ -1,7 +1,7 @@
 //! Internal to Laneway: the benchmarks of docs/performance.md, one module for each.
 //!
-//! They run in a network namespace of their own, against a real API server, operator and agents. Progress goes to
-//! standard error, and one Markdown table to standard output. A missed target is reported, and is not an error.
+//! They run in a network namespace of their own, against the real operator and agents. Progress goes to
+//! standard error, and Markdown tables to standard output. A missed target is reported, and is not an error.
 
 mod agent_restart;
 mod bulk;
@@ -12,7 +12,10 @@ mod idle_lanes;
 mod pair;
 mod rebuild;
 mod report;
+mod speed;
 mod traffic;
+
+use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
 use clap::{Parser, ValueEnum};
@@ -23,7 +26,7 @@ use crate::cluster::Cluster;
 use crate::failover::Fault;
 use crate::report::Row;
 
-/// Measures Laneway over Tcp on this machine. It needs root, and the lab of docs/testing.md.
+/// Measures Laneway on this machine. It needs root, and the lab of docs/testing.md.
 #[derive(Parser)]
 struct Args {
     /// What to measure [default: everything]
@@ -31,10 +34,42 @@ struct Args {
     /// Faults for each row
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     faults: u32,
+    /// An interpreter that has the laneway package and NumPy
+    #[arg(long, value_name = "PATH", default_value = "python3")]
+    python: PathBuf,
+    /// Draw the comparisons in this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
+    #[arg(long, hide = true)]
+    part: Option<Part>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 enum Name {
+    /// From a member to its agent and back
+    Ring,
+    /// The work requests, allocations, system calls and instructions of a call on Verbs
+    Counted,
+    /// Verbs beside perftest and UCX, on Soft-RoCE
+    Guest,
+    /// Small messages beside UCX
+    TcpMessages,
+    /// Reads and writes beside UCX
+    TcpBulk,
+    /// One call at a time beside gRPC
+    TcpCall,
+    /// Scattered pages beside one write
+    Scattered,
+    /// Local writes beside memcpy
+    LocalBulk,
+    /// Local calls beside UCX
+    LocalCalls,
+    /// laneway-ps beside the same store behind gRPC
+    Store,
+    /// A call with 512 idle peers and with none
+    IdlePeers,
+    /// The Python package beside the Rust library
+    Python,
     /// The longest gap in replies when a lane is reset
     Reset,
     /// The same when it silently drops everything
@@ -45,7 +80,7 @@ enum Name {
     AgentRestart,
     /// Lanes rebuilt for no reason on a busy machine
     FalseAlarms,
-    /// The processor time that idle lanes take
+    /// The processor time and memory that idle lanes take
     IdleLanes,
     /// The agents' own memory during a small write and a large one, which needs 8 GiB
     BulkMemory,
@@ -53,40 +88,86 @@ enum Name {
     BulkCalls,
 }
 
+/// What the benchmarks start this program again as.
+#[derive(Clone, Copy, ValueEnum)]
+enum Part {
+    Counted,
+    GrpcEcho,
+    GrpcStore,
+    Guest,
+}
+
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
+    match args.part {
+        Some(Part::Counted) => return speed::counted::make_calls(),
+        Some(Part::GrpcEcho) => return speed::grpc::serve(false),
+        Some(Part::GrpcStore) => return speed::grpc::serve(true),
+        Some(Part::Guest) => return speed::guest::measure_inside(),
+        None => {}
+    }
     ensure!(rustix::process::geteuid().is_root(), "the benchmarks need root: run `make bench`");
     let rows = faults::isolated(async |network| {
         // The API server would outlive a process that a signal ends.
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         tokio::select! {
-            rows = measure(&args, network) => rows,
+            rows = measure_all(&args, network) => rows,
             _ = interrupt.recv() => bail!("interrupted"),
             _ = terminate.recv() => bail!("terminated"),
         }
     })?;
-    print!("{}", report::table(&rows));
-    Ok(())
+    print!("{}{}", report::table(&rows), report::settings(&rows));
+    args.chart.map_or(Ok(()), |path| std::fs::write(path, speed::chart::draw(&rows)).context("cannot write the chart"))
 }
 
-async fn measure(args: &Args, network: &Network) -> anyhow::Result<Vec<Row>> {
-    let mut cluster = Cluster::start().await?;
-    let (mut rows, faults) = (Vec::new(), args.faults);
-    for name in if args.names.is_empty() { Name::value_variants() } else { &args.names } {
+async fn measure_all(args: &Args, network: &Network) -> anyhow::Result<Vec<Row>> {
+    let (mut rows, mut cluster) = (Vec::new(), None);
+    for &name in if args.names.is_empty() { Name::value_variants() } else { &args.names } {
         eprintln!("measuring {name:?}");
-        let measured = match name {
-            Name::Reset => failover::measure(&cluster, network, Fault::Reset, faults).await,
-            Name::Silence => failover::measure(&cluster, network, Fault::Silence, faults).await,
-            Name::Rebuild => rebuild::measure(&cluster, network, faults).await,
-            Name::AgentRestart => agent_restart::measure(&mut cluster, faults).await,
-            Name::FalseAlarms => false_alarms::measure(&cluster).await,
-            Name::IdleLanes => idle_lanes::measure(&cluster).await,
-            Name::BulkMemory => bulk::memory(&cluster).await,
-            Name::BulkCalls => bulk::calls(&cluster).await,
-        };
-        rows.extend(
-            measured.inspect_err(|_| cluster.print_logs()).with_context(|| format!("cannot measure {name:?}"))?,
-        );
+        let measured = measure(name, args, network, &mut cluster).await;
+        let measured = measured.inspect_err(|_| cluster.iter().for_each(Cluster::print_logs));
+        for row in measured.with_context(|| format!("cannot measure {name:?}"))? {
+            eprintln!("  {}: {}", row.what, row.result);
+            rows.push(row);
+        }
     }
     Ok(rows)
+}
+
+/// The API server starts at its first use, so that it takes no time from the comparisons.
+async fn started(cluster: &mut Option<Cluster>) -> anyhow::Result<&mut Cluster> {
+    match cluster {
+        Some(cluster) => Ok(cluster),
+        None => Ok(cluster.insert(Cluster::start().await?)),
+    }
+}
+
+async fn measure(
+    name: Name,
+    args: &Args,
+    network: &Network,
+    cluster: &mut Option<Cluster>,
+) -> anyhow::Result<Vec<Row>> {
+    match name {
+        Name::Ring => speed::ring::measure().await,
+        Name::Counted => speed::counted::measure().await,
+        Name::Guest => speed::guest::measure().await,
+        Name::TcpMessages => speed::streams::tcp_messages().await,
+        Name::TcpBulk => speed::streams::tcp_bulk().await,
+        Name::TcpCall => speed::grpc::calls().await,
+        Name::Scattered => speed::streams::scattered().await,
+        Name::LocalBulk => speed::streams::local_bulk().await,
+        Name::LocalCalls => speed::streams::local_calls().await,
+        Name::Store => speed::store::gets().await,
+        Name::IdlePeers => speed::idle_peers::measure().await,
+        Name::Python => speed::python::measure(&args.python).await,
+        Name::Reset => failover::measure(started(cluster).await?, network, Fault::Reset, args.faults).await,
+        Name::Silence => failover::measure(started(cluster).await?, network, Fault::Silence, args.faults).await,
+        Name::Rebuild => rebuild::measure(started(cluster).await?, network, args.faults).await,
+        Name::AgentRestart => agent_restart::measure(started(cluster).await?, args.faults).await,
+        Name::FalseAlarms => false_alarms::measure(started(cluster).await?).await,
+        Name::IdleLanes => idle_lanes::measure(started(cluster).await?).await,
+        Name::BulkMemory => bulk::memory(started(cluster).await?).await,
+        Name::BulkCalls => bulk::calls(started(cluster).await?).await,
+    }
 }

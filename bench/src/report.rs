@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 #[derive(Default)]
 pub struct Samples(Vec<Duration>);
 
@@ -16,15 +18,20 @@ impl Samples {
     }
 }
 
+#[derive(Deserialize, Serialize)]
 pub struct Row {
-    what: String,
-    result: String,
-    target: Option<(String, bool)>,
+    pub what: String,
+    pub result: String,
+    pub target: Option<(String, bool)>,
+    /// In a comparison, those of each side.
+    pub settings: Vec<String>,
+    /// How many times its peer's speed Laneway has, and should have.
+    pub lead: Option<[f64; 2]>,
 }
 
 impl Row {
     pub fn new(what: impl Into<String>, result: String) -> Self {
-        Self { what: what.into(), result, target: None }
+        Self { what: what.into(), result, target: None, settings: Vec::new(), lead: None }
     }
 
     pub fn times(what: &str, samples: &Samples) -> Self {
@@ -43,11 +50,20 @@ impl Row {
 }
 
 pub fn table(rows: &[Row]) -> String {
-    let line = |Row { what, result, target }: &Row| match target {
+    let line = |Row { what, result, target, .. }: &Row| match target {
         Some((target, met)) => format!("| {what} | {result} | {target} | {} |\n", if *met { "Yes" } else { "**No**" }),
         None => format!("| {what} | {result} | | |\n"),
     };
     rows.iter()
         .map(line)
         .fold("| Measurement | Result | Target | Met |\n|---|---|---|---|\n".into(), |all, line| all + &line)
+}
+
+pub fn settings(rows: &[Row]) -> String {
+    let line = |row: &Row| match &row.settings[..] {
+        [ours, theirs] => Some(format!("| {} | {ours} | {theirs} |\n", row.what)),
+        _ => None,
+    };
+    let lines: String = rows.iter().filter_map(line).collect();
+    if lines.is_empty() { lines } else { format!("\n| Settings | Laneway | Peer |\n|---|---|---|\n{lines}") }
 }

@@ -26,11 +26,17 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     transport: String,
     /// Serve one run after another, until this process is ended
-    #[arg(long, conflicts_with_all = ["sizes", "duration", "output"])]
+    #[arg(long, conflicts_with_all = ["tests", "sizes", "in_flight", "duration", "output"])]
     serve: bool,
     /// Measure against rank 0 of this role, which runs with --serve
     #[arg(long, value_name = "ROLE")]
     peer: Option<String>,
+    /// What to measure
+    #[arg(long, value_delimiter = ',', default_value = "call,send,read,write")]
+    tests: Vec<Test>,
+    /// Operations in flight [default: 1 for call; else 128, or as many as fit in 64Mi]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536))]
+    in_flight: Option<u32>,
     /// The sizes to measure, up to 1Gi
     #[arg(long, value_delimiter = ',', default_value = "64,1Ki,4Ki,64Ki,1Mi,8Mi", value_parser = size)]
     sizes: Vec<usize>,
@@ -60,12 +66,12 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 
     // It is drawn only on a terminal, and only between measurements.
     let style = ProgressStyle::with_template("{msg:20} {wide_bar} {pos}/{len}")?;
-    let bar = ProgressBar::new((Test::ALL.len() * args.sizes.len()) as u64).with_style(style);
+    let bar = ProgressBar::new((args.tests.len() * args.sizes.len()) as u64).with_style(style);
     let mut rows = Vec::new();
-    for test in Test::ALL {
+    for &test in &args.tests {
         for &size in &args.sizes {
             bar.set_message(format!("{} {size} B", test.name()));
-            let row = bench.measure(test, size);
+            let row = bench.measure(test, size, args.in_flight.map(|count| count as usize));
             rows.push(row.with_context(|| format!("cannot measure a {} of {size} bytes", test.name()))?);
             bar.inc(1);
         }

@@ -21,10 +21,10 @@ pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("the workspace").join(path)
 }
 
-/// One of Laneway's programs, from the directory above this test's.
+/// One of Laneway's programs, from beside this one or, for a test, from the directory above.
 pub fn binary(name: &str) -> PathBuf {
     let test = std::env::current_exe().expect("the test's own path");
-    let path = test.ancestors().nth(2).expect("a test lies in target/PROFILE/deps").join(name);
+    let path = test.ancestors().skip(1).find(|dir| !dir.ends_with("deps")).expect("a directory").join(name);
     assert!(path.is_file(), "{} is missing: run `make build` first", path.display());
     path
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use hdrhistogram::Histogram;
-use laneway::{Buffer, Member, Operation, Peer, Reply};
+use laneway::{Buffer, MAX_BODY, Member, Operation, Peer, Reply};
 use serde::Serialize;
 
 use super::PATIENCE;
@@ -17,19 +17,23 @@ const MOST_IN_FLIGHT: usize = 128;
 /// Large operations fill a link with fewer.
 const BYTES_IN_FLIGHT: usize = 64 << 20;
 
-#[derive(Clone, Copy)]
+/// One `write_many` has this many pages, or as many as fit in these bytes.
+const MOST_PAGES: usize = 4096;
+const PAGED_BYTES: usize = 128 << 20;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
 pub enum Test {
     Call,
     Send,
     Read,
     Write,
+    WriteMany,
 }
 
 impl Test {
-    pub const ALL: [Self; 4] = [Self::Call, Self::Send, Self::Read, Self::Write];
-
     pub fn name(self) -> &'static str {
-        ["call", "send", "read", "write"][self as usize]
+        ["call", "send", "read", "write", "write_many"][self as usize]
     }
 }
 
@@ -74,15 +78,20 @@ impl Bench {
         Ok(Self { me, peer, duration })
     }
 
-    pub fn measure(&self, test: Test, size: usize) -> anyhow::Result<Row> {
-        let depth = (BYTES_IN_FLIGHT / size).clamp(2, MOST_IN_FLIGHT);
-        let (in_flight, run) = match test {
-            Test::Call => (1, self.calls(size, self.warm_up()).and_then(|_| self.calls(size, self.duration))?),
-            Test::Send => {
-                (depth, self.sends(size, depth, self.warm_up()).and_then(|_| self.sends(size, depth, self.duration))?)
-            }
-            Test::Read => (depth, self.reads(size, depth)?),
-            Test::Write => (depth, self.writes(size, depth)?),
+    pub fn measure(&self, test: Test, size: usize, in_flight: Option<usize>) -> anyhow::Result<Row> {
+        let pages = if let Test::WriteMany = test { (PAGED_BYTES / size).clamp(1, MOST_PAGES) } else { 1 };
+        let filling = (BYTES_IN_FLIGHT / size / pages).clamp(2, MOST_IN_FLIGHT);
+        let in_flight = in_flight.unwrap_or(if let Test::Call = test { 1 } else { filling });
+        ensure!(in_flight * pages * size <= 2 * MAX_BODY, "that is over 2 GiB in flight: lower --in-flight");
+        let warmed_up =
+            |run: &dyn Fn(Duration) -> anyhow::Result<Run>| run(self.warm_up()).and_then(|_| run(self.duration));
+        let run = match test {
+            Test::Call if in_flight == 1 => warmed_up(&|duration| self.calls(size, duration))?,
+            Test::Call => warmed_up(&|duration| self.pipelined_calls(size, in_flight, duration))?,
+            Test::Send => warmed_up(&|duration| self.sends(size, in_flight, duration))?,
+            Test::Read => self.reads(size, in_flight)?,
+            Test::Write => self.writes(size, in_flight, |handle, part, at| self.me.write(handle, part, at, None))?,
+            Test::WriteMany => self.scattered_writes(size, pages, in_flight)?,
         };
         let seconds = run.time.as_secs_f64();
         let operations_per_second = run.iterations as f64 / seconds;
@@ -123,11 +132,19 @@ impl Bench {
         Ok(Run { iterations: nanoseconds.len(), time, round_trips: Some(Times { min, p50, p99, max }) })
     }
 
+    fn pipelined_calls(&self, size: usize, depth: usize, duration: Duration) -> anyhow::Result<Run> {
+        let (pattern, stamp) = (Pattern::random(size).to_vec(), size.min(8));
+        let start = |number: u64, _| self.peer.call_parts(ECHO, &[&number.to_le_bytes()[..stamp], &pattern[stamp..]]);
+        pipeline(depth, duration, start, |number, reply| {
+            reply.split_at_checked(stamp) == Some((&number.to_le_bytes()[..stamp], &pattern[stamp..]))
+        })
+    }
+
     /// The clock stops when the peer's program has taken the last message.
     fn sends(&self, size: usize, depth: usize, duration: Duration) -> anyhow::Result<Run> {
         let pattern = Pattern::random(size);
         let (receiving, body) = (self.order(&Order::Receive(pattern))?, pattern.to_vec());
-        let run = pipeline(depth, duration, |number, _| self.peer.send(number, &body))?;
+        let run = pipeline(depth, duration, |number, _| self.peer.send(number, &body), |_, ()| true)?;
         let ending = Instant::now();
         self.peer.send(LAST, &[]).wait()?;
         let received = receiving.wait()?;
@@ -142,9 +159,24 @@ impl Bench {
         theirs.check(&buffer).map(|()| run)
     }
 
-    fn writes(&self, size: usize, depth: usize) -> anyhow::Result<Run> {
+    fn scattered_writes(&self, size: usize, pages: usize, depth: usize) -> anyhow::Result<Run> {
+        let mut places: Vec<_> = (0..pages).map(|page| (page * size) as u64).collect();
+        fastrand::shuffle(&mut places);
+        let run = self.writes(size * pages, depth, |handle, part, at| {
+            let ranges: Vec<_> = places.iter().map(|&place| (at + place, place, size as u64)).collect();
+            self.me.write_many(handle, part, &ranges, None)
+        })?;
+        Ok(Run { iterations: run.iterations * pages as u64, ..run })
+    }
+
+    fn writes(
+        &self,
+        size: usize,
+        depth: usize,
+        write: impl Fn(&[u8], Buffer, u64) -> Operation<Buffer>,
+    ) -> anyhow::Result<Run> {
         let (theirs, ours) = (Pattern::random(size * depth), Pattern::random(size * depth));
-        let (run, _) = self.transfers(size, theirs, ours, |handle, part, at| self.me.write(handle, part, at, None))?;
+        let (run, _) = self.transfers(size, theirs, ours, write)?;
         self.order(&Order::Check(ours))?.wait()?;
         Ok(run)
     }
@@ -163,24 +195,30 @@ impl Bench {
             let offset = part * size;
             transfer(&handle, buffer.slice(offset..offset + size), offset as u64)
         };
-        pipeline(depth, self.warm_up(), start)?;
+        pipeline(depth, self.warm_up(), start, |_, _| true)?;
         ours.fill(&buffer);
-        Ok((pipeline(depth, self.duration, start)?, buffer))
+        Ok((pipeline(depth, self.duration, start, |_, _| true)?, buffer))
     }
 }
 
 /// Keeps `depth` operations in flight for `duration`, and waits for the last. `start` gets an operation's number,
 /// and a place below `depth` that no other in flight has. Every place is used.
-fn pipeline<T>(depth: usize, duration: Duration, start: impl Fn(u64, usize) -> Operation<T>) -> anyhow::Result<Run> {
+fn pipeline<T>(
+    depth: usize,
+    duration: Duration,
+    start: impl Fn(u64, usize) -> Operation<T>,
+    is_right: impl Fn(u64, T) -> bool,
+) -> anyhow::Result<Run> {
     let started = Instant::now();
     let mut in_flight: VecDeque<_> = (0..depth).map(|place| (place, start(place as u64, place))).collect();
-    let mut iterations = depth as u64;
+    let (mut iterations, mut going) = (0, true);
     while let Some((place, operation)) = in_flight.pop_front() {
-        operation.wait()?;
-        if started.elapsed() < duration {
-            in_flight.push_back((place, start(iterations, place)));
-            iterations += 1;
+        ensure!(is_right(iterations, operation.wait()?), "the data is wrong: a reply differs from its request");
+        going = going && (place > 0 || started.elapsed() < duration);
+        if going {
+            in_flight.push_back((place, start(iterations + depth as u64, place)));
         }
+        iterations += 1;
     }
     Ok(Run { iterations, time: started.elapsed(), round_trips: None })
 }

@@ -1,0 +1,7 @@
+//! Generates the gRPC peer's code.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=proto");
+    tonic_prost_build::configure().bytes(".").compile_fds(protox::compile(["peer.proto"], ["proto"])?)?;
+    Ok(())
+}

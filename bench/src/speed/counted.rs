@@ -1,0 +1,171 @@
+//! What a small call on `Verbs` costs the two agents, as callgrind counts it. The shipped worker, engine and provider
+//! run over the device of bench/stand-in/verbs.c, whose own instructions are left out.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use laneway_ipc::descriptor::{Descriptor, LinkId, Turn};
+use laneway_ipc::message::Incarnation;
+use laneway_ipc::{Geometry, Region, SlotIndex, SlotSizes};
+use laneway_tests::{Outcome, command, repository};
+use laneway_transport::Wire;
+use laneway_transport::engine::{Command, LinkSetup};
+use laneway_transport::frame::{Fingerprint, Generation, Pact};
+use laneway_transport::provider::LaneId;
+use laneway_transport::route::{Mode, Route, Usage};
+use laneway_transport::verbs::Devices;
+use laneway_transport::worker::{Loop, Worker};
+
+use super::ring;
+use crate::report::Row;
+
+const CALLS: u32 = 20_000;
+const LINK: LinkId = LinkId(0);
+/// Each agent pushes one descriptor, and a fence orders that before its look at the member's flag.
+const FENCES: f64 = 2.0;
+
+pub async fn measure() -> anyhow::Result<Vec<Row>> {
+    let dir = tempfile::tempdir()?;
+    let (device, profile) = (dir.path().join("stand-in.so"), dir.path().join("profile"));
+    let mut cc = command("cc");
+    Outcome::of(cc.args(["-shared", "-fPIC", "-o"]).arg(&device).arg(repository("bench/stand-in/verbs.c")))
+        .await
+        .success();
+
+    // Calls are counted from the start, so the steady state is what a longer run adds.
+    let mut profiles = Vec::new();
+    for calls in [CALLS, 2 * CALLS] {
+        let mut valgrind = command("valgrind");
+        valgrind.env("LD_PRELOAD", &device).env("CALLS", calls.to_string()).arg("--tool=callgrind");
+        valgrind.args(["--toggle-collect=*counted_turn*", "--collect-bus=yes", "--collect-systime=yes"]);
+        valgrind
+            .args(["--compress-strings=no", "--compress-pos=no"])
+            .arg(format!("--callgrind-out-file={}", profile.display()));
+        Outcome::of(valgrind.arg(std::env::current_exe()?).args(["--part", "counted"])).await.success();
+        profiles.push(std::fs::read_to_string(&profile)?);
+    }
+    let [short, long] = [0, 1].map(|run| tally(&profiles[run]));
+    let each = |names: &[&str]| {
+        let total = |counts: &HashMap<_, u64>| names.iter().filter_map(|name| counts.get(name)).sum::<u64>();
+        total(&long).saturating_sub(total(&short)) as f64 / f64::from(CALLS)
+    };
+    let [instructions, atomics, system_calls, requests] =
+        ["Ir", "Ge", "sysCount", "stand_in_work_request"].map(|name| each(&[name]));
+    let allocations = each(&["malloc", "calloc", "realloc", "posix_memalign"]);
+    ensure!(instructions > 0.0 && requests > 0.0, "callgrind counted nothing");
+    let result = format!(
+        "{requests:.2} work requests, {allocations} allocations, {system_calls} system calls, \
+         {atomics:.2} atomic instructions, {instructions:.0} instructions"
+    );
+    let met = requests < 2.01 && allocations == 0.0 && system_calls == 0.0 && atomics < FENCES + 0.01;
+    let row = Row::new("A 64 B call on `Verbs`, counted in both agents' own code", result);
+    Ok(vec![row.target("One work request each way; no allocation, lock or system call", met)])
+}
+
+/// The total of each event, and the calls of each function. The device's own events are left out.
+fn tally(profile: &str) -> HashMap<&str, u64> {
+    let (mut counts, mut events) = (HashMap::new(), Vec::new());
+    let (mut in_device, mut callee, mut lines) = (false, "", profile.lines());
+    while let Some(line) = lines.next() {
+        if let Some(names) = line.strip_prefix("events: ") {
+            events = names.split(' ').collect();
+        } else if let Some(object) = line.strip_prefix("ob=") {
+            in_device = object.ends_with("stand-in.so");
+        } else if let Some(name) = line.strip_prefix("cfn=") {
+            callee = name;
+        } else if let Some(calls) = line.strip_prefix("calls=") {
+            *counts.entry(callee).or_default() +=
+                calls.split(' ').next().and_then(|it| it.parse::<u64>().ok()).unwrap_or(0);
+            // The next line is the cost of those calls, which their functions count again.
+            lines.next();
+        } else if line.starts_with(|first: char| first.is_ascii_digit()) && !in_device {
+            for (event, cost) in events.iter().zip(line.split(' ').skip(1)) {
+                *counts.entry(*event).or_default() += cost.parse::<u64>().unwrap_or(0);
+            }
+        }
+    }
+    counts
+}
+
+#[inline(never)]
+fn counted_turn(worker: &mut Loop) {
+    worker.turn();
+    std::hint::black_box(worker);
+}
+
+/// Runs under callgrind: two workers that are turned by hand, with one member each and two lanes between them.
+pub fn make_calls() -> anyhow::Result<()> {
+    let sizes = SlotSizes { request: 16 << 10, response: 64 << 10 };
+    let (geometry, devices) = (Geometry { slots: 16, outgoing: sizes, incoming: sizes }, Devices::new(drop));
+    let end = |side: u64| {
+        let (worker, turns) = Worker::new("worker", ring::settings(Duration::from_secs(3600)))?;
+        let ((seat, rings, bell), same) = (ring::seat(&worker)?, Fingerprint::of(""));
+        let (local, remote) = (Incarnation(side), Incarnation(1 - side));
+        let pact = Pact {
+            transport_uid: same,
+            lane_set_uid: same,
+            epoch: 1,
+            config_digest: same,
+            fabric_digest: same,
+            local,
+            remote,
+        };
+        let setup = LinkSetup { pact, geometry, lanes: 2, speaks_first: side == 0, instance: side };
+        seat.command(Command::Attach { link: LINK, setup });
+        anyhow::Ok((turns, rings, (seat, devices.domain(), Arc::new(Region::create(geometry)?.0), bell)))
+    };
+    let mut ends = [end(0)?, end(1)?];
+    for lane in [0, 1].map(LaneId) {
+        let [one, other] = ends.each_ref().map(|(.., (_, domain, region, _))| domain.open(region, &route()));
+        let opened = [one?, other?];
+        let addresses = [opened[1].address(), opened[0].address()];
+        for ((opened, peer), (.., (seat, ..))) in opened.into_iter().zip(addresses).zip(&ends) {
+            let wire = Wire::Verbs(Box::new(opened.connect(&peer)?));
+            seat.command(Command::AddLane { link: LINK, lane, generation: Generation(1), wire });
+        }
+    }
+    (0..100).for_each(|turn| ends[turn % 2].0.turn());
+    let spans = ends.each_mut().map(|(_, rings, _)| match rings.pop() {
+        Ok(Some(Descriptor::Up { span, .. })) => Some(span),
+        _ => None,
+    });
+
+    for _ in 0..std::env::var("CALLS")?.parse::<u32>()? {
+        for (from, what) in [(0, Turn::Request { len: 128 }), (1, Turn::Response { len: 128 })] {
+            let span = spans[from].context("the link did not come up")?;
+            ends[from].1.push(Descriptor::Turn { link: LINK, span, slot: SlotIndex(0), turn: what });
+            ends[from].1.flush()?;
+            counted_turn(&mut ends[from].0);
+            counted_turn(&mut ends[1 - from].0);
+            match ends[1 - from].1.pop()? {
+                Some(Descriptor::Turn { turn, .. }) if turn == what => {}
+                other => bail!("{other:?} arrived in place of {what:?}"),
+            }
+        }
+    }
+    // The stand-in can destroy nothing.
+    std::process::exit(0)
+}
+
+fn route() -> Route {
+    Route {
+        device: "stand-in".into(),
+        port: 1,
+        mode: Mode::RoCEv2,
+        gid_index: 0,
+        gid: Ipv4Addr::LOCALHOST.to_ipv6_mapped(),
+        pkey_index: 0,
+        mtu: None,
+        traffic_class: 0,
+        service_level: 0,
+        hop_limit: 64,
+        flow_label: 0,
+        ack_timeout: 14,
+        retry_count: 6,
+        relaxed_ordering: Usage::Auto,
+        memory_windows: Usage::Auto,
+    }
+}

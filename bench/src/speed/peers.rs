@@ -1,0 +1,60 @@
+//! UCX's and perftest's own benchmarks. Their servers listen on every address, of a namespace or guest that is ours.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use laneway_tests::{Outcome, command, wait};
+
+use super::Run;
+
+const UCX_PORT: u16 = 13337;
+const PERFTEST_PORT: u16 = 18515;
+
+/// Runs a server and its client, and gives the client's output. `line` may begin with variables.
+async fn pair(line: &str, port: u16, [server, client]: [&str; 2]) -> anyhow::Result<String> {
+    let run = |more: &str| {
+        let mut env = command("env");
+        env.args(line.split(' ').chain(more.split_whitespace()));
+        env
+    };
+    let mut server = run(server).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+    wait::until(&format!("`{line}` to listen"), async || {
+        let tables = ["tcp", "tcp6"]
+            .map(|it| std::fs::read_to_string(format!("/proc/thread-self/net/{it}")).unwrap_or_default());
+        let listens = |row: &str| row.contains(&format!(":{port:04X} ")) && row.split_whitespace().nth(3) == Some("0A");
+        ensure!(tables.concat().lines().any(listens), "it does not");
+        Ok(())
+    })
+    .await;
+    let output = Outcome::within(Duration::from_mins(10), &mut run(client)).await.success();
+    wait::done("the peer's server to end", server.wait()).await?;
+    Ok(output)
+}
+
+/// Older ones are several times slower over TCP, which would flatter Laneway.
+async fn ucx_version() -> anyhow::Result<String> {
+    let output = Outcome::of(command("ucx_info").arg("-v")).await.success();
+    let version = output.lines().find_map(|line| line.strip_prefix("# Library version: ")).unwrap_or("of no version");
+    let numbers: Vec<u32> = version.split('.').map_while(|part| part.parse().ok()).collect();
+    ensure!(numbers >= vec![1, 22], "UCX {version} is on PATH, and the comparisons need 1.22 or later");
+    Ok(version.into())
+}
+
+/// Messages a second, times `scale`.
+pub async fn ucx(variables: &str, flags: &str, scale: f64) -> Run {
+    let (version, line) = (ucx_version().await?, format!("{variables} ucx_perftest"));
+    let output = pair(&line, UCX_PORT, ["-c 0", &format!("127.0.0.1 -c 1 -f -v {flags}")]).await?;
+    let rate = output.lines().rev().find_map(|row| row.rsplit_once(',')?.1.trim().parse::<f64>().ok());
+    Ok((
+        rate.with_context(|| format!("ucx_perftest printed {output}"))? * scale,
+        format!("UCX {version}, pinned: {line} {flags}"),
+    ))
+}
+
+/// Bytes a second.
+pub async fn perftest(line: &str) -> Run {
+    let output = pair(line, PERFTEST_PORT, ["", "127.0.0.1"]).await?;
+    let mebibytes = output.lines().rev().find_map(|row| row.split_whitespace().nth(3)?.parse::<f64>().ok());
+    Ok((mebibytes.with_context(|| format!("`{line}` printed {output}"))? * f64::from(1 << 20), line.into()))
+}

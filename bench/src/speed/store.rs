@@ -1,0 +1,73 @@
+//! Gets from one shard of laneway-ps, and from the same store behind gRPC.
+
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::ensure;
+use futures::future::try_join_all;
+use laneway_ps::client::Client;
+use zerocopy::IntoBytes;
+
+use super::job::{Job, NAME};
+use super::{Comparison, ROUNDS, Target, Unit, grpc};
+use crate::report::Row;
+
+pub const ROWS: u64 = 1_000_000;
+pub const DIM: usize = 128;
+const KEYS: usize = 500;
+const IN_FLIGHT: usize = 4;
+
+pub fn row_of(key: u64) -> [f32; DIM] {
+    [key as f32; DIM]
+}
+
+/// Keys a second. `get` fills the rows of some keys.
+async fn load(get: impl AsyncFn(&[u64], &mut [f32]) -> anyhow::Result<()>) -> anyhow::Result<f64> {
+    let start = Instant::now();
+    let one = async || {
+        let (mut keys, mut rows, mut done) = ([0; KEYS], vec![0.0; KEYS * DIM], 0);
+        while start.elapsed() < Duration::from_secs(1) {
+            keys.fill_with(|| fastrand::u64(..ROWS));
+            get(&keys, &mut rows).await?;
+            let is_right = |(row, &key): (&[f32], &u64)| [row[0], row[DIM - 1]] == [key as f32; 2];
+            ensure!(rows.chunks(DIM).zip(&keys).all(is_right), "a row is wrong");
+            done += KEYS;
+        }
+        Ok(done)
+    };
+    let done: usize = try_join_all((0..IN_FLIGHT).map(|_| one())).await?.into_iter().sum();
+    Ok(done as f64 / start.elapsed().as_secs_f64())
+}
+
+pub async fn gets() -> anyhow::Result<Vec<Row>> {
+    let ((mut server, client), mut rows) = (grpc::start("grpc-store").await?, Vec::new());
+    let by_grpc = async |keys: &[u64], rows: &mut [f32]| {
+        let reply = client.clone().get(grpc::Body { bytes: keys.as_bytes().to_vec().into() }).await?;
+        ensure!(reply.get_ref().bytes.len() == size_of_val(rows), "a reply is cut short");
+        rows.as_mut_bytes().copy_from_slice(&reply.get_ref().bytes);
+        Ok(())
+    };
+    for (provider, target) in [("Tcp", 2.0), ("Local", 3.0)] {
+        let job = Job::start(provider, "lanes: 1, slotsPerLane: 16, responseSlotSize: 256Ki").await;
+        let _shard = job.dev.ps("server-0", &["serve", "--transport", NAME]).stdout(Stdio::null()).spawn()?;
+        let me = laneway::join(NAME).socket(job.dev.socket("client-0")).local_rank(0).await?;
+        let table = Client::connect(&me, "server", 1).await?.create("bench", DIM.try_into()?).await?;
+        for keys in Vec::from_iter(0..ROWS).chunks(10_000) {
+            table.put(keys, &Vec::from_iter(keys.iter().flat_map(|&key| row_of(key)))).await?;
+        }
+
+        let what = &format!("`laneway-ps` get of 500 keys × 512 B from 1M rows, on `{provider}`");
+        let comparison = Comparison {
+            what,
+            against: "the same store behind gRPC",
+            unit: Unit::MillionsASecond,
+            target: Target::AtLeast(target),
+        };
+        let settings = |of: &str| format!("{of}; {IN_FLIGHT} gets in flight");
+        let ours =
+            async || Ok((load(async |keys, rows| Ok(table.get(keys, rows).await?)).await?, settings(&job.settings)));
+        rows.push(comparison.run(ROUNDS, ours, async || Ok((load(&by_grpc).await?, settings(grpc::SETTINGS)))).await?);
+    }
+    server.kill().await?;
+    Ok(rows)
+}
