@@ -9,7 +9,7 @@ use super::{Comparison, Run, Target, Unit};
 use crate::report::Row;
 
 /// The differences are small beside the noise, so there are many short rounds.
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 21;
 const SECONDS: &str = "0.5";
 const DURATION: &str = "500ms";
 

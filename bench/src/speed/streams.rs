@@ -29,7 +29,7 @@ pub async fn tcp_messages() -> anyhow::Result<Vec<Row>> {
 }
 
 pub async fn tcp_bulk() -> anyhow::Result<Vec<Row>> {
-    let (job, mut rows) = (Job::serving("Tcp", "lanes: 1").await?, Vec::new());
+    let (job, mut rows) = (Job::serving("Tcp", "lanes: 2").await?, Vec::new());
     for (test, peer, target) in [("write", "ucp_put_bw", 1.0), ("read", "ucp_get", 2.5)] {
         for (how, variables) in [("at its defaults", UCX_TCP), ("tuned", UCX_TUNED_TCP)] {
             let (what, against) = (&format!("`Tcp` 1 MiB {test}"), &format!("UCX `{peer}` {how}"));

@@ -79,12 +79,14 @@ impl Loop {
             self.wake(seat);
         }
 
-        let (mut busy, mut sockets) = (false, false);
+        let (mut busy, mut crowding, mut sockets) = (false, false, false);
         self.awake.retain(|&seat| {
             let Some(member) = &mut self.members[usize::from(seat)] else { return false };
             let worked = member.step(now);
             member.awake = worked || spin.goes_on(member.active.max(member.engine.moved), now) || !member.doze(now);
             if member.awake {
+                // A transfer can keep the worker busy for seconds, while a member that has news needs its core.
+                crowding |= member.active == now && now < member.engine.moved + spin.limit;
                 (busy, sockets) = (busy || worked, sockets || member.engine.wires().has_sockets());
             } else if let alarm = member.deadline(now)
                 && (alarm != member.alarm || alarm.is_some_and(|time| time <= now))
@@ -98,7 +100,7 @@ impl Loop {
         if self.awake.is_empty() {
             return self.sleep(now);
         }
-        if !busy {
+        if !busy || crowding {
             spin.relax();
         }
         if sockets || (self.awake.len() < self.seated && now >= self.next_glance) {
