@@ -39,6 +39,8 @@ pub struct Resources {
     pub connections: usize,
     /// Mappings of memfds.
     pub regions: u64,
+    /// Those of members' pools, which are not among the regions.
+    pub blocks: u64,
     pub pinned_kib: u64,
     pub heap_kib: u64,
 }
@@ -124,6 +126,7 @@ impl Guest {
         let sockets: Vec<_> = inodes.map(|inode| format!("socket:[{inode}]")).collect();
         let fds: Vec<String> = self.ask(Request::Links(format!("/proc/{}/fd", process.pid).into())).await;
         let connections = fds.iter().filter(|fd| sockets.contains(fd)).count();
+        let blocks = maps.matches("/memfd:laneway-pool").count() as u64;
         Resources {
             qps: total("qp"),
             mrs: total("mr"),
@@ -132,7 +135,8 @@ impl Guest {
             contexts: total("ctx"),
             fds: (fds.len() - connections) as u64,
             connections,
-            regions: maps.matches("/memfd:").count() as u64,
+            regions: maps.matches("/memfd:").count() as u64 - blocks,
+            blocks,
             pinned_kib: kib("VmPin:"),
             heap_kib: kib("RssAnon:"),
         }

@@ -7,7 +7,7 @@ use std::fs;
 use anyhow::{Context, ensure};
 use laneway_tests::wait;
 
-use super::rig::{LANE_SETS, Rig, Shape};
+use super::rig::{LANE_SETS, LOCAL_LANE_SETS, Rig, Shape};
 
 /// The allocator keeps what a process needed at its busiest.
 const HEAP_ALLOWANCE_KIB: u64 = 2048;
@@ -108,8 +108,10 @@ impl Footprints {
         let sockets = rig.network.sockets().await;
         // One that no process holds would show in no process's count.
         let ends = sockets.iter().filter(|socket| ![socket.local.port(), socket.peer.port()].contains(&rig.api_port));
-        let (ends, wanted) =
-            (ends.filter(|end| end.state != "LISTEN").count(), LANE_SETS * Shape::FIRST.lanes as usize * 2);
+        let (ends, wanted) = (
+            ends.filter(|end| end.state != "LISTEN").count(),
+            (LANE_SETS - LOCAL_LANE_SETS) * Shape::FIRST.lanes as usize * 2,
+        );
         ensure!(ends == wanted, "lanes have {ends} sockets, not {wanted}");
 
         let api_sockets = sockets.dialled_to(rig.api_port).map(|socket| format!("socket:[{}]", socket.inode)).collect();

@@ -22,8 +22,10 @@ const LOADERS: u32 = 8;
 pub const MOVERS: u32 = 3;
 pub const LANE_SETS: usize = (SHARDS * LOADERS + MOVERS * (MOVERS - 1) / 2) as usize;
 /// Pods are dealt to the nodes in turn, so nodes 0 and 1 have a shard, each node has two loaders, and all but
-/// node 1 have a mover. So four of the lane sets are `Local`.
+/// node 1 have a mover.
 pub const NODES: usize = 4;
+/// Those between a shard and the loaders on its node.
+pub const LOCAL_LANE_SETS: usize = 4;
 /// The other agents are never killed, so whatever they leak adds up over the whole run.
 pub const MORTAL_NODES: [usize; 2] = [1, 2];
 

@@ -20,6 +20,8 @@ use crate::verbs_bulk::churn::{self, Churn};
 
 const LOADERS: usize = 8;
 const KEYS: usize = 16;
+const MEMBERS_OF_A_NODE: u64 = ((SHARDS + LOADERS) / NODES) as u64;
+const BLOCK_KIB: u64 = 16 << 10;
 /// The connections to the API server that an agent may keep: one for each lane set end that it writes for.
 const POOLED: usize = 2 * SHARDS * LOADERS / NODES;
 /// What the allocator may keep of the memory that an agent has freed.
@@ -101,9 +103,9 @@ async fn chaos_over_verbs_fails_no_call_repeats_no_update_and_leaks_nothing() {
     }
     run.job.ready("the first geometry", |_, lane| lane.epoch == run.epoch).await;
     println!("the agent of node{} lived through every fault, up to epoch {}", survivor + 1, run.epoch);
-    back_at("under load", &run.job.cluster, busy, busy).await;
+    back_at("under load", &run.job.cluster, busy, busy, MEMBERS_OF_A_NODE).await;
     run.job.finish().await;
-    back_at("with no members", &run.job.cluster, idle, busy).await;
+    back_at("with no members", &run.job.cluster, idle, busy, 0).await;
 }
 
 impl Run {
@@ -198,16 +200,21 @@ async fn resources(cluster: &Cluster) -> [Resources; NODES] {
 }
 
 /// Waits until no node holds more than it did at `baseline`. A heap seldom shrinks, so it is held to what it was
-/// when `busy`.
-async fn back_at(what: &str, cluster: &Cluster, baseline: [Resources; NODES], busy: [Resources; NODES]) {
-    let counts = |it: &Resources| [it.qps, it.mrs, it.cqs, it.pds, it.contexts, it.fds, it.regions, it.pinned_kib];
+/// when `busy`. Each of `members` may keep one block in its pool, registered on each rail: a body that was on its way
+/// while the slots shrank went through there.
+async fn back_at(what: &str, cluster: &Cluster, baseline: [Resources; NODES], busy: [Resources; NODES], members: u64) {
+    let counts = |it: &Resources| [it.qps, it.cqs, it.pds, it.contexts, it.fds, it.regions];
     let now = wait::until(&format!("resources to be back at their baseline {what}"), async || {
         let now = resources(cluster).await;
         for ((now, baseline), busy) in now.iter().zip(&baseline).zip(&busy) {
             let within = counts(now).into_iter().zip(counts(baseline)).all(|(now, baseline)| now <= baseline);
             let pools =
                 now.connections <= baseline.connections + POOLED && now.heap_kib <= busy.heap_kib + HEAP_SLACK_KIB;
-            ensure!(within && pools, "{baseline:?} became {now:?}");
+            let registered = now.mrs.saturating_sub(baseline.mrs);
+            let cached = now.blocks <= members
+                && registered <= now.blocks * RAILS as u64
+                && now.pinned_kib <= baseline.pinned_kib + registered * BLOCK_KIB;
+            ensure!(within && pools && cached, "{baseline:?} became {now:?}");
         }
         Ok(now)
     })
