@@ -16,6 +16,7 @@ use crate::feed::Feed;
 use crate::metrics::Metrics;
 use crate::node::Node;
 use crate::open::{Opener, Rendezvous};
+use crate::pins::Pins;
 use crate::quota::Quotas;
 use crate::topology::Place;
 
@@ -46,6 +47,7 @@ pub struct Agent {
     /// Held while a pod without an index of its own is given one.
     pub indexing: tokio::sync::Mutex<()>,
     pub quotas: Quotas,
+    pub pins: Pins,
     pub metrics: Metrics,
     pub publishing: Arc<Semaphore>,
     /// Each with where it is pinned.
@@ -89,6 +91,7 @@ impl Agent {
             started: Instant::now(),
             indexing: tokio::sync::Mutex::new(()),
             quotas: Quotas::default(),
+            pins: Pins::for_this_kernel(),
             metrics: Metrics::default(),
             publishing: Arc::new(Semaphore::new(MAX_PUBLISHING)),
             workers,

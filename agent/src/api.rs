@@ -9,7 +9,7 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 
-/// A connection to a lost API server can stay silent for minutes.
+/// A connection to a lost API server can stay silent for minutes. This leaves the Lease time for more tries.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
 /// How long one watch request lasts. A watch on a server that has gone silent ends only by this, and rebuilds wait
 /// on watches. The next request resumes it without a list.

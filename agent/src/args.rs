@@ -15,6 +15,9 @@ pub struct Args {
     /// The namespace of Laneway's daemons, which holds their Leases
     #[arg(long, env = "POD_NAMESPACE")]
     pub namespace: String,
+    /// The agent's own pod, through which the API server reaches its metrics
+    #[arg(long, env = "POD_NAME")]
+    pub pod_name: Option<String>,
     /// The kubelet's root directory
     #[arg(long, value_name = "DIR", default_value = "/var/lib/kubelet")]
     pub kubelet_dir: PathBuf,

@@ -11,7 +11,8 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, ObjectMeta, PostParams, Preconditions};
 use kube::{Api, Resource, ResourceExt};
 use laneway_crds::{
-    self as crds, Config, TRANSPORT_LABEL, Transport, TransportMember, TransportMemberSpec, member_name, node_label,
+    self as crds, CONTESTED_ANNOTATION, Config, TRANSPORT_LABEL, Transport, TransportMember, TransportMemberSpec,
+    member_name, node_label,
 };
 use laneway_ipc::message::{Grant, Join, Phase, Refusal};
 use tokio::sync::watch;
@@ -23,6 +24,8 @@ use crate::volume::PodRef;
 
 /// After a restart, the members that are alive attach again well within this time.
 const REATTACH: Duration = Duration::from_secs(2);
+/// After each write, so that a member that keeps changing its mind cannot flood the API server.
+const REST: Duration = Duration::from_millis(50);
 
 #[derive(Debug)]
 pub enum Failure {
@@ -49,6 +52,7 @@ impl From<kube::Error> for Failure {
 pub struct Standing {
     pub phase: Phase,
     pub wants: Vec<String>,
+    pub refused: Option<String>,
 }
 
 fn phase(phase: Phase) -> crds::Phase {
@@ -87,10 +91,7 @@ async fn is_dead(agent: &Agent, holder: &TransportMember, transport_uid: &str) -
         }
     }
     let pod = live_pod(agent, &holder.namespace().unwrap_or_default(), &spec.pod, &spec.pod_uid).await?;
-    Ok(pod.is_none_or(|pod| {
-        let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-        pod.metadata.deletion_timestamp.is_some() || matches!(phase, Some("Succeeded" | "Failed"))
-    }))
+    Ok(holder.has_lost_its_pod(pod.as_ref()))
 }
 
 impl Claim {
@@ -154,6 +155,7 @@ impl Claim {
             incarnation: join.incarnation.to_string(),
             phase: phase(join.phase),
             wants: Vec::new(),
+            refused: None,
         };
         let api = Api::namespaced(agent.client.clone(), &pod.namespace().unwrap_or_default());
         Self { agent: agent.clone(), api, object: TransportMember { metadata, spec } }
@@ -161,6 +163,10 @@ impl Claim {
 
     pub fn name(&self) -> String {
         self.object.name_any()
+    }
+
+    pub fn incarnation(&self) -> &str {
+        &self.object.spec.incarnation
     }
 
     pub fn grant(&self) -> Grant {
@@ -175,13 +181,15 @@ impl Claim {
     }
 
     fn check(&self, stored: &TransportMember) -> Result<(), Failure> {
-        let (spec, holder) = (&self.object.spec, &stored.spec.pod);
+        let spec = &self.object.spec;
         let refused =
             |refusal, what| Err(Failure::Refused(refusal, format!("member {}-{} {what}", spec.role, spec.rank)));
-        match (self.is_ours(stored), stored.spec.phase) {
-            (false, _) => refused(Refusal::RankTaken, format!("has been replaced by a process of pod {holder}")),
-            (true, crds::Phase::Gone) => refused(Refusal::Denied, "has been marked Gone; join anew".into()),
-            (true, _) => Ok(()),
+        let replaced = |pod| refused(Refusal::RankTaken, format!("has been replaced by a process of pod {pod}"));
+        match (self.is_ours(stored), stored.spec.phase, stored.annotations().get(CONTESTED_ANNOTATION)) {
+            (false, ..) => replaced(&stored.spec.pod),
+            (true, crds::Phase::Gone, Some(claimant)) => replaced(claimant),
+            (true, crds::Phase::Gone, None) => refused(Refusal::Denied, "has been marked Gone; join anew".into()),
+            (true, ..) => Ok(()),
         }
     }
 
@@ -205,6 +213,9 @@ impl Claim {
             return Ok(());
         }
         if is_dead(&self.agent, &holder, &self.object.spec.transport_uid).await? {
+            if holder.spec.node != self.agent.node_name && holder.spec.phase != crds::Phase::Gone {
+                return Err(self.contest(holder).await?);
+            }
             let mut object = self.object.clone();
             object.metadata.resource_version = holder.resource_version();
             return Ok(in_time(self.api.replace(&self.name(), &PostParams::default(), &object)).await.map(drop)?);
@@ -217,9 +228,22 @@ impl Claim {
         Err(Failure::Refused(Refusal::RankTaken, reason))
     }
 
+    /// Only the operator may end another node's member.
+    async fn contest(&self, mut holder: TransportMember) -> kube::Result<Failure> {
+        if holder.annotations_mut().insert(CONTESTED_ANNOTATION.into(), self.object.spec.pod.clone()).is_none() {
+            in_time(self.api.replace(&self.name(), &PostParams::default(), &holder)).await?;
+        }
+        Ok(Failure::Passing(format!(
+            "the operator has yet to take the rank from pod {}: does it run?",
+            holder.spec.pod
+        )))
+    }
+
     /// Whether an object of this member's name says what it should.
     pub fn agrees(&self, stored: &TransportMember, standing: &Standing) -> bool {
-        self.is_ours(stored) && stored.spec.phase == phase(standing.phase) && stored.spec.wants == standing.wants
+        let spec = &stored.spec;
+        self.is_ours(stored)
+            && (spec.phase, &spec.wants, &spec.refused) == (phase(standing.phase), &standing.wants, &standing.refused)
     }
 
     /// Puts the object right whenever `standing` is marked as changed. Returns when the membership is over.
@@ -231,7 +255,10 @@ impl Claim {
             for failures in 0.. {
                 let wanted = standing.borrow_and_update().clone();
                 match self.restore(wanted).await {
-                    Ok(()) => break,
+                    Ok(()) => {
+                        tokio::time::sleep(REST).await;
+                        break;
+                    }
                     Err(Failure::Refused(refusal, reason)) => return (refusal, reason),
                     Err(Failure::Passing(reason)) => {
                         // One conflict is routine.
@@ -255,7 +282,8 @@ impl Claim {
         if stored.is_some_and(|stored| self.agrees(&stored, &standing)) {
             return Ok(());
         }
-        (object.spec.phase, object.spec.wants) = (phase(standing.phase), standing.wants);
+        (object.spec.phase, object.spec.wants, object.spec.refused) =
+            (phase(standing.phase), standing.wants, standing.refused);
         if object.metadata.uid.is_some() {
             in_time(self.api.replace(&self.name(), &PostParams::default(), &object)).await?;
             return Ok(());

@@ -47,6 +47,41 @@ pub fn ports(sysfs: &Path) -> Vec<PortStatus> {
     ports
 }
 
+/// Whether each device belongs to one network namespace alone.
+pub fn is_exclusive(sysfs: &Path) -> bool {
+    read(sysfs.join("module/ib_core/parameters/netns_mode")).as_deref() == Some("N")
+}
+
+/// The counters that rise when a link or the fabric is at fault: InfiniBand's own, then those of mlx5 and Soft-RoCE.
+const ERROR_COUNTERS: [&str; 18] = [
+    "link_downed",
+    "link_error_recovery",
+    "local_link_integrity_errors",
+    "port_rcv_errors",
+    "port_rcv_remote_physical_errors",
+    "port_xmit_discards",
+    "symbol_error",
+    "duplicate_request",
+    "implied_nak_seq_err",
+    "local_ack_timeout_err",
+    "out_of_buffer",
+    "out_of_sequence",
+    "packet_seq_err",
+    "rnr_nak_retry_err",
+    "completer_retry_err",
+    "out_of_seq_request",
+    "rcvd_seq_err",
+    "retry_exceeded_err",
+];
+
+/// Those that a port has.
+pub fn error_counters(sysfs: &Path, port: &PortStatus) -> Vec<(&'static str, u64)> {
+    let dir = sysfs.join(format!("class/infiniband/{}/ports/{}", port.device, port.port));
+    let value =
+        |name| ["counters", "hw_counters"].iter().find_map(|kind| read(dir.join(kind).join(name))?.parse().ok());
+    ERROR_COUNTERS.into_iter().filter_map(|name| Some((name, value(name)?))).collect()
+}
+
 fn pkeys(port: &Path) -> Vec<Pkey> {
     entries(&port.join("pkeys"))
         .into_iter()

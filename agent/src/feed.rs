@@ -28,8 +28,10 @@ struct Table<K> {
     /// By UID.
     objects: HashMap<String, Arc<K>>,
     synced: bool,
-    subscribers: Vec<UnboundedSender<Change<K>>>,
+    subscribers: Vec<(UnboundedSender<Change<K>>, Filter<K>)>,
 }
+
+type Filter<K> = Box<dyn Fn(&K) -> bool + Send>;
 
 /// The watch ends when this is dropped.
 pub struct Feed<K> {
@@ -71,19 +73,33 @@ where
     }
 
     pub fn subscribe(&self) -> UnboundedReceiver<Change<K>> {
+        self.subscribe_to(|_| true)
+    }
+
+    /// `wanted` must say the same of every version of an object.
+    pub fn subscribe_to(&self, wanted: impl Fn(&K) -> bool + Send + 'static) -> UnboundedReceiver<Change<K>> {
         let (sender, receiver) = unbounded_channel();
         let mut table = lock(&self.table);
-        let known = table.objects.values().cloned().map(Change::Applied).chain(table.synced.then_some(Change::Synced));
+        let known = table
+            .objects
+            .values()
+            .filter(|object| wanted(object))
+            .cloned()
+            .map(Change::Applied)
+            .chain(table.synced.then_some(Change::Synced));
         known.for_each(|change| drop(sender.send(change)));
-        table.subscribers.retain(|subscriber| !subscriber.is_closed());
-        table.subscribers.push(sender);
+        table.subscribers.retain(|(subscriber, _)| !subscriber.is_closed());
+        table.subscribers.push((sender, Box::new(wanted)));
         receiver
     }
 }
 
 impl<K: Resource + Clone> Table<K> {
     fn send(&mut self, change: &Change<K>) {
-        self.subscribers.retain(|subscriber| subscriber.send(change.clone()).is_ok());
+        self.subscribers.retain(|(subscriber, wanted)| match change {
+            Change::Applied(object) | Change::Deleted(object) if !wanted(object) => true,
+            _ => subscriber.send(change.clone()).is_ok(),
+        });
     }
 
     fn apply(&mut self, mut object: K) {

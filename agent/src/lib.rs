@@ -5,7 +5,7 @@
 //! Stopping the agent says goodbye to nobody: its members attach to the next one.
 #![forbid(unsafe_code)]
 
-mod admit;
+pub mod admit;
 mod agent;
 mod api;
 mod args;
@@ -18,6 +18,7 @@ mod metrics;
 pub mod node;
 mod offload;
 mod open;
+mod pins;
 mod quota;
 mod session;
 pub mod topology;
@@ -74,6 +75,11 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         namespace: args.namespace.clone(),
         sysfs: args.sysfs.clone(),
         tcp_address: door.as_ref().map(|door| door.address().to_string()),
+        metrics_address: args.health_address.and_then(|address| match address.ip().is_unspecified() {
+            true => Some(SocketAddr::new(args.tcp_address?, address.port())),
+            false => Some(address),
+        }),
+        pod: args.pod_name.clone(),
     };
     let node = Node::start(client.clone(), settings);
     let agent = Arc::new(Agent::new(client, args.node_name.clone(), node, spawn_workers(&args)?, door));
@@ -153,7 +159,8 @@ async fn serve_health(address: Option<SocketAddr>, agent: Arc<Agent>) -> anyhow:
         false => (StatusCode::SERVICE_UNAVAILABLE, "waiting for the API server\n"),
     };
     let metrics = async |agent: State<Arc<Agent>>| {
-        ([(header::CONTENT_TYPE, metrics::CONTENT_TYPE)], agent.metrics.render().await)
+        let text = metrics::render(&agent).await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
+        text.map(|text| ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
     };
     let routes = axum::Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready));
     let routes = routes.route("/metrics", get(metrics)).with_state(agent);

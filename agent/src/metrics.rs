@@ -1,26 +1,34 @@
-//! `/metrics`, in Prometheus's text format.
+//! `/metrics`. Nothing is counted here: each scrape asks the workers, the ledger of pins and sysfs.
 //!
-//! Nothing is counted here: each scrape asks the workers what their engines hold.
+//! No label names a peer, a lane or an incarnation, so the series grow only with the node's members and ports.
+
+mod page;
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use futures::future::join_all;
+use laneway_crds::Fabric;
 use laneway_ipc::message::Grant;
 use laneway_transport::engine::Readings;
-use laneway_transport::worker::{Histogram, Meter, Stage, Stages};
+use laneway_transport::worker::{Meter, Stage};
 
-pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+use self::page::Page;
+use crate::agent::Agent;
+use crate::discover;
+use crate::node::status;
 
-/// A name, its help, and its value. A name that ends in `_total` is a counter's.
+/// A name, its help, and its value.
 type Family = (&'static str, &'static str, fn(&Readings) -> u64);
 
-const FAMILIES: [Family; 11] = [
+const FAMILIES: [Family; 14] = [
+    ("calls_served_total", "Requests and messages that the member has answered.", |it| it.traffic.calls_served),
+    ("slot_bytes_total", "Bytes that the member has sent in slots.", |it| it.traffic.slot_bytes),
     ("slot_overflows_total", "Bodies fetched because they did not fit a slot.", |it| it.traffic.slot_overflows),
     ("read_bytes_total", "Bytes read from the memory of peers.", |it| it.traffic.bytes_read),
     ("written_bytes_total", "Bytes written to the memory of peers.", |it| it.traffic.bytes_written),
+    ("lanes_fenced_total", "Lanes that broke, or whose rebuild was asked for.", |it| it.traffic.lanes_fenced),
     ("blocks", "Blocks of memory that the agent holds, in use or idle.", |it| it.blocks),
     ("block_bytes", "The size of those blocks.", |it| it.block_bytes),
     ("exports", "Exports, including those of large bodies.", |it| it.exports),
@@ -31,10 +39,12 @@ const FAMILIES: [Family; 11] = [
     ("send_entries", "Chunks, binds and invalidations that have not completed.", |it| it.holdings.send_entries),
 ];
 
+type Labels = [(&'static str, String); 4];
+
 /// The meters of the node's members, each with its labels, oldest first.
 #[derive(Default)]
 pub struct Metrics {
-    meters: Mutex<BTreeMap<u64, (String, Meter)>>,
+    meters: Mutex<BTreeMap<u64, (Labels, Meter)>>,
     next_key: AtomicU64,
 }
 
@@ -45,7 +55,7 @@ pub struct Listing<'a> {
 }
 
 impl Metrics {
-    fn meters(&self) -> MutexGuard<'_, BTreeMap<u64, (String, Meter)>> {
+    fn meters(&self) -> MutexGuard<'_, BTreeMap<u64, (Labels, Meter)>> {
         self.meters.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -56,45 +66,10 @@ impl Metrics {
         Grant { role, rank, .. }: &Grant,
         meter: Meter,
     ) -> Listing<'_> {
-        // These are names of Kubernetes, so none needs escaping.
-        let labels = format!(r#"namespace="{namespace}",transport="{transport}",role="{role}",rank="{rank}""#);
+        let labels = [("namespace", namespace), ("transport", transport), ("role", role), ("rank", &rank.to_string())];
         let key = self.next_key.fetch_add(1, Ordering::Relaxed);
-        self.meters().insert(key, (labels, meter));
+        self.meters().insert(key, (labels.map(|(name, value)| (name, value.to_owned())), meter));
         Listing { metrics: self, key }
-    }
-
-    pub async fn render(&self) -> String {
-        let meters: Vec<_> = self.meters().values().cloned().collect();
-        let readings = meters.into_iter().map(|(labels, meter)| async move { Some((labels, meter.read().await?)) });
-        // A member that is leaving has the same labels as its successor, which then takes its place.
-        let members: BTreeMap<_, _> = join_all(readings).await.into_iter().flatten().collect();
-        let mut text = String::new();
-        for (name, help, value) in FAMILIES {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            let _ = writeln!(text, "# HELP laneway_{name} {help}\n# TYPE laneway_{name} {kind}");
-            for (labels, (readings, _)) in &members {
-                let _ = writeln!(text, "laneway_{name}{{{labels}}} {}", value(readings));
-            }
-        }
-        stages(&mut text, members.iter().filter_map(|(labels, (_, stages))| Some((labels, stages.as_ref()?))));
-        text
-    }
-}
-
-fn stages<'a>(text: &mut String, members: impl Iterator<Item = (&'a String, &'a Stages)>) {
-    const NAME: &str = "laneway_stage_seconds";
-    let _ = writeln!(text, "# HELP {NAME} The time of each stage of a call, with --profile.\n# TYPE {NAME} histogram");
-    for (labels, stages) in members {
-        for (stage, name) in Stage::ALL {
-            let (labels, histogram, mut count) = (format!(r#"{labels},stage="{name}""#), stages[stage as usize], 0);
-            let bounds = Histogram::bounds().map(|bound| bound.as_secs_f64().to_string()).chain(["+Inf".into()]);
-            for (bound, within) in bounds.zip(histogram.counts) {
-                count += within;
-                let _ = writeln!(text, r#"{NAME}_bucket{{{labels},le="{bound}"}} {count}"#);
-            }
-            let sum = histogram.sum.as_secs_f64();
-            let _ = writeln!(text, "{NAME}_sum{{{labels}}} {sum}\n{NAME}_count{{{labels}}} {count}");
-        }
     }
 }
 
@@ -102,4 +77,54 @@ impl Drop for Listing<'_> {
     fn drop(&mut self) {
         self.metrics.meters().remove(&self.key);
     }
+}
+
+pub async fn render(agent: &Agent) -> anyhow::Result<String> {
+    let mut page = Page::default();
+    let about = [("node", agent.node_name.clone()), ("version", env!("CARGO_PKG_VERSION").into())];
+    page.number("agent_info", "Always 1.", &about, 1);
+    for (namespace, bytes) in agent.pins.usage() {
+        page.number(
+            "pinned_bytes",
+            "Slots and blocks that count against pinnedMemory.",
+            &[("namespace", namespace)],
+            bytes,
+        );
+    }
+    members(&mut page, &agent.metrics).await;
+    ports(&mut page, agent).await?;
+    Ok(page.text()?)
+}
+
+async fn members(page: &mut Page, metrics: &Metrics) {
+    let meters: Vec<_> = metrics.meters().values().cloned().collect();
+    let readings = meters.into_iter().map(|(labels, meter)| async move { Some((labels, meter.read().await?)) });
+    // A member that is leaving has the same labels as its successor, which then takes its place.
+    let members: BTreeMap<_, _> = join_all(readings).await.into_iter().flatten().collect();
+    for (labels, (readings, stages)) in members {
+        FAMILIES.iter().for_each(|(name, help, value)| page.number(name, help, &labels, value(&readings)));
+        let help = "From a request or message of the member's until its answer.";
+        page.histogram("call_seconds", help, &labels, &readings.traffic.calls);
+        for (histogram, (_, name)) in stages.iter().flatten().zip(Stage::ALL) {
+            let labels = [&labels[..], &[("stage", name.into())]].concat();
+            page.histogram("stage_seconds", "The time of each stage of a call, with --profile.", &labels, histogram);
+        }
+    }
+}
+
+async fn ports(page: &mut Page, agent: &Agent) -> anyhow::Result<()> {
+    let (inventory, sysfs) = (agent.node.inventory().borrow().clone(), agent.node.sysfs().to_owned());
+    let ports = status::judged(&inventory, &inventory.spec, &Fabric::default());
+    // Reading a counter can take a firmware command.
+    let read =
+        move || ports.into_iter().map(|port| (discover::error_counters(&sysfs, &port), port)).collect::<Vec<_>>();
+    for (counters, port) in tokio::task::spawn_blocking(read).await? {
+        let labels = [("device", port.device), ("port", port.port.to_string())];
+        page.number("port_usable", "1 if default fabric settings can use the port.", &labels, port.usable.into());
+        for (counter, value) in counters {
+            let labels = [&labels[..], &[("counter", counter.into())]].concat();
+            page.number("port_errors_total", "The port's own error counters.", &labels, value);
+        }
+    }
+    Ok(())
 }

@@ -5,11 +5,12 @@
 
 mod fabric_node;
 mod lease;
-mod status;
+pub mod status;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,12 +23,11 @@ use laneway_ipc::Near;
 use tokio::sync::{Mutex, watch};
 use tokio::task::JoinSet;
 
+use crate::api::in_time;
 use crate::discover;
 use crate::topology::Place;
 
 const SCAN_INTERVAL: Duration = Duration::from_secs(2);
-/// A request to an API server that has gone silent is given up in time for the Lease to get more tries.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -37,6 +37,8 @@ pub struct Settings {
     pub sysfs: PathBuf,
     /// Where other agents reach this one for `Tcp` lanes.
     pub tcp_address: Option<String>,
+    pub metrics_address: Option<SocketAddr>,
+    pub pod: Option<String>,
 }
 
 /// What it takes to choose among this node's ports.
@@ -46,13 +48,16 @@ pub struct Inventory {
     /// Where the ports' devices are, by PCI address.
     pub places: BTreeMap<String, Place>,
     pub spec: FabricNodeSpec,
+    /// Whether the kernel is in exclusive RDMA namespace mode.
+    pub exclusive: bool,
 }
 
 impl Inventory {
     /// Without the spec, which is not in sysfs. It blocks.
-    pub(crate) fn read(sysfs: &Path) -> Self {
+    pub fn read(sysfs: &Path) -> Self {
         let ports = discover::ports(sysfs);
-        Self { places: Place::of_ports(sysfs, &ports), ports, spec: FabricNodeSpec::default() }
+        let exclusive = discover::is_exclusive(sysfs);
+        Self { places: Place::of_ports(sysfs, &ports), ports, spec: FabricNodeSpec::default(), exclusive }
     }
 }
 
@@ -89,6 +94,10 @@ impl Node {
         tasks.spawn(fabric_node::keep(Arc::clone(&shared)));
         tasks.spawn(lease::keep(Arc::clone(&shared)));
         Self { shared, _tasks: Arc::new(tasks) }
+    }
+
+    pub fn sysfs(&self) -> &Path {
+        &self.shared.settings.sysfs
     }
 
     /// Marked as changed only when a port or the spec has.
@@ -131,10 +140,13 @@ impl Shared {
             return;
         }
         let (sysfs, began) = (self.settings.sysfs.clone(), Instant::now());
-        if let Ok(Inventory { ports, places, .. }) = tokio::task::spawn_blocking(move || Inventory::read(&sysfs)).await
+        if let Ok(Inventory { ports, places, exclusive, .. }) =
+            tokio::task::spawn_blocking(move || Inventory::read(&sysfs)).await
         {
             self.inventory.send_if_modified(|inventory| {
-                replace(&mut inventory.ports, ports) | replace(&mut inventory.places, places)
+                replace(&mut inventory.ports, ports)
+                    | replace(&mut inventory.places, places)
+                    | replace(&mut inventory.exclusive, exclusive)
             });
             *last_began = began;
         }
@@ -146,25 +158,10 @@ impl Shared {
     }
 
     /// The Node owns what the agent creates, so that it all goes with a node that never comes back.
-    async fn owners(&self) -> anyhow::Result<Option<Vec<OwnerReference>>> {
+    async fn owners(&self) -> kube::Result<Option<Vec<OwnerReference>>> {
         let nodes = Api::<core::Node>::all(self.client.clone());
-        let node = request(nodes.get_opt(&self.settings.name)).await?;
+        let node = in_time(nodes.get_opt(&self.settings.name)).await?;
         Ok(node.and_then(|node| node.owner_ref(&())).map(|owner| vec![owner]))
-    }
-}
-
-async fn request<T>(request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
-    match tokio::time::timeout(REQUEST_TIMEOUT, request).await {
-        Ok(answer) => Ok(answer?),
-        Err(_) => anyhow::bail!("the API server gave no answer in {REQUEST_TIMEOUT:?}"),
-    }
-}
-
-/// The HTTP status with which the API server refused a [`request`].
-fn refusal(error: &anyhow::Error) -> Option<u16> {
-    match error.downcast_ref() {
-        Some(kube::Error::Api(status)) => Some(status.code),
-        _ => None,
     }
 }
 

@@ -4,6 +4,7 @@
 //! peers are told and its rank is given up. If the agent itself cannot go on, the
 //! socket is only closed, and the library attaches again as it would after a restart.
 
+mod allowance;
 mod attempts;
 mod join;
 mod line;
@@ -16,15 +17,16 @@ use std::time::{Duration, Instant};
 
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
-use laneway_crds::{LaneSet, Transport, TransportMember};
+use laneway_crds::{LaneSet, Policy, Transport, TransportMember};
 use laneway_ipc::bulk::Unpinnable;
 use laneway_ipc::descriptor::LinkId;
 use laneway_ipc::message::{Identity, Refusal, ToAgent, ToMember};
 use laneway_ipc::ring::Bell;
-use laneway_ipc::{Block, Region};
+use laneway_ipc::{Block, BlockId, BlockKind, Geometry, Region};
 use laneway_transport::Wire;
 use laneway_transport::engine::{Command, Report};
 use laneway_transport::worker::Seat;
+use rustix::io::Errno;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -32,6 +34,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tracing::{Instrument, debug, info, warn};
 
+use self::allowance::Allowance;
 use self::attempts::Attempts;
 use self::join::Joined;
 use self::line::Line;
@@ -64,14 +67,11 @@ impl From<io::Error> for Ending {
     }
 }
 
-pub async fn serve(agent: Arc<Agent>, Connection { pod, socket }: Connection) {
+pub async fn serve(agent: Arc<Agent>, Connection { pod, socket, place }: Connection) {
     let span = tracing::info_span!("member", namespace = pod.namespace, pod = pod.name);
     let session = async {
-        let Some(mut share) = agent.quotas.connect(&pod.uid) else {
-            return debug!("closed a connection: the pod has too many");
-        };
-        let Ok(mut line) = Line::new(socket) else { return };
-        match join::join(&agent, &pod, &mut share, &mut line).await {
+        let Ok(mut line) = Line::new(socket, place) else { return };
+        match join::join(&agent, &pod, &mut line).await {
             Ok(joined) => attend(&agent, &pod, line, joined).await,
             Err(ending) => say_goodbye(&mut line, &ending).await,
         }
@@ -91,7 +91,19 @@ async fn say_goodbye(line: &mut Line, ending: &Ending) {
 }
 
 async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
-    let Joined { join, near, rings, registration, claim, active, feeds, transport } = joined;
+    let Joined {
+        join,
+        near,
+        rings,
+        registration,
+        claim,
+        active,
+        limit,
+        feeds,
+        transport,
+        share: _share,
+        mapping: _mapping,
+    } = joined;
     let grant = claim.grant();
     let me = Identity { role: grant.role.clone(), rank: grant.rank, incarnation: join.incarnation };
     info!(transport = join.transport, incarnation = %me.incarnation, again = join.granted.is_some(), "joined as {me}");
@@ -102,6 +114,7 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
     };
     let _listing = agent.metrics.list(&pod.namespace, &join.transport, &grant, seat.meter());
     let mut session = Session {
+        allowance: Allowance::new(agent.clone(), pod.namespace.clone(), me.to_string(), limit),
         lanes: Lanes::new(me, grant.transport_uid.clone(), active, fastrand::u64(..)).near(near),
         line,
         seat,
@@ -111,7 +124,7 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
         api: Api::namespaced(agent.client.clone(), &pod.namespace),
         publishing: agent.publishing.clone(),
         writes: JoinSet::new(),
-        standing: watch::Sender::new(Standing { phase: join.phase, wants: Vec::new() }),
+        standing: watch::Sender::new(Standing { phase: join.phase, wants: Vec::new(), refused: None }),
     };
     let fds = [their_bell].into_iter().chain(pidfd_open(getpid(), PidfdFlags::empty()).ok()).collect();
     session.line.tell(ToMember::Joined { agent: agent.id, grant, terms: session.lanes.terms() }, fds);
@@ -139,6 +152,7 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
 
 struct Session {
     lanes: Lanes<Wire>,
+    allowance: Allowance,
     line: Line,
     seat: Seat,
     reports: UnboundedReceiver<Report>,
@@ -160,14 +174,24 @@ impl Session {
     ) -> Result<std::convert::Infallible, Ending> {
         // Until then a port that the administrator has disabled looks usable.
         agent.node.spec_known().await;
-        let (mut sets, mut inventory) = (agent.lane_sets.subscribe(), agent.node.inventory());
+        let incarnation = claim.incarnation().to_owned();
+        let is_ours =
+            move |set: &LaneSet| set.spec.a.incarnation == incarnation || set.spec.b.incarnation == incarnation;
+        let (mut sets, mut inventory) = (agent.lane_sets.subscribe_to(is_ours), agent.node.inventory());
         self.lanes.on_inventory(inventory.borrow_and_update().clone(), Instant::now());
+        let mut shortages = agent.pins.shortages.subscribe();
         let (name, transport_uid, mut seen_self) = (claim.name(), claim.grant().transport_uid, false);
         loop {
             self.act();
-            let deadline = self.lanes.deadline();
+            let refused = self.allowance.refusal();
+            self.standing.send_if_modified(|standing| {
+                let differs = standing.refused.as_ref() != refused;
+                standing.refused = refused.cloned();
+                differs
+            });
+            let deadline = self.lanes.deadline().into_iter().chain(self.allowance.deadline()).min();
             tokio::select! {
-                message = self.line.receive() => self.on_message(message?)?,
+                message = self.line.receive() => self.on_message(message?).await?,
                 Some(report) = self.reports.recv() => self.on_report(report)?,
                 Some((attempt, progress)) = self.attempts.next() => self.lanes.on_progress(attempt, progress, Instant::now()),
                 Some(Ok((link, version))) = self.writes.join_next() => {
@@ -192,6 +216,9 @@ impl Session {
                     self.standing.send_if_modified(|_| doubt);
                     self.on_member(change);
                 }
+                Ok(namespace) = shortages.recv() => if namespace == self.allowance.namespace {
+                    self.line.tell(ToMember::DropIdleBlocks, Vec::new());
+                },
                 Some(change) = transport.recv() => self.on_transport(change, &transport_uid)?,
                 Ok(()) = inventory.changed() => self.lanes.on_inventory(inventory.borrow_and_update().clone(), Instant::now()),
                 () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {
@@ -205,6 +232,7 @@ impl Session {
     fn on_transport(&mut self, change: Change<Transport>, uid: &str) -> Result<(), Ending> {
         match change {
             Change::Applied(transport) if transport.uid().as_deref() == Some(uid) => {
+                self.allowance.limit = transport.limit(Policy::pinned_memory);
                 transport
                     .active_config()
                     .into_iter()
@@ -235,7 +263,7 @@ impl Session {
         }
     }
 
-    fn on_message(&mut self, (message, fds): (ToAgent, Vec<OwnedFd>)) -> Result<(), Ending> {
+    async fn on_message(&mut self, (message, fds): (ToAgent, Vec<OwnedFd>)) -> Result<(), Ending> {
         let broke =
             |what: &str| Ending::Refused(Refusal::Unsupported, format!("the agent cut this member off: {what}"));
         match message {
@@ -246,25 +274,29 @@ impl Session {
                     .awaited_geometry(link)
                     .zip(fds.first())
                     .ok_or_else(|| broke("it sent a stray region"))?;
-                let adopted = Region::adopt(fd.as_fd(), geometry)
-                    .map(|region| drop(self.regions.insert(link, Offload::new(Arc::new(region)))));
+                let adopted = self.adopt_region(fd, geometry).await;
                 self.lanes.on_region(
                     link,
-                    adopted.map_err(|error| format!("its slots cannot be mapped: {error}")),
+                    adopted.map(|region| drop(self.regions.insert(link, region))),
                     Instant::now(),
                 );
             }
             ToAgent::NoRegion { link, reason } => self.lanes.on_region(link, Err(reason), Instant::now()),
             ToAgent::AddBlock { id, len, kind } => {
-                let fd = fds.into_iter().next().ok_or_else(|| rustix::io::Errno::MFILE.into());
-                let block =
-                    fd.and_then(|fd| Block::adopt_populated(id, len, kind, fd)).map(Arc::new).map_err(|error| {
-                        debug!(%error, len, "cannot take a block of memory");
-                        Unpinnable::Errno(error.raw_os_error().unwrap_or(rustix::io::Errno::INVAL.raw_os_error()))
-                    });
+                let fd = fds.into_iter().next().ok_or_else(|| broke("it sent a block without its memory"))?;
+                let block = self.adopt_block(id, len, kind, fd).await.map_err(|error| {
+                    debug!(%error, len, "cannot take a block of memory");
+                    Unpinnable::Errno(error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()))
+                });
                 self.seat.command(Command::AddBlock { id, block });
             }
-            ToAgent::DropBlock { id } => self.seat.command(Command::DropBlock { id }),
+            ToAgent::RefusedBlock { id } => {
+                self.seat.command(Command::AddBlock { id, block: Err(Unpinnable::Errno(Errno::DQUOT.raw_os_error())) });
+            }
+            ToAgent::DropBlock { id } => {
+                self.allowance.note_return();
+                self.seat.command(Command::DropBlock { id });
+            }
             ToAgent::Phase(phase) => {
                 self.standing.send_if_modified(|standing| {
                     phase > standing.phase && std::mem::replace(&mut standing.phase, phase) != phase
@@ -276,6 +308,22 @@ impl Session {
             }
         }
         Ok(())
+    }
+
+    async fn adopt_region(&mut self, fd: &OwnedFd, geometry: Geometry) -> Result<Offload<Arc<Region>>, String> {
+        let region =
+            Region::adopt(fd.as_fd(), geometry).map_err(|error| format!("its slots cannot be mapped: {error}"))?;
+        let region = Offload::new(Arc::new(region));
+        self.allowance.admit(Arc::<Region>::clone(&region), geometry.region_size() as u64).await.map(|()| region)
+    }
+
+    async fn adopt_block(&mut self, id: BlockId, len: u64, kind: BlockKind, fd: OwnedFd) -> io::Result<Arc<Block>> {
+        let block = Offload::new(Arc::new(Block::adopt_populated(id, len, kind, fd)?));
+        if self.allowance.admit(Arc::<Block>::clone(&block), len).await.is_err() {
+            self.line.tell(ToMember::BlockRefused { id }, Vec::new());
+            return Err(Errno::DQUOT.into());
+        }
+        Ok(block.into_inner())
     }
 
     fn on_report(&mut self, report: Report) -> Result<(), Ending> {
@@ -310,7 +358,11 @@ impl Session {
                     self.writes
                         .spawn(publish(self.api.clone(), self.publishing.clone(), publication).in_current_span());
                 }
-                Action::Release(link) => drop(self.regions.remove(&link)),
+                Action::Release(link) => {
+                    if self.regions.remove(&link).is_some() {
+                        self.allowance.note_return();
+                    }
+                }
             }
         }
     }

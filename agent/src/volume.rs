@@ -19,11 +19,12 @@ use std::{fmt, io};
 
 use rustix::net::SocketType;
 use serde::{Deserialize, Serialize};
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 
 pub(crate) use self::listener::Listener;
 use self::record::{Record, Records};
+use crate::quota::MAX_MEMBERS;
 
 /// The socket's name in each volume.
 pub const SOCKET_NAME: &str = "agent.sock";
@@ -51,6 +52,8 @@ pub struct Connection {
     pub pod: PodRef,
     /// `SOCK_SEQPACKET`, non-blocking and close-on-exec.
     pub socket: OwnedFd,
+    /// One of the connections that the pod may have.
+    pub place: OwnedSemaphorePermit,
 }
 
 /// The volumes of this node. Dropping the last clone stops listening, and leaves sockets and records for the next agent.
@@ -156,7 +159,11 @@ impl Table {
 }
 
 async fn accept(listener: Arc<Listener>, pod: PodRef, connections: mpsc::Sender<Connection>) {
-    while connections.send(Connection { pod: pod.clone(), socket: listener.accept().await }).await.is_ok() {}
+    // More than its members, so that one member too many can be told why it is refused.
+    let places = Arc::new(Semaphore::new(MAX_MEMBERS + QUEUE));
+    while let Ok(place) = Arc::clone(&places).acquire_owned().await
+        && connections.send(Connection { pod: pod.clone(), socket: listener.accept().await, place }).await.is_ok()
+    {}
 }
 
 fn remove_socket_dir(target: &Path) -> io::Result<()> {

@@ -260,6 +260,8 @@ impl Driver {
                     region.into_iter().for_each(|region| state.on_attach(link, &peer, region));
                 }
                 ToMember::Detach { link } => state.on_detach(link),
+                ToMember::BlockRefused { id } => state.on_block_refused(id),
+                ToMember::DropIdleBlocks => state.on_shortage(),
             }
             Ok(())
         })

@@ -66,6 +66,7 @@ pub mod internal {
     pub use crate::binding::{Foreign, detach, is_forked, leave_to_expire, poll_ended, register, revoke};
     pub use crate::blocking::{NOBODY, block_for, is_nobody};
     pub use crate::bulk::exports::{Guard, Rights};
+    pub use crate::bulk::handle::Handle;
     pub use crate::bulk::pool::{Extent, Pool};
     pub use crate::bulk::transfers::Target;
     pub use crate::calls::{Answer, Body, Incoming, NEVER, Purpose, Source};

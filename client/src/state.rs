@@ -184,6 +184,14 @@ impl State {
         self.effects.exports.on_contact(contact, &mut self.effects.descriptors);
     }
 
+    pub fn on_block_refused(&mut self, id: BlockId) {
+        self.effects.pool.refuse(id);
+    }
+
+    pub fn on_shortage(&mut self) {
+        self.effects.pool.drop_idle();
+    }
+
     fn send_blocks(&mut self) {
         if self.contact != Contact::Connected {
             return;
@@ -193,8 +201,10 @@ impl State {
             self.tell(ToAgent::DropBlock { id }, None);
         }
         for (id, owned) in ready {
-            if self.blocks.insert(id) {
-                self.tell(ToAgent::AddBlock { id, len: owned.block.len, kind: owned.kind() }, Some(owned));
+            match self.blocks.insert(id) {
+                true if owned.is_refused() => self.tell(ToAgent::RefusedBlock { id }, None),
+                true => self.tell(ToAgent::AddBlock { id, len: owned.block.len, kind: owned.kind() }, Some(owned)),
+                false => {}
             }
         }
     }

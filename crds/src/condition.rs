@@ -1,4 +1,4 @@
-//! The types and reasons of a Transport's conditions. Scripts wait on these words, so they do not change.
+//! The types and reasons of conditions. Scripts wait on these words, so they do not change.
 
 /// Every expected member and every lane is Ready.
 pub const READY: &str = "Ready";
@@ -6,11 +6,19 @@ pub const READY: &str = "Ready";
 pub const ACCEPTED: &str = "Accepted";
 /// Some lane sets use a provider other than the first listed.
 pub const FALLBACK: &str = "Fallback";
+/// Nothing has been withheld for the sake of a limit.
+pub const WITHIN_LIMITS: &str = "WithinLimits";
+
+/// Of a FabricNode: a port is usable.
+pub const RDMA_READY: &str = "RdmaReady";
+/// Of a FabricNode: every network namespace sees every RDMA device.
+pub const DEVICES_SHARED: &str = "DevicesShared";
 
 /// Why a condition has its status.
 pub mod reason {
     pub const ADOPTED: &str = "Adopted";
     pub const INVALID_SPEC: &str = "InvalidSpec";
+    pub const NOT_ALLOWED: &str = "NotAllowed";
     pub const NO_USABLE_PROVIDER: &str = "NoUsableProvider";
 
     pub const ALL_READY: &str = "AllReady";
@@ -21,4 +29,13 @@ pub mod reason {
 
     pub const FIRST_PROVIDER: &str = "FirstProvider";
     pub const PROVIDER_FALLBACK: &str = "ProviderFallback";
+
+    pub const NOTHING_REFUSED: &str = "NothingRefused";
+    pub const LIMIT_EXCEEDED: &str = "LimitExceeded";
+
+    pub const PORTS_USABLE: &str = "PortsUsable";
+    pub const NO_USABLE_PORT: &str = "NoUsablePort";
+    pub const WAITING_FOR_DEVICE: &str = "WaitingForDevice";
+    pub const SHARED_MODE: &str = "SharedMode";
+    pub const EXCLUSIVE_MODE: &str = "ExclusiveMode";
 }

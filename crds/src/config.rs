@@ -78,8 +78,20 @@ impl Config {
     /// The lane sets of the whole job once every member has joined and every on-demand pair is in use.
     /// `None` if a connected role leaves out `replicas`.
     pub fn expected_lane_sets(&self) -> Option<u64> {
+        self.lane_sets(|_, _| true)
+    }
+
+    /// The lane sets that are sure to be made: those of `Eager` connections between roles with `replicas`.
+    pub fn eager_lane_sets(&self) -> u64 {
+        let is_eager =
+            |a: &Role, b: &Role| self.connection(&a.name, &b.name).is_some_and(|it| it.connect == Connect::Eager);
+        self.lane_sets(|a, b| a.replicas.and(b.replicas).is_some() && is_eager(a, b)).unwrap_or(0)
+    }
+
+    fn lane_sets(&self, counts: impl Fn(&Role, &Role) -> bool) -> Option<u64> {
         let mut ends = 0_u128;
-        for (role, peer, pairing) in self.roles.iter().flat_map(|role| self.peer_roles(role)) {
+        let connected = self.roles.iter().flat_map(|role| self.peer_roles(role));
+        for (role, peer, pairing) in connected.filter(|(role, peer, _)| counts(role, peer)) {
             let connected = match pairing {
                 Pairing::All => role.processes_per_pod,
                 Pairing::SameLocalRank => role.processes_per_pod.min(peer.processes_per_pod),

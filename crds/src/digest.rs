@@ -58,6 +58,7 @@ fn fabric_settings(fabric: &Fabric) -> [(&'static str, Option<String>); 14] {
         pkey,
         ack_timeout,
         retry_count,
+        allowed: _,
     } = fabric;
     let subnets: BTreeSet<_> = subnets.iter().filter_map(|net| text(net.parse::<IpNet>().ok()?.trunc())).collect();
     [

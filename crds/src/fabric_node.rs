@@ -90,11 +90,19 @@ pub struct FabricNodeStatus {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 128))]
     pub tcp_address: Option<String>,
+    /// Where the agent serves /metrics.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 128))]
+    pub metrics_address: Option<String>,
+    /// The agent's pod, as NAMESPACE/NAME.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 317))]
+    pub agent_pod: Option<String>,
     /// The version of the agent.
     #[serde(default)]
     #[schemars(length(max = 64))]
     pub agent_version: String,
-    /// Whether the node has a usable port, and what it waits for if not.
+    /// Whether the node has a usable port, what it waits for if not, and whether its RDMA namespace mode is shared.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 8), transform = schema::keyed_by("type"))]
     pub conditions: Vec<Condition>,

@@ -145,7 +145,7 @@ pub struct LaneSpec {
     /// When the rebuild budget will be full again.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub budget_full_at: Option<MicroTime>,
-    /// The Transport's status.requestedRebuilds when this generation began. While it is lower, a rebuild is owed.
+    /// The Transport's status.requestedRebuilds when this generation began. Later requests are still owed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub requested_rebuilds: u32,
 }
@@ -213,6 +213,9 @@ pub struct LaneStatus {
     /// Verbs, end a, with rails SameIndex: the rail that end b must answer on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rail: Option<u32>,
+    /// Verbs, end b: the port that suits end a's is disabled. If the lane fails, end a leaves its own port too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub detour: bool,
     /// Verbs: the port's InfiniBand LID.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lid: Option<u16>,

@@ -1,9 +1,13 @@
 //! Reads Transports from manifests as kubectl would, and writes YAML. No other module touches the YAML library.
 
+mod bounds;
+
 use kube::Resource;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeSeed};
 use serde_json::Value;
 
+pub use self::bounds::MAX_BYTES;
+use self::bounds::{MAX_DEPTH, MAX_EXPANDED, Meter};
 use crate::{
     Invalid, Transport,
     resolve::is_dns_label,
@@ -34,10 +38,14 @@ const METADATA_FIELDS: [&str; 15] = [
 pub enum Error {
     #[error("not text: a manifest is YAML or JSON, in UTF-8 or UTF-16")]
     Encoding,
+    #[error("over {} MiB: is it a manifest?", MAX_BYTES >> 20)]
+    TooLarge,
+    #[error("it nests more than {MAX_DEPTH} levels deep: is it a manifest?")]
+    TooDeep,
     #[error("document {document} is not valid YAML or JSON: {problem}")]
     Syntax { document: usize, problem: String },
-    #[error("document {document} is not a Kubernetes object: it needs apiVersion and kind")]
-    NotAnObject { document: usize },
+    #[error("document {document} is not a Kubernetes object: it needs apiVersion and kind{hint}")]
+    NotAnObject { document: usize, hint: String },
     #[error("Transport {name:?} (document {document}): {invalid}")]
     Invalid { document: usize, name: String, invalid: Invalid },
     #[error("cannot write YAML: {0}")]
@@ -48,6 +56,9 @@ pub enum Error {
 ///
 /// Each has the fields, types and limits of the schema; [`crate::resolve`] makes the remaining checks.
 pub fn transports(bytes: &[u8]) -> Result<Vec<Transport>, Error> {
+    if bytes.len() > MAX_BYTES {
+        return Err(Error::TooLarge);
+    }
     let mut found = Vec::new();
     for (index, value) in documents(&decode(bytes).ok_or(Error::Encoding)?)?.into_iter().enumerate() {
         collect(value, index + 1, &mut found)?;
@@ -79,6 +90,9 @@ fn documents(text: &str) -> Result<Vec<Value>, Error> {
     if let Ok(values) = serde_json::Deserializer::from_str(text).into_iter().collect() {
         return Ok(values);
     }
+    if bounds::has_runaway_brackets(text) {
+        return Err(Error::TooDeep);
+    }
     let read = |document| {
         let mut value = serde_yaml::Value::deserialize(document)?;
         merge(&mut value)?;
@@ -86,6 +100,10 @@ fn documents(text: &str) -> Result<Vec<Value>, Error> {
     };
     let syntax =
         |index: usize, error: serde_yaml::Error| Error::Syntax { document: index + 1, problem: error.to_string() };
+    let mut left = MAX_EXPANDED;
+    for (index, document) in serde_yaml::Deserializer::from_str(text).enumerate() {
+        Meter { left: &mut left, depth: 0 }.deserialize(document).map_err(|error| syntax(index, error))?;
+    }
     serde_yaml::Deserializer::from_str(text).enumerate().map(|(i, doc)| read(doc).map_err(|e| syntax(i, e))).collect()
 }
 
@@ -106,7 +124,11 @@ fn collect(mut value: Value, document: usize, found: &mut Vec<Transport>) -> Res
         return Ok(());
     }
     let (Some(version), Some(kind)) = (value["apiVersion"].as_str(), value["kind"].as_str()) else {
-        return Err(Error::NotAnObject { document });
+        let fields = value.as_object().into_iter().flat_map(|fields| fields.keys());
+        let slips = fields.filter(|field| !TOP_FIELDS.contains(&field.as_str()));
+        let mut advice = slips.map(|field| unknown_field("", field, &TOP_FIELDS).to_string());
+        let hint = advice.find(|advice| advice.ends_with('?')).map(|advice| format!(" ({advice})")).unwrap_or_default();
+        return Err(Error::NotAnObject { document, hint });
     };
     if kind.ends_with("List") && value["items"].is_array() {
         let items = value["items"].as_array_mut().map(std::mem::take).unwrap_or_default();

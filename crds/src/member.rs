@@ -2,6 +2,7 @@
 //!
 //! It has no status subresource, so that joining takes one write.
 
+use k8s_openapi::api::core::v1::Pod;
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -63,6 +64,10 @@ pub struct TransportMemberSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = MAX_WANTS), inner(length(max = 253)))]
     pub wants: Vec<String>,
+    /// Memory that the agent has refused this member within the last minute, and why.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 512))]
+    pub refused: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -75,6 +80,14 @@ pub enum Phase {
 }
 
 impl TransportMember {
+    /// Whether the rank may be taken from this member. `pod` is what now has the name of its pod.
+    pub fn has_lost_its_pod(&self, pod: Option<&Pod>) -> bool {
+        pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&self.spec.pod_uid)).is_none_or(|pod| {
+            let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+            pod.metadata.deletion_timestamp.is_some() || matches!(phase, Some("Succeeded" | "Failed"))
+        })
+    }
+
     /// This member as an end of a lane set.
     pub fn end(&self) -> End {
         End {

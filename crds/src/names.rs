@@ -12,6 +12,9 @@ pub const AGENT_LEASE_LABEL: &str = "laneway.dev/agent";
 pub const REBUILD_ANNOTATION: &str = "laneway.dev/rebuild";
 /// On a Transport: each new value asks for one new epoch.
 pub const RESTART_ANNOTATION: &str = "laneway.dev/restart";
+/// On a TransportMember: the pod that wants its rank, and takes its holder for dead. The operator judges that, since
+/// an agent may change nothing else of another node's member.
+pub const CONTESTED_ANNOTATION: &str = "laneway.dev/contested-by";
 
 const MAX_LABEL: usize = 63;
 const MAX_NAME: usize = 253;

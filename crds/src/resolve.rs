@@ -9,8 +9,8 @@ use ipnet::IpNet;
 use serde_json::json;
 
 use crate::{
-    Config, Fabric, MAX_SLOTS, Quantity, Role, SelectorOperator, TransportSpec, schema, select::PARTITION_MASK,
-    units::parse_duration,
+    Config, Fabric, MAX_LANE_SETS, MAX_SLOTS, Quantity, Role, SelectorOperator, TransportSpec, schema,
+    select::PARTITION_MASK, units::parse_duration,
 };
 
 /// What is wrong with a Transport, and where.
@@ -40,7 +40,7 @@ pub fn resolve(spec: &TransportSpec) -> Result<Config, Invalid> {
         let problem = format!("lanes x slotsPerLane is {slots} and must be at most {MAX_SLOTS}");
         return Err(Invalid::new("spec.slotsPerLane", problem));
     }
-    Ok(Config {
+    let config = Config {
         roles: spec.roles.clone(),
         lanes: spec.lanes,
         slots_per_lane: spec.slots_per_lane,
@@ -48,7 +48,17 @@ pub fn resolve(spec: &TransportSpec) -> Result<Config, Invalid> {
         response_slot_size: slot_size("spec.responseSlotSize", &spec.response_slot_size)?,
         request_timeout: timeout(&spec.request_timeout)?,
         fabric: spec.fabric.clone(),
-    })
+    };
+    match config.eager_lane_sets() {
+        count if count > MAX_LANE_SETS => Err(Invalid::new(
+            "spec.roles",
+            format!(
+                "they come to {count} lane sets, and a Transport may have {MAX_LANE_SETS}: use pairing \
+                 SameLocalRank or connect OnDemand"
+            ),
+        )),
+        _ => Ok(config),
+    }
 }
 
 fn check_role(path: &str, role: &Role, roles: &[Role]) -> Result<(), Invalid> {
@@ -96,9 +106,14 @@ fn check_fabric(fabric: &Fabric) -> Result<(), Invalid> {
 }
 
 fn slot_size(field: &str, size: &Quantity) -> Result<u32, Invalid> {
-    size.bytes().and_then(|bytes| u32::try_from(bytes).ok()).filter(|bytes| (64..=64 << 20).contains(bytes)).ok_or_else(
-        || Invalid::new(field, format!("\"{size}\" must be a size from 64 to 64Mi, such as 4096, 16Ki or 1Mi")),
-    )
+    // The CRD takes no suffix above Gi here.
+    size.bytes()
+        .filter(|_| !size.to_string().contains('T'))
+        .and_then(|bytes| u32::try_from(bytes).ok())
+        .filter(|bytes| (64..=64 << 20).contains(bytes))
+        .ok_or_else(|| {
+            Invalid::new(field, format!("\"{size}\" must be a size from 64 to 64Mi, such as 4096, 16Ki or 1Mi"))
+        })
 }
 
 fn timeout(text: &str) -> Result<Duration, Invalid> {

@@ -22,7 +22,7 @@ pub struct Verdict {
     /// Why this GID, or why none.
     pub reason: String,
     /// The port's place in PCI order among those with its link layer. Ports that are down or disabled count too, so
-    /// like nodes agree on it through faults. `None` if `fabric.devices` leaves the device out by name or address.
+    /// like nodes agree on it through faults. `None` if the device is left out by name or address.
     pub rail: Option<u32>,
 }
 
@@ -51,23 +51,17 @@ pub fn ports(ports: &[PortStatus], node: &FabricNodeSpec, fabric: &Fabric) -> Ve
     });
     let verdict = |(port, outcome): (&PortStatus, Result<(Choice, String), String>)| {
         let (choice, reason) = outcome.map_or_else(|reason| (None, reason), |(choice, reason)| (Some(choice), reason));
-        Verdict {
-            device: port.device.clone(),
-            port: port.port,
-            choice,
-            reason,
-            rail: rail(port, ports, &fabric.devices),
-        }
+        Verdict { device: port.device.clone(), port: port.port, choice, reason, rail: rail(port, ports, fabric) }
     };
     judged.into_iter().map(verdict).collect()
 }
 
-fn rail(port: &PortStatus, all: &[PortStatus], devices: &Devices) -> Option<u32> {
-    check_device(port, devices).ok()?;
+fn rail(port: &PortStatus, all: &[PortStatus], fabric: &Fabric) -> Option<u32> {
+    check_device(port, fabric).ok()?;
     let before = all.iter().filter(|other| {
         other.link_layer == port.link_layer
             && (&other.pci_address, &other.device, other.port) < (&port.pci_address, &port.device, port.port)
-            && check_device(other, devices).is_ok()
+            && check_device(other, fabric).is_ok()
     });
     before.count().try_into().ok()
 }
@@ -76,7 +70,7 @@ fn choose(port: &PortStatus, node: &FabricNodeSpec, fabric: &Fabric) -> Result<(
     if node.disabled_ports.iter().any(|off| off.device == port.device && off.port == port.port) {
         return Err("disabled by the FabricNode's spec.disabledPorts".into());
     }
-    check_device(port, &fabric.devices)?;
+    check_device(port, fabric)?;
     check_link(port, fabric.mode)?;
     let pkey_index = pkey_index(port, fabric.pkey)?;
     let fixed = node.gid_overrides.iter().find(|fixed| fixed.device == port.device && fixed.port == port.port);
@@ -108,17 +102,25 @@ fn choose(port: &PortStatus, node: &FabricNodeSpec, fabric: &Fabric) -> Result<(
     Ok((Choice { gid_index: gid.index, gid: address, kind: gid.kind, lid: port.lid, pkey_index }, reason))
 }
 
-fn check_device(port: &PortStatus, devices: &Devices) -> Result<(), String> {
-    if !devices.names.is_empty() && !devices.names.contains(&port.device) {
-        return Err("not in fabric.devices.names".into());
-    }
+/// What narrows the ports, each with its name in messages.
+fn narrowings(fabric: &Fabric) -> impl Iterator<Item = (&str, &Devices)> {
+    let allowed = fabric.allowed.iter().map(|limit| (limit.source.as_str(), &limit.value));
+    allowed.chain([("fabric.devices", &fabric.devices)])
+}
+
+fn check_device(port: &PortStatus, fabric: &Fabric) -> Result<(), String> {
     // lspci leaves out the domain when it is 0000.
     let at = |wanted: &String| {
         let address = port.pci_address.as_deref().unwrap_or_default();
         [Some(address), address.strip_prefix("0000:")].into_iter().flatten().any(|a| a.eq_ignore_ascii_case(wanted))
     };
-    if !devices.pci_addresses.is_empty() && !devices.pci_addresses.iter().any(at) {
-        return Err("not in fabric.devices.pciAddresses".into());
+    for (name, devices) in narrowings(fabric) {
+        if !devices.names.is_empty() && !devices.names.contains(&port.device) {
+            return Err(format!("not in {name}.names"));
+        }
+        if !devices.pci_addresses.is_empty() && !devices.pci_addresses.iter().any(at) {
+            return Err(format!("not in {name}.pciAddresses"));
+        }
     }
     Ok(())
 }
@@ -151,7 +153,6 @@ fn candidates<'a>(
     fixed: Option<u16>,
     fabric: &Fabric,
 ) -> Result<Vec<(&'a Gid, Ipv6Addr)>, String> {
-    let Devices { subnets, interfaces, .. } = &fabric.devices;
     let mut gids: Vec<_> = port.gids.iter().filter_map(|gid| Some((gid, address(gid)?))).collect();
     let mut narrow = |problem: &str, keep: &dyn Fn(&Gid, Ipv6Addr) -> bool| {
         gids.retain(|&(gid, address)| keep(gid, address));
@@ -165,13 +166,16 @@ fn candidates<'a>(
         Mode::RoCEv1 => gid.kind == GidKind::RoCEv1,
         Mode::RoCEv2 => gid.kind == GidKind::RoCEv2,
     })?;
-    narrow("no GID is on an interface in fabric.devices.interfaces", &|gid, _| {
-        interfaces.is_empty() || gid.interface.as_ref().is_some_and(|interface| interfaces.contains(interface))
-    })?;
-    narrow("no GID has an address in fabric.devices.subnets", &|_, address| {
-        let holds = |subnet: &String| subnet.parse::<IpNet>().is_ok_and(|net| net.contains(&address.to_canonical()));
-        subnets.is_empty() || subnets.iter().any(holds)
-    })?;
+    for (name, Devices { subnets, interfaces, .. }) in narrowings(fabric) {
+        narrow(&format!("no GID is on an interface in {name}.interfaces"), &|gid, _| {
+            interfaces.is_empty() || gid.interface.as_ref().is_some_and(|interface| interfaces.contains(interface))
+        })?;
+        narrow(&format!("no GID has an address in {name}.subnets"), &|_, address| {
+            let holds =
+                |subnet: &String| subnet.parse::<IpNet>().is_ok_and(|net| net.contains(&address.to_canonical()));
+            subnets.is_empty() || subnets.iter().any(holds)
+        })?;
+    }
     Ok(gids)
 }
 

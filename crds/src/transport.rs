@@ -10,11 +10,14 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Config, Epoch, Quantity, resolve, schema};
+use crate::{Config, Epoch, Limit, MAX_REBUILD_REQUESTS, Policy, Quantity, RebuildRequest, resolve, schema};
 
 pub const MAX_LANES: u32 = 16;
 /// The most slots that a lane set has in each direction.
 pub const MAX_SLOTS: u32 = 4096;
+/// The most lane sets of one Transport, and the most that have been measured (docs/performance.md).
+pub const MAX_LANE_SETS: u64 = 32_768;
+pub const MEASURED_LANE_SETS: u64 = 5_120;
 pub(crate) const MAX_ROLES: usize = 16;
 pub(crate) const MAX_REPLICAS: u32 = 1 << 20;
 pub(crate) const MAX_PROCESSES_PER_POD: u32 = 1024;
@@ -302,6 +305,9 @@ pub struct Fabric {
     /// How often the device sends again before the lane is dirty. With 7, some devices never give up.
     #[schemars(range(max = 7))]
     pub retry_count: u8,
+    /// The ports that the namespace may use. It comes from the policy, and is no part of the spec.
+    #[serde(skip)]
+    pub allowed: Option<Limit<Devices>>,
 }
 
 impl Default for Fabric {
@@ -321,6 +327,7 @@ impl Default for Fabric {
             pkey: None,
             ack_timeout: 14,
             retry_count: 6,
+            allowed: None,
         }
     }
 }
@@ -418,6 +425,14 @@ pub struct TransportStatus {
     /// Counts the values that the laneway.dev/rebuild annotation has had.
     #[serde(default)]
     pub requested_rebuilds: u32,
+    /// The last of those requests.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = MAX_REBUILD_REQUESTS))]
+    pub rebuilds: Vec<RebuildRequest>,
+    /// The part of the chart's policy that concerns this namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "schema::any_object")]
+    pub policy: Option<Policy>,
     /// Members that have joined.
     #[serde(default)]
     pub members: u32,
@@ -430,7 +445,7 @@ pub struct TransportStatus {
     /// Lanes that are Ready at both ends.
     #[serde(default)]
     pub ready_lanes: u32,
-    /// Ready, Accepted and Fallback.
+    /// Ready, Accepted, Fallback and WithinLimits.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 8), transform = schema::keyed_by("type"))]
     pub conditions: Vec<Condition>,
@@ -440,7 +455,14 @@ impl Transport {
     /// The running epoch and its settings. `None` until the operator has adopted a spec.
     pub fn active_config(&self) -> Option<(Epoch, Config)> {
         let status = self.status.as_ref()?;
-        Some((status.epoch?, resolve(status.active.as_ref()?).ok()?))
+        let mut config = resolve(status.active.as_ref()?).ok()?;
+        config.fabric.allowed = self.limit(Policy::devices);
+        Some((status.epoch?, config))
+    }
+
+    /// One of the namespace's limits, as the operator has published it.
+    pub fn limit<T>(&self, which: impl FnOnce(&Policy, &str) -> Option<Limit<T>>) -> Option<Limit<T>> {
+        which(self.status.as_ref()?.policy.as_ref()?, self.metadata.namespace.as_deref()?)
     }
 
     /// The condition of this type; see [`crate::condition`].

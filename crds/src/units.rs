@@ -66,9 +66,11 @@ impl Quantity {
             "k" => 1_000,
             "M" => 1_000_000,
             "G" => 1_000_000_000,
+            "T" => 1_000_000_000_000,
             "Ki" => 1 << 10,
             "Mi" => 1 << 20,
             "Gi" => 1 << 30,
+            "Ti" => 1 << 40,
             _ => match suffix.as_bytes() {
                 [b'e' | b'E', digit @ b'0'..=b'9'] => 10_u64.pow(u32::from(digit - b'0')),
                 _ => return None,
@@ -111,6 +113,14 @@ impl JsonSchema for Quantity {
             }],
         })
     }
+}
+
+/// A number of bytes, for people to read.
+pub fn size(bytes: u64) -> String {
+    let units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+    let power = bytes.max(1).ilog(1024);
+    let value = format!("{:.1}", bytes as f64 / 1024_u64.pow(power) as f64);
+    format!("{} {}", value.trim_end_matches(".0"), units[power as usize])
 }
 
 /// Reads a duration as Kubernetes writes it: `30s`, `1m30s` or `1.5h`.

@@ -49,10 +49,10 @@ impl Block {
         Ok(Self { id, len, memory })
     }
 
-    /// Also refuses a memfd that lacks pages, which the agent would have to pay for when it touched them.
+    /// Also refuses a memfd that lacks pages.
     pub fn adopt_populated(id: BlockId, len: u64, kind: BlockKind, fd: OwnedFd) -> io::Result<Self> {
-        if kind == BlockKind::Memfd && u64::try_from(fs::fstat(&fd)?.st_blocks).unwrap_or(0) < len.div_ceil(512) {
-            return Err(rustix::io::Errno::NOMEM.into());
+        if kind == BlockKind::Memfd {
+            SharedMemory::check_populated(fd.as_fd())?;
         }
         Self::adopt(id, len, kind, fd)
     }

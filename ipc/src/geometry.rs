@@ -149,7 +149,8 @@ impl Region {
     }
 
     pub fn adopt(fd: BorrowedFd<'_>, geometry: Geometry) -> io::Result<Self> {
-        Ok(Self { memory: SharedMemory::adopt(fd, geometry.region_size())?, geometry })
+        let memory = SharedMemory::adopt(fd, geometry.region_size())?;
+        SharedMemory::check_populated(fd).map(|()| Self { memory, geometry })
     }
 }
 

@@ -83,6 +83,13 @@ impl SharedMemory {
         Self::map(fd, len)
     }
 
+    /// Refuses a memfd that lacks pages, which the agent would have to pay for when it touched them.
+    pub(crate) fn check_populated(fd: BorrowedFd<'_>) -> io::Result<()> {
+        // Only a memfd has seals. Asking another file for its size could wait on its file system.
+        let stat = fs::fcntl_get_seals(fd).and_then(|_| fs::fstat(fd))?;
+        if stat.st_blocks.saturating_mul(512) < stat.st_size { Err(rustix::io::Errno::NOMEM.into()) } else { Ok(()) }
+    }
+
     fn map(fd: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
         let access = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.

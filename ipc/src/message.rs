@@ -121,6 +121,10 @@ pub enum ToAgent {
     DropBlock {
         id: BlockId,
     },
+    /// In place of [`Self::AddBlock`], for one that an earlier agent refused: it must not take the room of the slots.
+    RefusedBlock {
+        id: BlockId,
+    },
 }
 
 /// What the transport's declaration says to a member. It may change.
@@ -186,6 +190,12 @@ pub enum ToMember {
     Detach {
         link: LinkId,
     },
+    /// A limit keeps the agent from taking this block, and whatever names it fails.
+    BlockRefused {
+        id: BlockId,
+    },
+    /// The namespace is at its limit on this node.
+    DropIdleBlocks,
 }
 
 #[cfg(test)]

@@ -17,6 +17,8 @@ use serde::de::DeserializeOwned;
 
 const MAX_PACKET: usize = 8192;
 const MAX_FDS: usize = 2;
+/// The most that the kernel lets one message carry.
+const SCM_MAX_FD: usize = 253;
 
 /// Connects to an agent. The path may be longer than a socket address allows.
 pub fn connect(path: &Path) -> io::Result<OwnedFd> {
@@ -46,8 +48,14 @@ pub fn send(socket: BorrowedFd<'_>, message: &impl Serialize, fds: &[BorrowedFd<
 
 /// Takes one message. A closed socket is [`io::ErrorKind::UnexpectedEof`].
 pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> io::Result<(T, Vec<OwnedFd>)> {
+    let mut fds = Vec::new();
+    Ok((receive_into(socket, &mut fds)?, fds))
+}
+
+/// Likewise, but closes no descriptor, not even those of a bad message: closing a stranger's can block.
+pub fn receive_into<T: DeserializeOwned>(socket: BorrowedFd<'_>, fds: &mut Vec<OwnedFd>) -> io::Result<T> {
     let mut packet = [0; MAX_PACKET];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(SCM_MAX_FD))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
     let mut attempt = || net::recvmsg(socket, &mut [IoSliceMut::new(&mut packet)], &mut control, flags);
@@ -55,7 +63,6 @@ pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> io::Result<(T, Ve
     let received =
         attempt().or_else(|error| if error == rustix::io::Errno::CONNRESET { attempt() } else { Err(error) })?;
 
-    let mut fds = Vec::new();
     for message in control.drain() {
         if let RecvAncillaryMessage::ScmRights(rights) = message {
             fds.extend(rights);
@@ -68,15 +75,13 @@ pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> io::Result<(T, Ve
     if received.flags.contains(ReturnFlags::TRUNC) {
         return Err(invalid(format!("a message exceeds {MAX_PACKET} bytes")));
     }
-    if received.flags.contains(ReturnFlags::CTRUNC) {
-        // With room left for more, it was this process that could take no more, and the sender is not at fault.
-        return Err(match fds.len() < MAX_FDS {
-            true => io::Error::other("file descriptors were dropped: too many are open"),
-            false => invalid("too many file descriptors were sent".into()),
-        });
+    if fds.len() > MAX_FDS {
+        return Err(invalid("too many file descriptors were sent".into()));
     }
-    let message = postcard::from_bytes(&packet[..received.bytes]);
-    Ok((message.map_err(|error| invalid(format!("malformed message: {error}")))?, fds))
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(io::Error::other("file descriptors were dropped: too many are open"));
+    }
+    postcard::from_bytes(&packet[..received.bytes]).map_err(|error| invalid(format!("malformed message: {error}")))
 }
 
 #[cfg(test)]

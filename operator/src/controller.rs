@@ -2,21 +2,10 @@
 //!
 //! One task owns all state. A change to a lane set is planned at once and alone, since a dirty lane is waiting. Whole
 //! jobs are planned at a rate that their size sets, so a burst of events costs one pass and not one each.
-//!
-//! The rights that the operator needs:
-//!
-//! | Resource | Scope | Verbs |
-//! |---|---|---|
-//! | `transports.laneway.dev` | cluster | get, list, watch |
-//! | `transports/status`, `lanesets/status` | cluster | update |
-//! | `transportmembers.laneway.dev` | cluster | get, list, watch, delete |
-//! | `lanesets.laneway.dev` | cluster | list, watch, create, update, delete |
-//! | `fabricnodes.laneway.dev` | cluster | list, watch |
-//! | `events.events.k8s.io` | cluster | create |
-//! | `leases.coordination.k8s.io` | its own namespace | get, list, create, update |
 
 mod api;
 mod cache;
+mod creations;
 mod liveness;
 mod queue;
 mod schedule;
@@ -27,18 +16,29 @@ use fastrand::Rng;
 use futures::StreamExt;
 use k8s_openapi::{api::coordination::v1::Lease, jiff::Timestamp};
 use kube::{Client, runtime::watcher::Event};
-use laneway_crds::{FabricNode, LaneSet, LaneState, Side, Transport, TransportMember};
-use tokio::{sync::watch, task::JoinSet};
+use laneway_crds::{
+    FabricNode, LaneSet, LaneState, Policy, Side, Transport, TransportMember,
+    condition::{ACCEPTED, WITHIN_LIMITS},
+};
+use tokio::{
+    sync::{mpsc, watch},
+    task::JoinSet,
+};
 use tracing::{info, warn};
 
 use self::{
     api::Outcome,
     cache::{Cache, Cached, Change},
+    creations::Creations,
     liveness::Liveness,
     queue::{Queue, Ticket},
     schedule::Schedule,
 };
-use crate::plan::{self, JobKey, Kind};
+use crate::{
+    health::Scrape,
+    metrics::Metrics,
+    plan::{self, JobKey, Kind, Write},
+};
 
 /// How long a job is left alone after one of its writes has failed.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -47,8 +47,10 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 pub async fn run(
     client: Client,
     namespace: &str,
+    policy: Policy,
     mut leading: watch::Receiver<bool>,
     synced: watch::Sender<bool>,
+    mut scrapes: mpsc::Receiver<Scrape>,
 ) -> anyhow::Result<()> {
     api::await_crds(&client).await?;
     let mut transports = api::watch::<Transport>(&client);
@@ -58,12 +60,18 @@ pub async fn run(
     let mut leases = api::agent_leases(&client, namespace);
     let mut writing = JoinSet::new();
     let mut state = State::default();
+    state.cache.observed.policy = policy;
 
     loop {
         let mut deadline = None;
         if *leading.borrow() {
             state.plan_due_job();
             while let Some((ticket, write)) = state.queue.start(Instant::now()) {
+                if matches!(&write, Write::Create(set) if !state.creations.admit(&state.cache.observed, set, Instant::now()))
+                {
+                    state.finish((ticket, Outcome::Stale));
+                    continue;
+                }
                 let client = client.clone();
                 writing.spawn(async move { (ticket, api::apply(client, write).await) });
             }
@@ -75,7 +83,12 @@ pub async fn run(
             Some(event) = lane_sets.next() => state.observe_lane_set(event, *leading.borrow()),
             Some(event) = nodes.next() => state.observe(event),
             Some(listed) = leases.next() => state.observe_leases(listed),
-            Some(done) = writing.join_next() => state.finish(done?),
+            Some(done) = writing.join_next() => {
+                let (ticket, outcome) = done?;
+                state.metrics.count_write(ticket.kind(), outcome.name());
+                state.finish((ticket, outcome));
+            }
+            Some(scrape) = scrapes.recv() => drop(scrape.send(state.metrics.render(&state.cache.observed, *leading.borrow()))),
             Ok(()) = leading.changed() => state.replan_all(),
             () = sleep_until(deadline) => {}
         }
@@ -100,12 +113,17 @@ struct State {
     liveness: Liveness,
     schedule: Schedule,
     queue: Queue,
+    creations: Creations,
+    metrics: Metrics,
     rng: Rng,
 }
 
 impl State {
     fn observe<K: Cached>(&mut self, event: Event<K>) {
         for change in self.cache.apply(event) {
+            if let Change::Object(job, _) = &change {
+                self.offer_room(&job.namespace);
+            }
             match change {
                 Change::Node => self.replan_all(),
                 Change::Object(job, _) if !self.cache.observed.jobs.contains_key(&job) => {
@@ -123,6 +141,7 @@ impl State {
     fn observe_lane_set(&mut self, event: Event<LaneSet>, leading: bool) {
         let (Event::Apply(set) | Event::InitApply(set)) = &event else { return self.observe(event) };
         let (key, name) = set.place();
+        self.creations.seen(set);
         self.notice_returned_agents(set, &key, &name);
         self.observe(event);
 
@@ -131,6 +150,20 @@ impl State {
         // A wait that this plan asks for is left to the pass over the job, which has just been asked for.
         let writes = plan::lane_set(job, set, Timestamp::now(), &mut self.rng).writes;
         self.queue.replace_one(&key, &(Kind::LaneSet, name), writes.into_iter().next(), Instant::now());
+    }
+
+    /// A job may be waiting for the room that another of its namespace has given up.
+    fn offer_room(&mut self, namespace: &str) {
+        let (observed, now) = (&self.cache.observed, Instant::now());
+        if observed.policy.lane_sets(namespace).or_else(|| observed.policy.queue_pairs(namespace)).is_some() {
+            let is_refused = |it: &Transport| {
+                [ACCEPTED, WITHIN_LIMITS]
+                    .into_iter()
+                    .any(|type_| it.condition(type_).is_some_and(|it| it.status == "False"))
+            };
+            let waiting = observed.jobs_in(namespace).filter(|(_, job)| job.transport.as_ref().is_some_and(is_refused));
+            waiting.for_each(|(job, _)| self.schedule.ask(job, now));
+        }
     }
 
     /// An agent that writes its half back is alive, whatever its Lease says yet. Marking it again would start a fight.

@@ -7,15 +7,17 @@
 mod controller;
 mod health;
 mod leader;
+mod metrics;
 pub mod plan;
 pub mod rebuild;
 
 use std::{net::SocketAddr, time::Duration};
 
 use anyhow::Context;
+use laneway_crds::Policy;
 use tokio::{
     signal::unix::{SignalKind, signal},
-    sync::watch,
+    sync::{mpsc, watch},
 };
 
 /// How long any one request to the API server may take.
@@ -28,9 +30,12 @@ pub struct Args {
     /// The namespace of Laneway's daemons, which holds their Leases
     #[arg(long, env = "POD_NAMESPACE")]
     pub namespace: String,
-    /// Serve /healthz and /readyz on this address
+    /// Serve /healthz, /readyz and /metrics on this address
     #[arg(long, value_name = "ADDR")]
     pub health_address: Option<SocketAddr>,
+    /// What each namespace may use: the chart's value "policy"
+    #[arg(long, value_name = "JSON", env = "LANEWAY_POLICY", default_value = "{}", hide_env_values = true)]
+    pub policy: Policy,
 }
 
 /// Runs until SIGTERM or SIGINT.
@@ -43,10 +48,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
     let (set_synced, synced) = watch::channel(false);
     let (set_leading, leading) = watch::channel(false);
+    let (ask, scrapes) = mpsc::channel(4);
     let mut election = leader::Election::new(client.clone(), &args.namespace);
     let outcome = tokio::select! {
-        outcome = controller::run(client, &args.namespace, leading, set_synced) => outcome,
-        outcome = health::serve(args.health_address, synced.clone()) => outcome,
+        outcome = controller::run(client, &args.namespace, args.policy, leading, set_synced, scrapes) => outcome,
+        outcome = health::serve(args.health_address, synced.clone(), ask) => outcome,
         () = election.run(synced, set_leading) => Ok(()),
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),

@@ -8,6 +8,7 @@ mod adopt;
 mod lanes;
 mod nodes;
 mod pairs;
+mod room;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -16,10 +17,12 @@ mod write;
 
 use fastrand::Rng;
 use k8s_openapi::jiff::Timestamp;
-use laneway_crds::{Config, Epoch, LaneSet, Transport, TransportStatus};
+use kube::ResourceExt;
+use laneway_crds::{CONTESTED_ANNOTATION, Config, Epoch, LaneSet, Transport, TransportStatus};
 
 use self::{nodes::Nodes, summary::Tally};
 pub use self::{
+    room::Room,
     view::{Job, JobKey, Observed},
     write::{Deletion, Guard, Kind, Notice, Write},
 };
@@ -62,12 +65,15 @@ pub fn job(observed: &Observed, key: &JobKey, now: Timestamp, rng: &mut Rng) -> 
         return plan;
     };
 
+    let contested = job.present().filter(|(_, member)| member.annotations().contains_key(CONTESTED_ANNOTATION));
+    plan.writes.extend(contested.map(|(_, member)| Write::Judge(Box::new(member.clone()))));
+
     let adoption = adopt::adopt(transport, job, observed);
     let mut tally = Tally::default();
     let running = adoption.config.as_ref().map(|config| Running::new(transport, &adoption.status, config));
     let nodes = running.as_ref().map(|running| Nodes::judge(observed, job, &running.config.fabric));
     if let Some((running, nodes)) = running.as_ref().zip(nodes.as_ref()) {
-        let lane_sets = pairs::plan(job, running, nodes, &mut tally, now, rng);
+        let lane_sets = pairs::plan(observed, job, running, nodes, &mut tally, now, rng);
         // Lane sets follow an epoch only once it is stored: until then another spec could still take its number.
         if !adoption.changed {
             plan.absorb(lane_sets);
@@ -82,7 +88,7 @@ pub fn lane_set(job: &Job, set: &LaneSet, now: Timestamp, rng: &mut Rng) -> Plan
     let status = job.transport.as_ref().and_then(|transport| transport.status.as_ref());
     match status.filter(|status| status.epoch == Some(set.spec.epoch)) {
         Some(status) if job.owns(&set.spec.transport_uid) && job.departed(set).is_none() => {
-            lanes::rebuild(set, status.requested_rebuilds, now, rng)
+            lanes::rebuild(set, status, now, rng)
         }
         _ => Plan::default(),
     }
@@ -108,18 +114,18 @@ struct Running<'a> {
     epoch: Epoch,
     config_digest: String,
     fabric_digest: String,
-    requested_rebuilds: u32,
+    status: &'a TransportStatus,
 }
 
 impl<'a> Running<'a> {
-    fn new(transport: &'a Transport, status: &TransportStatus, config: &'a Config) -> Self {
+    fn new(transport: &'a Transport, status: &'a TransportStatus, config: &'a Config) -> Self {
         Self {
             transport,
             config,
             epoch: status.epoch.unwrap_or_default(),
             config_digest: config.config_digest(),
             fabric_digest: config.fabric_digest(),
-            requested_rebuilds: status.requested_rebuilds,
+            status,
         }
     }
 }

@@ -11,6 +11,7 @@ use laneway_ipc::bulk::{MAX_BLOCKS, Token, TransferId, Unpinnable};
 use laneway_ipc::descriptor::{Descriptor, LinkId, Span};
 use laneway_ipc::{Block, BlockId};
 
+use crate::Histogram;
 use crate::exports::Exports;
 use crate::frame::Generation;
 pub use crate::lane::Timing;
@@ -92,6 +93,13 @@ pub struct Traffic {
     pub bytes_written: u64,
     /// Bodies that this member fetched because they did not fit a slot.
     pub slot_overflows: u64,
+    /// From a request of this member's until its response, by the worker's one reading of the clock in each turn.
+    pub calls: Histogram,
+    pub calls_served: u64,
+    /// What this member has sent in slots.
+    pub slot_bytes: u64,
+    /// Not counting those of a lane set that was taken down.
+    pub lanes_fenced: u64,
 }
 
 /// What an engine has done, and what it holds now.

@@ -7,6 +7,7 @@ pub mod engine;
 mod exports;
 mod exposed;
 pub mod frame;
+mod histogram;
 mod lane;
 mod link;
 pub mod local;
@@ -19,4 +20,5 @@ pub mod tcp;
 pub mod verbs;
 pub mod worker;
 
+pub use histogram::Histogram;
 pub use providers::Wire;

@@ -248,9 +248,8 @@ impl End {
         }
         match progress {
             Progress::Opened(address) => {
-                let last_error = lane.status.last_error.take();
-                lane.status =
-                    LaneStatus { generation: lane.status.generation, rail: lane.status.rail, last_error, ..address };
+                let LaneStatus { generation, rail, detour, last_error, .. } = std::mem::take(&mut lane.status);
+                lane.status = LaneStatus { generation, rail, detour, last_error, ..address };
                 lane.stage = if self.side == Side::A { Stage::Open(attempt) } else { Stage::Connecting(attempt) };
             }
             Progress::Connected(wire) => {
@@ -332,10 +331,12 @@ impl End {
     }
 
     fn open<W>(&mut self, index: usize, set: &LaneSet, peer: Option<&LaneStatus>, now: Instant, cx: &mut Context<W>) {
-        let provider = set.spec.provider;
+        let (provider, mut detour) = (set.spec.provider, false);
         let route = (provider == Provider::Verbs).then(|| {
             let others = self.lanes.iter().filter(|lane| lane.id.index() != index);
+            let theirs = set.half(self.side.other()).and_then(|half| half.lanes.get(index));
             let wish = Wish {
+                detour: theirs.is_some_and(|theirs| theirs.detour),
                 near: Some(&cx.near),
                 rotation: (set.spec.a.rank as usize + set.spec.b.rank as usize) * self.lanes.len() + index,
                 last: self.lanes[index].port.as_ref(),
@@ -345,9 +346,11 @@ impl End {
                 failing: set.spec.lanes[index].attempts >= 2,
                 stranded: self.stranded_at.is_some_and(|time| time <= now),
             };
+            detour = rail::is_detour(&cx.inventory, &self.config.fabric, &wish);
             rail::choose(&cx.inventory, &self.config.fabric, &wish)
         });
         let lane = &mut self.lanes[index];
+        lane.status.detour = detour;
         // With no port there is nothing to try, so the lane keeps its generation and spends no budget.
         (lane.route, lane.status.rail) = match route.transpose() {
             Ok(Some(Chosen { route, rail })) => (Some(route), rail),

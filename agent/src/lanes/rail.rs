@@ -80,6 +80,8 @@ pub struct Wish<'a> {
     pub peer: Option<Peer>,
     /// The lane has been rebuilt before without becoming ready, so its port may be why.
     pub failing: bool,
+    /// At end a: end b has disabled the port that suits `last`.
+    pub detour: bool,
     /// No lane has been ready for a while, so any port is better than waiting.
     pub stranded: bool,
 }
@@ -182,6 +184,9 @@ pub fn choose(inventory: &Inventory, fabric: &Fabric, wish: &Wish<'_>) -> Result
         ports.sort_by_cached_key(far);
         let last = ports.iter().position(|(verdict, _)| wish.last.is_some_and(|last| is(verdict, last)));
         ports.rotate_left(last.map_or(0, |last| last + 1));
+        if wish.detour && last.is_some() && ports.len() > 1 {
+            ports.pop();
+        }
     }
     let sharers = |verdict: &Verdict| wish.siblings.iter().filter(|port| is(verdict, port)).count();
     let best = ports.iter().min_by_key(|(verdict, _)| sharers(verdict));
@@ -204,6 +209,18 @@ pub fn choose(inventory: &Inventory, fabric: &Fabric, wish: &Wish<'_>) -> Result
             Ok(Chosen { route: route(best, choice, fabric), rail: best.rail.filter(|_| leads) })
         }
     }
+}
+
+/// At end b: whether it would answer from another port, if that were not disabled.
+pub fn is_detour(inventory: &Inventory, fabric: &Fabric, wish: &Wish<'_>) -> bool {
+    if wish.peer.is_none() || inventory.spec.disabled_ports.is_empty() {
+        return false;
+    }
+    let mut whole = inventory.clone();
+    let disabled = std::mem::take(&mut whole.spec.disabled_ports);
+    choose(&whole, fabric, wish).is_ok_and(|Chosen { route, .. }| {
+        disabled.iter().any(|off| off.device == route.device && off.port == route.port)
+    })
 }
 
 /// Fails if a lane's port, or the address that it chose there, is no longer to be used.

@@ -10,7 +10,8 @@ use kube::api::PostParams;
 use kube::runtime::watcher::{self, Event};
 use laneway_crds::{FabricNode, FabricNodeSpec};
 
-use super::{Shared, refusal, request, status};
+use super::{Shared, status};
+use crate::api::{in_time, refusal};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -60,23 +61,23 @@ pub(super) async fn keep(shared: Arc<Shared>) {
     }
 }
 
-async fn write(shared: &Shared, api: &Api<FabricNode>, seen: &mut Seen) -> anyhow::Result<()> {
+async fn write(shared: &Shared, api: &Api<FabricNode>, seen: &mut Seen) -> kube::Result<()> {
     let (name, params) = (&shared.settings.name, PostParams::default());
     let written = match seen {
         Seen::Unknown => return Ok(()),
         Seen::Missing => {
             let mut object = FabricNode::new(name, FabricNodeSpec::default());
             object.metadata.owner_references = shared.owners().await?;
-            request(api.create(&params, &object)).await.map(|_| Seen::Unknown)
+            in_time(api.create(&params, &object)).await.map(|_| Seen::Unknown)
         }
         Seen::Present(object) => {
-            let ports = shared.inventory.borrow().ports.clone();
-            let status = Some(status::wanted(object, ports, &shared.settings, Timestamp::now()));
+            let inventory = shared.inventory.borrow().clone();
+            let status = Some(status::wanted(object, &inventory, &shared.settings, Timestamp::now()));
             if object.status == status {
                 return Ok(());
             }
             let object = FabricNode { status, ..FabricNode::clone(object) };
-            request(api.replace_status(name, &params, &object)).await.map(|object| Seen::Present(object.into()))
+            in_time(api.replace_status(name, &params, &object)).await.map(|object| Seen::Present(object.into()))
         }
     };
     match written {

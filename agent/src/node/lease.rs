@@ -10,7 +10,8 @@ use kube::Api;
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use laneway_crds::{AGENT_LEASE_LABEL, agent_lease_name};
 
-use super::{Shared, refusal, request};
+use super::Shared;
+use crate::api::{in_time, refusal};
 
 const DURATION_SECONDS: i32 = 40;
 const RENEW_INTERVAL: Duration = Duration::from_secs(10);
@@ -30,7 +31,7 @@ pub(super) async fn keep(shared: Arc<Shared>) {
     }
 }
 
-async fn renew(shared: &Shared) -> anyhow::Result<()> {
+async fn renew(shared: &Shared) -> kube::Result<()> {
     let leases = Api::<Lease>::namespaced(shared.client.clone(), &shared.settings.namespace);
     let name = agent_lease_name(&shared.settings.name);
     let mut lease = Lease {
@@ -46,10 +47,10 @@ async fn renew(shared: &Shared) -> anyhow::Result<()> {
             ..LeaseSpec::default()
         }),
     };
-    match request(leases.patch(&name, &PatchParams::default(), &Patch::Merge(&lease))).await {
+    match in_time(leases.patch(&name, &PatchParams::default(), &Patch::Merge(&lease))).await {
         Err(error) if refusal(&error) == Some(404) => {
             lease.metadata.owner_references = shared.owners().await?;
-            request(leases.create(&PostParams::default(), &lease)).await.map(drop)
+            in_time(leases.create(&PostParams::default(), &lease)).await.map(drop)
         }
         patched => patched.map(drop),
     }

@@ -1,60 +1,85 @@
 //! Works out a `FabricNode`'s status. The same facts give the same status, so an equal one need not be written.
 
+use std::path::Path;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use k8s_openapi::jiff::Timestamp;
-use laneway_crds::{Fabric, FabricNode, FabricNodeStatus, PortStatus, select};
+use laneway_crds::condition::{DEVICES_SHARED, RDMA_READY, reason};
+use laneway_crds::{Fabric, FabricNode, FabricNodeSpec, FabricNodeStatus, PortStatus, select};
 
-use super::Settings;
+use super::{Inventory, Settings};
 
-const RDMA_READY: &str = "RdmaReady";
-const PORTS_USABLE: &str = "PortsUsable";
-const NO_USABLE_PORT: &str = "NoUsablePort";
-const WAITING_FOR_DEVICE: &str = "WaitingForDevice";
+/// A condition's type, status, reason and message.
+pub type Finding = (&'static str, bool, &'static str, String);
 
-pub(super) fn wanted(
-    node: &FabricNode,
-    mut ports: Vec<PortStatus>,
-    settings: &Settings,
-    now: Timestamp,
-) -> FabricNodeStatus {
-    for verdict in select::ports(&ports, &node.spec, &Fabric::default()) {
+/// The ports, each with what these settings choose on it.
+pub fn judged(inventory: &Inventory, spec: &FabricNodeSpec, fabric: &Fabric) -> Vec<PortStatus> {
+    let mut ports = inventory.ports.clone();
+    for verdict in select::ports(&inventory.ports, spec, fabric) {
         if let Some(port) = ports.iter_mut().find(|port| port.device == verdict.device && port.port == verdict.port) {
             port.usable = verdict.choice.is_some();
             port.gid_index = verdict.choice.map(|choice| choice.gid_index);
             port.reason = verdict.reason;
         }
     }
+    ports
+}
 
+/// `ports` have been [`judged`].
+pub fn findings(ports: &[PortStatus], exclusive: bool, sysfs: &Path) -> [Finding; 2] {
     let usable = ports.iter().filter(|port| port.usable).count();
-    let (status, reason, message) = match ports.first() {
+    let (ready, why, message) = match ports.first() {
         None => {
-            let dir = settings.sysfs.join("class/infiniband");
+            let dir = sysfs.join("class/infiniband");
+            let remedy = if exclusive { "load its driver, or give it back from a pod" } else { "load its driver" };
             let message = format!(
-                "waiting for an InfiniBand or RoCE device in {}: load its driver; until then only Tcp lanes can be made",
+                "waiting for an InfiniBand or RoCE device in {}: {remedy}; until then no Verbs lane can be made",
                 dir.display()
             );
-            ("False", WAITING_FOR_DEVICE, message)
+            (false, reason::WAITING_FOR_DEVICE, message)
         }
         Some(PortStatus { device, port, reason, .. }) if usable == 0 => {
-            ("False", NO_USABLE_PORT, format!("no port in status.ports is usable; {device}/{port}: {reason}"))
+            (false, reason::NO_USABLE_PORT, format!("no port is usable; {device}/{port}: {reason}"))
         }
-        Some(_) => ("True", PORTS_USABLE, format!("usable ports: {usable} of {}", ports.len())),
+        Some(_) => (true, reason::PORTS_USABLE, format!("usable ports: {usable} of {}", ports.len())),
     };
-    let mut conditions = node.status.iter().flat_map(|old| &old.conditions);
-    let unchanged = conditions.find(|old| old.type_ == RDMA_READY && old.status == status);
-    let condition = Condition {
-        type_: RDMA_READY.into(),
-        status: status.into(),
-        reason: reason.into(),
-        message,
-        observed_generation: node.metadata.generation,
-        last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
+    let (mode, meaning) = match exclusive {
+        false => (reason::SHARED_MODE, "the agent sees every RDMA device"),
+        true => (
+            reason::EXCLUSIVE_MODE,
+            "the RDMA namespace mode is exclusive, so a device that is given to a pod is lost to the agent: leave \
+             one in the node's own namespace, or run `rdma system set netns shared`",
+        ),
     };
+    [(RDMA_READY, ready, why, message), (DEVICES_SHARED, !exclusive, mode, meaning.into())]
+}
 
+pub(super) fn wanted(
+    node: &FabricNode,
+    inventory: &Inventory,
+    settings: &Settings,
+    now: Timestamp,
+) -> FabricNodeStatus {
+    let ports = judged(inventory, &node.spec, &Fabric::default());
+    let condition = |(type_, holds, reason, message): Finding| {
+        let status = if holds { "True" } else { "False" };
+        let mut conditions = node.status.iter().flat_map(|old| &old.conditions);
+        let unchanged = conditions.find(|old| old.type_ == type_ && old.status == status);
+        Condition {
+            type_: type_.into(),
+            status: status.into(),
+            reason: reason.into(),
+            message,
+            observed_generation: node.metadata.generation,
+            last_transition_time: unchanged.map_or(Time(now), |old| old.last_transition_time.clone()),
+        }
+    };
     FabricNodeStatus {
+        conditions: findings(&ports, inventory.exclusive, &settings.sysfs).map(condition).into(),
         ports,
         tcp_address: settings.tcp_address.clone(),
+        metrics_address: settings.metrics_address.map(|address| address.to_string()),
+        agent_pod: settings.pod.as_ref().map(|pod| format!("{}/{pod}", settings.namespace)),
         agent_version: env!("CARGO_PKG_VERSION").into(),
-        conditions: vec![condition],
     }
 }

@@ -114,7 +114,14 @@ impl Scene {
 
 fn settings(sysfs: &Sysfs) -> Settings {
     let tcp_address = Some("192.0.2.1:7471".into());
-    Settings { name: "n1".into(), namespace: "system".into(), sysfs: sysfs.path().into(), tcp_address }
+    Settings {
+        name: "n1".into(),
+        namespace: "system".into(),
+        sysfs: sysfs.path().into(),
+        tcp_address,
+        metrics_address: None,
+        pod: None,
+    }
 }
 
 #[tokio::test]
@@ -128,6 +135,19 @@ async fn a_node_says_that_it_waits_for_a_device_and_then_finds_it_by_itself() {
     scene.sysfs.roce_port().gid(5, IPV4_GID, "RoCE v2");
     let port = &scene.until_reason("PortsUsable").await["status"]["ports"][0];
     assert_eq!((&port["usable"], &port["gidIndex"]), (&json!(true), &json!(5)));
+}
+
+#[tokio::test]
+async fn a_node_says_when_it_enters_exclusive_namespace_mode() {
+    let scene = Scene::new(Held::default());
+    assert_eq!(scene.until_reason("WaitingForDevice").await["status"]["conditions"][1]["reason"], "SharedMode");
+    let parameters = scene.sysfs.path().join("module/ib_core/parameters");
+    std::fs::create_dir_all(&parameters).unwrap();
+    std::fs::write(parameters.join("netns_mode"), "N\n").unwrap();
+    scene.node.rescan().await;
+    let exclusive = |object: &Value| object["status"]["conditions"][1]["reason"] == "ExclusiveMode";
+    let node = scene.until(|held| held.fabric_node.as_ref().is_some_and(exclusive)).await.fabric_node.unwrap();
+    assert!(node["status"]["conditions"][0]["message"].as_str().unwrap().contains("give it back from a pod"));
 }
 
 #[tokio::test]
@@ -182,7 +202,7 @@ fn a_status_is_the_same_later_and_after_a_trip_through_the_api() {
     sysfs.roce_port().gid(5, IPV4_GID, "RoCE v2");
     let at = |node: &FabricNode, second| {
         let now = k8s_openapi::jiff::Timestamp::from_second(second).unwrap();
-        Some(status::wanted(node, discover::ports(sysfs.path()), &settings(&sysfs), now))
+        Some(status::wanted(node, &Inventory::read(sysfs.path()), &settings(&sysfs), now))
     };
     let mut node = FabricNode::default();
     node.status = at(&node, 100);

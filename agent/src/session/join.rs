@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kube::ResourceExt;
-use laneway_crds::{Config, Epoch, Transport};
+use laneway_crds::{Config, Epoch, Limit, Policy, Transport};
 use laneway_ipc::message::{Join, Refusal, ToAgent, ToMember};
 use laneway_ipc::ring::Rings;
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -16,6 +16,7 @@ use crate::agent::{Agent, Registration, TransportFeeds};
 use crate::api::backoff;
 use crate::claim::{Claim, Failure};
 use crate::feed::Change;
+use crate::pins::Memory;
 use crate::quota::Share;
 use crate::topology::Place;
 use crate::volume::PodRef;
@@ -27,9 +28,13 @@ pub struct Joined {
     pub join: Join,
     pub near: Place,
     pub rings: Rings,
+    /// Counts the rings among the namespace's mappings.
+    pub mapping: Arc<Memory>,
     pub registration: Registration,
     pub claim: Claim,
     pub active: (Epoch, Config),
+    pub limit: Option<Limit<u64>>,
+    pub share: Share,
     pub feeds: Arc<TransportFeeds>,
     pub transport: UnboundedReceiver<Change<Transport>>,
 }
@@ -38,7 +43,7 @@ fn denied(reason: String) -> Ending {
     Ending::Refused(Refusal::Denied, reason)
 }
 
-pub async fn join(agent: &Arc<Agent>, pod: &PodRef, share: &mut Share, line: &mut Line) -> Result<Joined, Ending> {
+pub async fn join(agent: &Arc<Agent>, pod: &PodRef, line: &mut Line) -> Result<Joined, Ending> {
     let first = tokio::time::timeout(PATIENCE, async {
         line.greet().await?;
         line.receive().await
@@ -52,7 +57,7 @@ pub async fn join(agent: &Arc<Agent>, pod: &PodRef, share: &mut Share, line: &mu
     if !(1..=63).contains(&join.transport.len()) || !join.transport.chars().all(is_name) || !edges {
         return Err(denied(format!("{:?} cannot name a transport: use a-z, 0-9, '-' and '.'", join.transport)));
     }
-    share.join(&join.transport).map_err(|limit| {
+    let share = agent.quotas.join(&pod.uid, &join.transport).map_err(|limit| {
         Ending::Refused(
             Refusal::LimitExceeded,
             format!("pod {} cannot join transport {}: {limit}", pod.name, join.transport),
@@ -69,6 +74,8 @@ pub async fn join(agent: &Arc<Agent>, pod: &PodRef, share: &mut Share, line: &mu
     })?;
     let mut fds = fds.into_iter();
     let rings = fds.next().ok_or_else(|| denied("the join came without rings".into()))?;
+    let mapping: Arc<Memory> = Arc::new(());
+    agent.pins.admit(&pod.namespace, None, &mapping, 0).map_err(|why| Ending::Refused(Refusal::LimitExceeded, why))?;
     let rings = Rings::adopt(rings.as_fd()).map_err(|error| denied(format!("cannot use the rings: {error}")))?;
     line.watch_process(fds.next());
     let registration = agent.register(join.incarnation);
@@ -86,7 +93,20 @@ pub async fn join(agent: &Arc<Agent>, pod: &PodRef, share: &mut Share, line: &mu
                 // It is not cancelled if the member goes meanwhile: then the rank would stay claimed.
                 match Claim::make(agent, pod, &join, (&uid, &active.1), since).await {
                     Ok(claim) => {
-                        return Ok(Joined { join, near, rings, registration, claim, active, feeds, transport });
+                        let limit = latest.and_then(|transport| transport.limit(Policy::pinned_memory));
+                        return Ok(Joined {
+                            join,
+                            mapping,
+                            near,
+                            rings,
+                            registration,
+                            claim,
+                            active,
+                            limit,
+                            share,
+                            feeds,
+                            transport,
+                        });
                     }
                     Err(Failure::Refused(refusal, reason)) => return Err(Ending::Refused(refusal, reason)),
                     Err(Failure::Passing(reason)) => (reason, Some(backoff(failures / 4))),
@@ -103,6 +123,8 @@ pub async fn join(agent: &Arc<Agent>, pod: &PodRef, share: &mut Share, line: &mu
             said = reason;
         }
         tokio::select! {
+            // The member must be told before the next try, which may take long.
+            biased;
             message = line.receive::<ToAgent>() => {
                 message?;
                 return Err(denied("a message came before the join was answered".into()));

@@ -97,13 +97,17 @@ spec:
           status:
             description: What the node's agent found.
             properties:
+              agentPod:
+                description: The agent's pod, as NAMESPACE/NAME.
+                maxLength: 317
+                type: string
               agentVersion:
                 default: ''
                 description: The version of the agent.
                 maxLength: 64
                 type: string
               conditions:
-                description: Whether the node has a usable port, and what it waits for if not.
+                description: Whether the node has a usable port, what it waits for if not, and whether its RDMA namespace mode is shared.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -139,6 +143,10 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+              metricsAddress:
+                description: Where the agent serves /metrics.
+                maxLength: 128
+                type: string
               ports:
                 default: []
                 description: Every RDMA port of the node.

@@ -164,7 +164,7 @@ spec:
                       format: date-time
                       type: string
                     requestedRebuilds:
-                      description: The Transport's status.requestedRebuilds when this generation began. While it is lower, a rebuild is owed.
+                      description: The Transport's status.requestedRebuilds when this generation began. Later requests are still owed.
                       format: int64
                       maximum: 4294967295.0
                       minimum: 0.0
@@ -233,6 +233,9 @@ spec:
                           description: 'Tcp, end b: the address to dial. Local: where the ends meet, within their agent.'
                           maxLength: 128
                           type: string
+                        detour:
+                          description: 'Verbs, end b: the port that suits end a''s is disabled. If the lane fails, end a leaves its own port too.'
+                          type: boolean
                         device:
                           description: 'Verbs: the RDMA device.'
                           maxLength: 64
@@ -341,6 +344,9 @@ spec:
                           description: 'Tcp, end b: the address to dial. Local: where the ends meet, within their agent.'
                           maxLength: 128
                           type: string
+                        detour:
+                          description: 'Verbs, end b: the port that suits end a''s is disabled. If the lane fails, end a leaves its own port too.'
+                          type: boolean
                         device:
                           description: 'Verbs: the RDMA device.'
                           maxLength: 64

@@ -79,6 +79,10 @@ spec:
                 maximum: 4294967295.0
                 minimum: 0.0
                 type: integer
+              refused:
+                description: Memory that the agent has refused this member within the last minute, and why.
+                maxLength: 512
+                type: string
               role:
                 description: The role that the pod matched.
                 maxLength: 63

@@ -410,7 +410,7 @@ spec:
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
               conditions:
-                description: Ready, Accepted and Fallback.
+                description: Ready, Accepted, Fallback and WithinLimits.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -474,6 +474,10 @@ spec:
                 maximum: 4294967295.0
                 minimum: 0.0
                 type: integer
+              policy:
+                description: The part of the chart's policy that concerns this namespace.
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
               readyLanes:
                 default: 0
                 description: Lanes that are Ready at both ends.
@@ -492,6 +496,36 @@ spec:
                 description: A hash of the last laneway.dev/rebuild annotation that was acted on.
                 maxLength: 16
                 type: string
+              rebuilds:
+                description: The last of those requests.
+                items:
+                  description: The lanes that fit every field that is given.
+                  properties:
+                    lane:
+                      description: Only the lane at this place in its set.
+                      format: int32
+                      maximum: 255.0
+                      minimum: 0.0
+                      type: integer
+                    laneSet:
+                      description: Only lanes of this LaneSet.
+                      maxLength: 253
+                      type: string
+                    node:
+                      description: Only lanes with an end on this node.
+                      maxLength: 253
+                      type: string
+                    number:
+                      description: The value of status.requestedRebuilds that this request brought.
+                      format: int64
+                      maximum: 4294967295.0
+                      minimum: 0.0
+                      type: integer
+                  required:
+                  - number
+                  type: object
+                maxItems: 16
+                type: array
               requestedRebuilds:
                 default: 0
                 description: Counts the values that the laneway.dev/rebuild annotation has had.

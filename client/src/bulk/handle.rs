@@ -59,6 +59,7 @@ mod tests {
     fn only_a_whole_handle_of_this_transport_is_taken() {
         let handle = Handle::new("ours", Incarnation(1), Token(2));
         let bytes = handle.as_bytes();
+        assert_eq!(bytes, b"LWx1\x7e\xbd\x3e\x7e\x01\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\x75\x56\x15\xa6");
         assert_eq!(Handle::parse(bytes, "ours").unwrap(), (Incarnation(1), Token(2)));
         assert!(Handle::parse(bytes, "theirs").unwrap_err().to_string().contains("another transport"));
         for index in 0..bytes.len() {

@@ -30,9 +30,15 @@ pub struct Owned {
     /// A memfd is kept, to give to the next agent.
     memfd: Option<OwnedFd>,
     ready: AtomicBool,
+    /// The agent has not taken it, so it goes with its last lease.
+    refused: AtomicBool,
 }
 
 impl Owned {
+    pub fn is_refused(&self) -> bool {
+        self.refused.load(Ordering::Relaxed)
+    }
+
     pub fn kind(&self) -> BlockKind {
         if self.memfd.is_some() { BlockKind::Memfd } else { BlockKind::DmaBuf }
     }
@@ -123,6 +129,19 @@ impl Pool {
         ready.map(|(&id, entry)| (id, entry.owned.clone())).collect()
     }
 
+    /// Stops using a block that is over a limit, and lets the idle ones go, so that the next may fit.
+    pub fn refuse(&self, id: BlockId) {
+        self.lock().entries.entry(id).and_modify(|entry| entry.owned.refused.store(true, Ordering::Relaxed));
+        self.drop_idle();
+    }
+
+    pub fn drop_idle(&self) {
+        let mut blocks = self.lock();
+        let idle: Vec<_> = blocks.entries.extract_if(.., |_, entry| entry.leases == 0).collect();
+        drop((blocks, idle));
+        self.note_change();
+    }
+
     pub fn leases(&self) -> usize {
         self.lock().entries.values().map(|entry| entry.leases).sum()
     }
@@ -165,7 +184,9 @@ impl Pool {
         };
         let mut blocks = self.lock();
         // A small allocation must not keep a huge block from falling idle.
-        let suits = |entry: &&mut Entry| entry.owned.block.len <= SHARED_BLOCK.max(2 * size) as u64;
+        let suits = |entry: &&mut Entry| {
+            !entry.owned.is_refused() && entry.owned.block.len <= SHARED_BLOCK.max(2 * size) as u64
+        };
         if let Some(extent) = blocks.entries.values_mut().filter(suits).find_map(take) {
             return Ok(extent);
         }
@@ -210,7 +231,8 @@ impl Pool {
         }
         let inode = Some(rustix::fs::fstat(fd).map_err(|error| refused(error.into()))?.st_ino);
         let mut blocks = self.lock();
-        if let Some(entry) = blocks.entries.values_mut().find(|entry| entry.inode == inode) {
+        if let Some(entry) = blocks.entries.values_mut().find(|entry| entry.inode == inode && !entry.owned.is_refused())
+        {
             return Ok(self.lease(entry, 0..0, range, owner));
         }
         let entry = blocks.add(len, Memory::DmaBuf(fd.try_clone_to_owned().map_err(refused)?), None)?;
@@ -227,7 +249,8 @@ impl Blocks {
         self.next_id =
             next.ok_or_else(|| exhausted(format!("a member may have {MAX_BLOCKS} blocks of memory at once")))?;
         let id = BlockId(self.next_id);
-        let owned = Arc::new(Owned { block: Block { id, len, memory }, memfd, ready: AtomicBool::new(false) });
+        let owned =
+            Arc::new(Owned { block: Block { id, len, memory }, memfd, ready: false.into(), refused: false.into() });
         Ok(self.entries.entry(id).or_insert(Entry {
             owned,
             free: BTreeMap::new(),
@@ -268,8 +291,8 @@ impl Drop for Lease {
         }
         (entry.leases, entry.idle_since) = (entry.leases - 1, clock);
         let evicted = match (entry.leases, &self.owner) {
-            (0, None) => blocks.evict(),
-            (0, Some(_)) => Vec::from_iter(blocks.entries.remove(&self.owned.block.id)),
+            (0, None) if !entry.owned.is_refused() => blocks.evict(),
+            (0, _) => Vec::from_iter(blocks.entries.remove(&self.owned.block.id)),
             _ => Vec::new(),
         };
         drop(blocks);
@@ -359,6 +382,17 @@ mod tests {
         assert_eq!(pool.ready_blocks().into_keys().collect::<Vec<_>>(), [BlockId(2), BlockId(3)]);
         assert_eq!(pool.alloc(900 << 20).unwrap().block(), BlockId(2));
         assert_eq!(pool.alloc(1).unwrap().block(), BlockId(4));
+    }
+
+    #[test]
+    fn a_refused_block_is_never_given_out_again_and_takes_the_idle_ones_with_it() {
+        let pool = Pool::new(None);
+        drop(pool.alloc(1 << 30).unwrap());
+        let refused = pool.alloc(1).unwrap();
+        pool.refuse(refused.block());
+        let next = pool.alloc(1).unwrap();
+        drop(refused);
+        assert_eq!((next.block(), pool.ready_blocks().len()), (BlockId(3), 1));
     }
 
     #[test]

@@ -79,3 +79,27 @@ impl Header {
         .find(|&kind| kind as u32 == self.kind.get())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::calls::bundle;
+
+    #[test]
+    fn headers_and_bundles_keep_their_bytes() {
+        let words = [1_u64, 3 << 32 | 2, 4, 5, 6, 7, 8, 9].map(u64::to_le_bytes);
+        let it = Header::read_from_bytes(words.as_flattened()).unwrap();
+        assert_eq!((it.call.get(), it.kind(), it.code.get()), (1, Some(Kind::Reply), 3));
+        let rest = [it.floor, it.sent_at, it.deadline, it.word, it.far_token, it.far_len];
+        assert_eq!(rest.map(U64::get), [4, 5, 6, 7, 8, 9]);
+
+        let kinds = (1..=15_u32).map(|kind| format!("{:?}", Header { kind: kind.into(), ..it }.kind().unwrap()));
+        let known = "Request Reply Failed Dropped TooLarge Abandoned Missing Expired Draining Unreadable Unfetched \
+                     Message Skip Receipt Bundle";
+        assert_eq!(kinds.collect::<Vec<_>>().join(" "), known);
+
+        let mut packed = Vec::new();
+        bundle::push(&mut packed, 7, &[b"a", b"b"]);
+        assert_eq!(packed, b"\x07\0\0\0\0\0\0\0\x02\0\0\0ab");
+    }
+}

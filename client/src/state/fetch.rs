@@ -145,6 +145,13 @@ fn unpinnable(whose: &str, why: Unpinnable) -> (ErrorKind, String) {
                  and a device and kernel that register dma-bufs. Or copy it to memory from `alloc`"
             ),
         ),
+        Unpinnable::Errno(errno) if errno == rustix::io::Errno::DQUOT.raw_os_error() => (
+            ErrorKind::LimitExceeded,
+            format!(
+                "{whose} agent cannot pin the memory: the namespace is at its limit on that node, which `laneway \
+                 status` shows. Free this buffer and some others, and allocate again"
+            ),
+        ),
         Unpinnable::Errno(errno) => {
             let error = std::io::Error::from_raw_os_error(errno);
             (ErrorKind::LimitExceeded, format!("{whose} agent cannot pin the memory: {error}; its log says more"))

@@ -117,3 +117,35 @@ fn a_manifest_without_transports_gives_none() {
         assert_eq!(manifest::transports(text.as_bytes()).unwrap(), []);
     }
 }
+
+#[test]
+fn a_slip_in_the_head_of_a_document_names_the_right_field() {
+    for (right, wrong) in [("kind", "Kind"), ("apiVersion", "apiversion"), ("apiVersion", "apiVerison")] {
+        let refusal = validate(transport(ROLES).replace(right, wrong)).unwrap_err();
+        assert!(refusal.contains(&format!("{wrong}: unknown field; did you mean {right}?")), "{refusal}");
+    }
+}
+
+#[test]
+fn each_limit_has_its_own_refusal() {
+    let roles: Vec<_> = (0..17).map(|index| format!("{{name: r{index}, selector: {{}}}}")).collect();
+    let mesh = |connect| {
+        transport(&format!(
+            "roles: [{{name: a, selector: {{}}, replicas: 257, connectsTo: [{{role: a, connect: {connect}}}]}}]"
+        ))
+    };
+    let aliases = format!("a: &a {}\nb: [{}]", "x".repeat(1 << 20), "*a,".repeat(200));
+    for (text, words) in [
+        (" ".repeat(manifest::MAX_BYTES + 1), "over 16 MiB"),
+        ("[".repeat(1 << 20), "more than 100 levels"),
+        ("- ".repeat(200), "more than 100 levels"),
+        ("a: &a [*a]".into(), "more than 100 levels"),
+        (aliases, "aliases spelled out"),
+        (transport(&format!("roles: [{}]", roles.join(", "))), "has 17 entries and may have 16"),
+        (mesh("Eager"), "32896 lane sets, and a Transport may have 32768"),
+    ] {
+        let refusal = validate(text).expect_err(words);
+        assert!(refusal.contains(words), "{refusal}");
+    }
+    assert_eq!(validate(mesh("OnDemand")).unwrap().expected_lane_sets(), Some(32_896));
+}

@@ -4,7 +4,7 @@ use std::{fmt::Debug, time::Duration};
 
 use futures::{StreamExt, stream, stream::BoxStream};
 use k8s_openapi::{
-    api::{coordination::v1::Lease, events::v1::Event},
+    api::{coordination::v1::Lease, core::v1::Pod, events::v1::Event},
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
     jiff::Timestamp,
     serde::de::DeserializeOwned,
@@ -14,7 +14,7 @@ use kube::{
     api::{DeleteParams, ListParams, PostParams, Preconditions},
     runtime::watcher,
 };
-use laneway_crds::{AGENT_LEASE_LABEL, FabricNode, LaneSet, Transport, TransportMember};
+use laneway_crds::{AGENT_LEASE_LABEL, CONTESTED_ANNOTATION, FabricNode, LaneSet, Phase, Transport, TransportMember};
 use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
@@ -98,6 +98,16 @@ pub enum Outcome {
     Failed,
 }
 
+impl Outcome {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Written => "written",
+            Self::Stale => "stale",
+            Self::Failed => "failed",
+        }
+    }
+}
+
 pub async fn apply(client: Client, write: Write) -> Outcome {
     let (kind, metadata) = write.target();
     let namespace = metadata.namespace.as_deref().unwrap_or_default();
@@ -115,6 +125,16 @@ pub async fn apply(client: Client, write: Write) -> Outcome {
             Write::Create(set) => drop(lane_sets.create(&params, set).await?),
             Write::Rebuild(set) | Write::Update(set) => drop(lane_sets.replace(name, &params, set).await?),
             Write::LaneSetStatus(set) => drop(lane_sets.replace_status(name, &params, set).await?),
+            Write::Judge(member) => {
+                let pod = Api::<Pod>::namespaced(client.clone(), namespace).get_opt(&member.spec.pod).await?;
+                let mut member = member.clone();
+                if member.has_lost_its_pod(pod.as_ref()) {
+                    member.spec.phase = Phase::Gone;
+                } else {
+                    member.annotations_mut().remove(CONTESTED_ANNOTATION);
+                }
+                Api::<TransportMember>::namespaced(client.clone(), namespace).replace(name, &params, &member).await?;
+            }
             Write::Delete(deletion) => return delete(&client, namespace, name, deletion).await,
         }
         Ok(Outcome::Written)

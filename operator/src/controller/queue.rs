@@ -34,6 +34,12 @@ pub struct Ticket {
     bulk: bool,
 }
 
+impl Ticket {
+    pub fn kind(&self) -> Kind {
+        self.target.0
+    }
+}
+
 #[derive(Default)]
 pub struct Queue {
     jobs: HashMap<JobKey, Pending>,

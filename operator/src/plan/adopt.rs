@@ -2,13 +2,15 @@
 //!
 //! A spec that is refused leaves the epoch, the digests and `active` as they are.
 
+use kube::ResourceExt;
 use laneway_crds::{
-    Config, Epoch, REBUILD_ANNOTATION, RESTART_ANNOTATION, Transport, TransportStatus,
+    Config, Epoch, MAX_REBUILD_REQUESTS, REBUILD_ANNOTATION, RESTART_ANNOTATION, RebuildRequest, Transport,
+    TransportStatus,
     condition::{self, reason},
     resolve,
 };
 
-use super::{Job, Notice, Observed, nodes::Nodes};
+use super::{Job, Notice, Observed, Room, nodes::Nodes};
 
 pub(super) struct Adoption {
     /// The Transport's status with what was adopted, and the old counts and conditions.
@@ -25,7 +27,10 @@ pub(super) struct Adoption {
 pub(super) fn adopt(transport: &Transport, job: &Job, observed: &Observed) -> Adoption {
     let stored = transport.status.clone().unwrap_or_default();
     let mut status = stored.clone();
-    let running = transport.active_config().map(|(_, config)| config);
+    let namespace = transport.namespace().unwrap_or_default();
+    status.policy = observed.policy.of(&namespace);
+    let mut running = transport.active_config().map(|(_, config)| config);
+    running.iter_mut().for_each(|config| config.fabric.allowed = observed.policy.devices(&namespace));
     let (config, refusal) = match judge(transport, running.as_ref(), job, observed) {
         Ok(config) => {
             status.active = Some(transport.spec.clone());
@@ -56,7 +61,11 @@ pub(super) fn adopt(transport: &Transport, job: &Job, observed: &Observed) -> Ad
         }
         if status.rebuild_request != stored.rebuild_request {
             status.requested_rebuilds = status.requested_rebuilds.saturating_add(1);
-            let note = "rebuilding every lane, one of each lane set at a time".into();
+            let value = transport.annotations().get(REBUILD_ANNOTATION).map_or("", String::as_str);
+            let request = RebuildRequest::parse(status.requested_rebuilds, value);
+            let note = format!("rebuilding every lane{request}, one of each lane set at a time");
+            status.rebuilds.drain(..status.rebuilds.len().saturating_sub(MAX_REBUILD_REQUESTS - 1));
+            status.rebuilds.push(request);
             notices.push(Notice { warning: false, reason: "RebuildRequested", note });
         }
     }
@@ -69,7 +78,19 @@ fn judge(
     job: &Job,
     observed: &Observed,
 ) -> Result<Config, (&'static str, String)> {
-    let config = resolve(&transport.spec).map_err(|invalid| (reason::INVALID_SPEC, invalid.to_string()))?;
+    let namespace = transport.namespace().unwrap_or_default();
+    let mut config = resolve(&transport.spec).map_err(|invalid| (reason::INVALID_SPEC, invalid.to_string()))?;
+    config.fabric.allowed = observed.policy.devices(&namespace);
+    observed.policy.check(&namespace, &config.fabric).map_err(|why| (reason::NOT_ALLOWED, why))?;
+    if running.is_none_or(|running| running.eager_lane_sets() < config.eager_lane_sets()) {
+        Room::of(observed, &namespace).holds(&config).map_err(|why| (reason::NOT_ALLOWED, why))?;
+    }
+    if let Some(running) = running.filter(|running| running.lanes < config.lanes) {
+        let (mut room, more) = (Room::of(observed, &namespace), (config.lanes - running.lanes).into());
+        room.yield_to_edits(observed, transport);
+        let fits = job.lane_sets.values().try_for_each(|set| room.widen(&set.spec, more));
+        fits.map_err(|why| (reason::NOT_ALLOWED, format!("spec.lanes is too high: {why}")))?;
+    }
     let Some(running) = running.filter(|running| running.fabric != config.fabric) else { return Ok(config) };
 
     // Once refused, an edit must work to be adopted. Otherwise it would slip in while a port flaps.

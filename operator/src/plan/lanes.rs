@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use k8s_openapi::jiff::Timestamp;
-use laneway_crds::{Half, LaneSet, LaneSetSpec, LaneSpec, LaneState, Side};
+use laneway_crds::{Half, LaneSet, LaneSetSpec, LaneSpec, LaneState, Side, TransportStatus};
 
 use super::{Kind, Plan, Running, Write, nodes::Nodes};
 use crate::rebuild::{self, Decision};
@@ -17,7 +17,7 @@ pub(super) fn maintain(set: &LaneSet, running: &Running, nodes: &Nodes, now: Tim
         };
         return Plan { writes: vec![write], wake: None };
     }
-    let mut plan = rebuild(set, running.requested_rebuilds, now, rng);
+    let mut plan = rebuild(set, running.status, now, rng);
     if plan.writes.is_empty() {
         plan.writes.extend(mark_unknown(set, nodes).map(Write::LaneSetStatus));
     }
@@ -38,7 +38,7 @@ fn enter_epoch(set: &LaneSet, running: &Running, nodes: &Nodes) -> Box<LaneSet> 
     let provider = nodes.provider(&old.a.node, &old.b.node).or(listed.first().copied()).unwrap_or(old.provider);
     let highest = old.lanes.iter().map(|lane| lane.generation).max().unwrap_or_default();
     let lane = |index| LaneSpec {
-        requested_rebuilds: running.requested_rebuilds,
+        requested_rebuilds: running.status.requested_rebuilds,
         ..LaneSpec::new(old.lanes.get(index).map_or(highest, |lane: &LaneSpec| lane.generation).next())
     };
     let spec = LaneSetSpec {
@@ -53,10 +53,13 @@ fn enter_epoch(set: &LaneSet, running: &Running, nodes: &Nodes) -> Box<LaneSet> 
 }
 
 /// Raises the lanes that are broken or owe a requested rebuild, all in one write.
-pub(super) fn rebuild(set: &LaneSet, requested_rebuilds: u32, now: Timestamp, rng: &mut Rng) -> Plan {
+pub(super) fn rebuild(set: &LaneSet, status: &TransportStatus, now: Timestamp, rng: &mut Rng) -> Plan {
     let mut plan = Plan::default();
     let states: Vec<_> = (0..set.spec.lanes.len()).map(|index| set.lane_state(index)).collect();
-    let owes = |index: usize| set.spec.lanes[index].requested_rebuilds < requested_rebuilds;
+    let owes = |index: usize| {
+        let done = set.spec.lanes[index].requested_rebuilds;
+        status.rebuilds.iter().any(|request| request.number > done && request.covers(set, index))
+    };
     let turn = next_requested(&states, owes);
     // One draw for the set, so that lanes that break together are retried in one write.
     let jitter = rng.f64();
@@ -71,7 +74,7 @@ pub(super) fn rebuild(set: &LaneSet, requested_rebuilds: u32, now: Timestamp, rn
         }
         if owes(index) && (states[index] != LaneState::Ready || turn == Some(index)) {
             lane.generation = generation.next();
-            lane.requested_rebuilds = requested_rebuilds;
+            lane.requested_rebuilds = status.requested_rebuilds;
         } else if broken.iter().any(Option::is_some) {
             match rebuild::decide(lane, broken.iter().flatten().any(|report| report.permanent), now, jitter) {
                 Decision::Raise(next) => *lane = next,

@@ -11,11 +11,11 @@ use k8s_openapi::{
 };
 use kube::{Resource, ResourceExt};
 use laneway_crds::{
-    Config, Connect, Generation, LaneSet, LaneSetSpec, LaneSpec, Pairing, Provider, TRANSPORT_LABEL, TransportMember,
-    lane_set_name, node_label,
+    Config, Connect, Generation, LaneSet, LaneSetSpec, LaneSpec, MAX_LANE_SETS, Pairing, Provider, TRANSPORT_LABEL,
+    TransportMember, condition::reason, lane_set_name, node_label,
 };
 
-use super::{Guard, Job, Kind, Plan, Running, Write, lanes, nodes::Nodes, summary::Tally};
+use super::{Guard, Job, Kind, Observed, Plan, Room, Running, Write, lanes, nodes::Nodes, summary::Tally};
 
 /// The names of two members, the lesser first.
 type Pair<'a> = (&'a str, &'a str);
@@ -25,6 +25,7 @@ fn pair<'a>(one: &'a str, other: &'a str) -> Pair<'a> {
 }
 
 pub(super) fn plan<'a>(
+    observed: &Observed,
     job: &'a Job,
     running: &Running,
     nodes: &Nodes,
@@ -33,11 +34,10 @@ pub(super) fn plan<'a>(
     rng: &mut Rng,
 ) -> Plan {
     let mut plan = Plan::default();
-    let mut missing = wanted(job, running.config);
-
+    let mut pairs = HashSet::new();
     for set in job.lane_sets.values().filter(|set| job.owns(&set.spec.transport_uid)) {
-        let departed = job.departed(set);
-        let is_wanted = departed.is_none() && missing.remove(&pair(&set.spec.a.member, &set.spec.b.member));
+        let (departed, ends) = (job.departed(set), pair(&set.spec.a.member, &set.spec.b.member));
+        let is_wanted = departed.is_none() && is_wanted(job, running.config, ends) && pairs.insert(ends);
         if is_wanted {
             tally.count(set, running);
         }
@@ -54,21 +54,57 @@ pub(super) fn plan<'a>(
         }
     }
 
-    let mut missing = Vec::from_iter(missing);
+    let namespace = running.transport.namespace().unwrap_or_default();
+    let mut room = Room::of(observed, &namespace);
+    let allowed = observed.policy.check(&namespace, &running.config.fabric);
+    let (mut missing, complete) = missing(job, running.config, pairs);
+    if !complete {
+        let why =
+            format!("a Transport may have {MAX_LANE_SETS} lane sets: use pairing SameLocalRank or connect OnDemand");
+        tally.withhold(reason::LIMIT_EXCEEDED, why);
+    }
+    if !missing.is_empty() {
+        room.yield_to_older(observed, running.transport);
+    }
     missing.sort_unstable();
     for (one, other) in missing.into_iter().filter_map(|(one, other)| job.member(one).zip(job.member(other))) {
         let provider = nodes.provider(&one.spec.node, &other.spec.node);
         tally.count_missing(running, provider.is_none().then_some((&one.spec.node, &other.spec.node)));
         let set = provider.map(|provider| new_lane_set(running, one, other, provider));
         // The name may still be held by a lane set of an earlier Transport.
-        plan.writes.extend(set.filter(|set| !job.lane_sets.contains_key(&set.name_any())).map(Write::Create));
+        let Some(set) = set.filter(|set| !job.lane_sets.contains_key(&set.name_any())) else { continue };
+        if let Err(why) = &allowed {
+            tally.withhold(reason::NOT_ALLOWED, why.clone());
+        } else if let Err(why) = room.take(&set.spec) {
+            tally.withhold(reason::LIMIT_EXCEEDED, why);
+        } else {
+            plan.writes.push(Write::Create(set));
+        }
     }
     plan
 }
 
-/// Looks only at pairs that get a lane set, so that a large sparse job stays cheap.
-fn wanted<'a>(job: &'a Job, config: &Config) -> HashSet<Pair<'a>> {
-    let mut wanted = HashSet::new();
+fn is_wanted(job: &Job, config: &Config, (one, other): Pair<'_>) -> bool {
+    let Some((x, y)) = job.member(one).zip(job.member(other)).map(|(x, y)| (&x.spec, &y.spec)) else { return false };
+    config.pairs(&x.role, x.rank, &y.role, y.rank).is_some_and(|connect| {
+        connect == Connect::Eager || x.wants.iter().any(|it| it == other) || y.wants.iter().any(|it| it == one)
+    })
+}
+
+/// The wanted pairs that are not among `known`, and whether that is all of them. It looks only at pairs that get a
+/// lane set, and stops at the limit, so that neither a large sparse job nor a huge mesh costs much.
+fn missing<'a>(job: &'a Job, config: &Config, mut known: HashSet<Pair<'a>>) -> (Vec<Pair<'a>>, bool) {
+    let mut missing = Vec::new();
+    let add = |pair| {
+        let is_new = known.insert(pair);
+        (!is_new || known.len() as u64 <= MAX_LANE_SETS).then(|| missing.extend(is_new.then_some(pair)))
+    };
+    let complete = each_wanted(job, config, add).is_some();
+    (missing, complete)
+}
+
+/// Stops when `visit` gives `None`. A pair may come twice.
+fn each_wanted<'a>(job: &'a Job, config: &Config, mut visit: impl FnMut(Pair<'a>) -> Option<()>) -> Option<()> {
     let mut by_role = BTreeMap::<&str, BTreeMap<u32, Vec<&str>>>::new();
     for (name, member) in job.present() {
         let spec = &member.spec;
@@ -76,8 +112,8 @@ fn wanted<'a>(job: &'a Job, config: &Config) -> HashSet<Pair<'a>> {
         by_role.entry(&spec.role).or_default().entry(role.local_rank(spec.rank)).or_default().push(name);
         let allowed =
             |peer: &TransportMember| config.pairs(&spec.role, spec.rank, &peer.spec.role, peer.spec.rank).is_some();
-        let peers = spec.wants.iter().filter(|peer| job.member(peer).is_some_and(allowed));
-        wanted.extend(peers.map(|peer| pair(name, peer)));
+        let mut peers = spec.wants.iter().filter(|peer| job.member(peer).is_some_and(allowed));
+        peers.try_for_each(|peer| visit(pair(name, peer)))?;
     }
 
     for (role, ours) in &by_role {
@@ -91,12 +127,12 @@ fn wanted<'a>(job: &'a Job, config: &Config) -> HashSet<Pair<'a>> {
                     Pairing::SameLocalRank => local_rank..=local_rank,
                 };
                 for peer in theirs.range(local_ranks).flat_map(|(_, peers)| peers) {
-                    wanted.extend(members.iter().filter(|name| *name != peer).map(|name| pair(name, peer)));
+                    members.iter().filter(|name| *name != peer).try_for_each(|name| visit(pair(name, peer)))?;
                 }
             }
         }
     }
-    wanted
+    Some(())
 }
 
 fn new_lane_set(running: &Running, one: &TransportMember, other: &TransportMember, provider: Provider) -> Box<LaneSet> {
@@ -120,7 +156,7 @@ fn new_lane_set(running: &Running, one: &TransportMember, other: &TransportMembe
         owner_references: owner.map(|owner| vec![owner]),
         ..ObjectMeta::default()
     };
-    let lane = LaneSpec { requested_rebuilds: running.requested_rebuilds, ..LaneSpec::new(Generation::FIRST) };
+    let lane = LaneSpec { requested_rebuilds: running.status.requested_rebuilds, ..LaneSpec::new(Generation::FIRST) };
     let spec = LaneSetSpec {
         transport: name,
         transport_uid: transport.uid().unwrap_or_default(),

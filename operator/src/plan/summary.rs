@@ -25,6 +25,8 @@ pub(super) struct Tally<'a> {
     first_waiting: Option<(&'a LaneSet, usize)>,
     /// Two nodes that should have a lane set and share no provider.
     blocked: Option<(&'a str, &'a str)>,
+    /// The first limit that keeps a lane set from being made, as a reason and a message.
+    withheld: Option<(&'static str, String)>,
     fallbacks: u32,
     first_fallback: Option<&'a LaneSet>,
 }
@@ -49,6 +51,10 @@ impl<'a> Tally<'a> {
                 _ => self.first_waiting = self.first_waiting.or(Some((set, index))),
             }
         }
+    }
+
+    pub fn withhold(&mut self, reason: &'static str, why: String) {
+        self.withheld.get_or_insert_with(|| (reason, format!("lane sets are withheld: {why}")));
     }
 
     pub fn count_missing(&mut self, running: &Running, blocked: Option<(&'a str, &'a str)>) {
@@ -87,6 +93,7 @@ pub(super) fn write(
             (condition::READY, ready(transport, job, config, nodes, tally)),
             (condition::ACCEPTED, accepted),
             (condition::FALLBACK, fallback(transport, config, nodes, tally)),
+            (condition::WITHIN_LIMITS, within_limits(job, tally)),
         ],
         None => vec![(condition::READY, accepted.clone()), (condition::ACCEPTED, accepted)],
     };
@@ -125,7 +132,8 @@ pub(super) fn write(
 fn is_warning(type_: &str, why: &str) -> Option<bool> {
     match (type_, why) {
         (_, reason::ALL_READY) => Some(false),
-        (condition::ACCEPTED, reason::INVALID_SPEC)
+        (condition::ACCEPTED, reason::INVALID_SPEC | reason::NOT_ALLOWED)
+        | (condition::WITHIN_LIMITS, reason::LIMIT_EXCEEDED)
         | (_, reason::NO_USABLE_PROVIDER | reason::AGENT_LOST | reason::LANES_FAILED | reason::PROVIDER_FALLBACK) => {
             Some(true)
         }
@@ -158,6 +166,11 @@ fn ready(transport: &Transport, job: &Job, config: &Config, nodes: &Nodes, tally
     if let Some((a, b)) = tally.blocked {
         return (false, reason::NO_USABLE_PROVIDER, nodes.explain_pair(a, b));
     }
+    if let refusal @ (false, ..) = within_limits(job, tally)
+        && (tally.ready < tally.lanes || tally.withheld.is_some())
+    {
+        return refusal;
+    }
     if let Some(lane) = tally.first_failed {
         let (failed, lanes) = (tally.failed, tally.lanes);
         let message =
@@ -176,6 +189,16 @@ fn ready(transport: &Transport, job: &Job, config: &Config, nodes: &Nodes, tally
         return (false, reason::WAITING_FOR_LANES, format!("{lanes}{example}; {}", see_lanes()));
     }
     (true, reason::ALL_READY, format!("every expected member and {lanes}"))
+}
+
+fn within_limits(job: &Job, tally: &Tally) -> Finding {
+    let memory = || job.present().find_map(|(_, member)| Some((reason::LIMIT_EXCEEDED, member.spec.refused.clone()?)));
+    match tally.withheld.clone().or_else(memory) {
+        Some((reason, message)) => (false, reason, message),
+        None => {
+            (true, reason::NOTHING_REFUSED, "no lane set is withheld, and no memory has been refused lately".into())
+        }
+    }
 }
 
 fn missing_members(job: &Job, config: &Config) -> Option<String> {

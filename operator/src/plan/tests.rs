@@ -2,6 +2,7 @@
 
 mod epochs;
 mod lane_sets;
+mod limits;
 mod rebuilds;
 mod status;
 
@@ -180,6 +181,7 @@ impl Cluster {
                 *old = set.spec;
             }
             Write::LaneSetStatus(set) => self.job().lane_sets.get_mut(&name).unwrap().status = set.status,
+            Write::Judge(_) => self.job().members.get_mut(&name).unwrap().spec.phase = Phase::Gone,
             Write::Delete(deletion) if deletion.kind == Kind::Member => drop(self.job().members.remove(&name).unwrap()),
             Write::Delete(_) => drop(self.job().lane_sets.remove(&name).unwrap()),
         }

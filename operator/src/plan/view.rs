@@ -7,7 +7,7 @@ use std::{
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::ResourceExt;
-use laneway_crds::{End, FabricNode, LaneSet, Phase, Transport, TransportMember};
+use laneway_crds::{End, FabricNode, LaneSet, Phase, Policy, Transport, TransportMember};
 
 /// The planner's whole input, but for the time.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +17,7 @@ pub struct Observed {
     pub nodes: BTreeMap<String, FabricNode>,
     /// The nodes whose agent has let its Lease expire.
     pub lost: BTreeSet<String>,
+    pub policy: Policy,
 }
 
 /// A Transport's namespace and name.
@@ -55,7 +56,12 @@ impl Observed {
             let key = JobKey::new(&set.metadata, &set.spec.transport);
             jobs.entry(key).or_default().lane_sets.insert(set.name_any(), set);
         }
-        Self { jobs, nodes: nodes.into_iter().map(|node| (node.name_any(), node)).collect(), lost: BTreeSet::new() }
+        Self { jobs, nodes: nodes.into_iter().map(|node| (node.name_any(), node)).collect(), ..Self::default() }
+    }
+
+    pub fn jobs_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = (&'a JobKey, &'a Job)> {
+        let first = JobKey { namespace: namespace.into(), name: String::new() };
+        self.jobs.range(first..).take_while(move |(key, _)| key.namespace == namespace)
     }
 }
 

@@ -18,6 +18,8 @@ pub enum Write {
     Update(Box<LaneSet>),
     /// Replace a lane set's status with one in which a silent agent's half is Unknown.
     LaneSetStatus(Box<LaneSet>),
+    /// Settle a contested rank: mark the member Gone if its pod has ended, and else dismiss the claim.
+    Judge(Box<TransportMember>),
     /// Delete a member or a lane set.
     Delete(Box<Deletion>),
 }
@@ -86,6 +88,7 @@ impl Write {
             Self::Create(set) | Self::Rebuild(set) | Self::Update(set) | Self::LaneSetStatus(set) => {
                 (Kind::LaneSet, &set.metadata)
             }
+            Self::Judge(member) => (Kind::Member, &member.metadata),
             Self::Delete(deletion) => (deletion.kind, &deletion.metadata),
         }
     }

@@ -103,6 +103,7 @@ impl World {
                 self.store_lane_set(LaneSet { spec: set.spec, ..stored_set(self) });
             }
             Write::LaneSetStatus(set) => self.store_lane_set(LaneSet { status: set.status, ..stored_set(self) }),
+            Write::Judge(_) => unreachable!("no rank is contested here"),
             Write::Delete(deletion) => {
                 if let Some(guard) = &deletion.unless
                     && (guard.is_transport(&self.api.transport)

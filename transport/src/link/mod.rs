@@ -70,6 +70,8 @@ pub(crate) struct Link {
     /// The ready lanes.
     carriers: Vec<LaneId>,
     turns: Turns,
+    /// When the member last began a call, by slot.
+    called: Vec<Instant>,
     /// The newest span of the links before this one.
     born: Span,
     transfers: Transfers,
@@ -95,6 +97,7 @@ impl Link {
             span: None,
             carriers: Vec::with_capacity(MAX_LANES),
             turns: Turns::new(setup.geometry.slots),
+            called: vec![now; setup.geometry.slots as usize],
             stirred: now,
             watched: false,
             setup,
@@ -256,6 +259,7 @@ impl Link {
             let place = self.setup.geometry.sent(cell).filter(|place| len as usize <= place.len());
             let place = place.ok_or_else(|| format!("it sent {len} bytes, more than slot {} holds", slot.0))?;
             cx.wires.write(wire, Write { offset: place.start, len, immediate: cell.to_word() });
+            cx.traffic.slot_bytes += u64::from(len);
             Ok::<(), String>(())
         };
         match turn {
@@ -263,6 +267,11 @@ impl Link {
             Turn::Response { len } => write(Cell::Response(slot), len)?,
             Turn::Resume { call } => cx.wires.send(wire, &Frame::Resume { slot, call }),
             Turn::Cancel { call } => cx.wires.send(wire, &Frame::Cancel { slot, call }),
+        }
+        match turn {
+            Turn::Request { .. } | Turn::Resume { .. } => self.called[slot.index()] = cx.now,
+            Turn::Response { .. } => cx.traffic.calls_served += 1,
+            Turn::Cancel { .. } => {}
         }
         if let Lane::Live(live) = &mut self.lanes[lane.index()] {
             live.pulse.owes_beat = false;
@@ -334,6 +343,7 @@ impl Link {
             (Some(_), Outcome::Invalidated { key }) => return cx.on_invalidated(self.wire(lane), key),
             (None, Outcome::Fenced) => {
                 if let Lane::Fencing { generation, fault } = std::mem::replace(state, Lane::Absent) {
+                    cx.traffic.lanes_fenced += u64::from(self.course == Course::Running);
                     cx.reports.push(Report::LaneDown { link: self.id, lane, generation, fault });
                 }
                 cx.on_fenced(self.wire(lane));
@@ -355,7 +365,12 @@ impl Link {
         }
         self.stirred = cx.now;
         match self.turns.take(By::Peer, slot, turn) {
-            Ruling::Pass => cx.to_member.push(Descriptor::Turn { link: self.id, span, slot, turn }),
+            Ruling::Pass => {
+                if let Turn::Response { .. } = turn {
+                    cx.traffic.calls.record(cx.now - self.called[slot.index()]);
+                }
+                cx.to_member.push(Descriptor::Turn { link: self.id, span, slot, turn });
+            }
             Ruling::Drop => {}
             Ruling::OutOfOrder => return Err(out_of_order("a turn")),
         }

@@ -4,7 +4,7 @@
 //! secret. So the port admits only the agent that the `LaneSet` names, and whoever
 //! can read that object learns nothing that opens it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,14 +15,14 @@ use sha2::{Digest, Sha256};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpSocket;
 use tokio::sync::oneshot;
-use tokio::task::JoinSet;
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use crate::provider::Fault;
 
 const PATIENCE: Duration = Duration::from_secs(5);
-/// Connections that have yet to present a secret. More wait in the kernel's backlog.
-const MAX_STRANGERS: usize = 512;
+/// Connections that have yet to present a secret. One more drops the oldest, so slow ones shut nobody out.
+const MAX_STRANGERS: usize = if cfg!(test) { 8 } else { 1024 };
 
 pub struct Secret([u8; 32]);
 
@@ -73,16 +73,18 @@ impl Door {
         let door = Self { address: listener.local_addr()?, expected: Arc::default() };
         let expected = door.expected.clone();
         let serve = async move {
-            let mut strangers = JoinSet::new();
+            let mut strangers = VecDeque::<JoinHandle<_>>::new();
             loop {
-                tokio::select! {
-                    accepted = listener.accept(), if strangers.len() < MAX_STRANGERS => match accepted {
-                        Ok((stream, _)) => drop(strangers.spawn(timeout(PATIENCE, admit(stream, expected.clone())))),
-                        // Out of file descriptors, most likely.
-                        Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-                    },
-                    Some(_) = strangers.join_next() => {}
+                let Ok((stream, _)) = listener.accept().await else {
+                    // Out of file descriptors, most likely.
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                    continue;
+                };
+                strangers.retain(|stranger| !stranger.is_finished());
+                if strangers.len() == MAX_STRANGERS {
+                    strangers.pop_front().inspect(JoinHandle::abort);
                 }
+                strangers.push_back(tokio::spawn(timeout(PATIENCE, admit(stream, expected.clone()))));
             }
         };
         Ok((door, serve))
@@ -133,5 +135,26 @@ mod tests {
         let dialled = dial(door.address(), secret).await.unwrap();
         assert_eq!(expected.await.unwrap().peer_addr().unwrap(), dialled.local_addr().unwrap());
         assert!(is_dropped(dial(door.address(), again).await.unwrap()).await);
+    }
+
+    #[tokio::test]
+    async fn slow_handshakes_are_dropped_and_keep_no_agent_waiting() {
+        let (door, serve) = Door::open("127.0.0.1:0".parse().unwrap()).unwrap();
+        tokio::spawn(serve);
+        let mut slow = Vec::new();
+        for _ in 0..3 * MAX_STRANGERS {
+            let mut stream = tokio::net::TcpStream::connect(door.address()).await.unwrap();
+            let _ = stream.write_all(b"half a secret").await;
+            slow.push(stream.into_std().unwrap());
+        }
+        let secret = Secret::new().unwrap();
+        let expected = door.expect(secret.hash());
+        let _dialled = dial(door.address(), secret).await.unwrap();
+        expected.await.unwrap();
+        let newest = slow.last().unwrap().peek(&mut [0]).unwrap_err();
+        assert_eq!(newest.kind(), io::ErrorKind::WouldBlock, "the agent was let in only once the others had gone");
+        for stream in slow {
+            assert!(is_dropped(stream).await);
+        }
     }
 }

@@ -250,11 +250,42 @@ mod tests {
     }
 
     #[test]
+    fn records_keep_their_bytes() {
+        use Kind::*;
+        for (kind, code) in [Message, Frame, Write, Written, Read, Data].into_iter().zip(1..) {
+            assert_eq!(
+                Record::new(kind, 7, 8, 9).as_bytes(),
+                [code, 0, 0, 0, 8, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0]
+            );
+        }
+    }
+
+    #[test]
     fn a_write_outside_the_inbox_fails_the_wire() {
         for offset in [GEOMETRY.inbox().len() as u64 - 7, u64::MAX - 1] {
             let record = Record::new(Kind::Message, offset, 8, 0);
             let fault = pair().0.parse(record.as_bytes(), &mut |_| panic!("nothing may complete")).unwrap_err();
             assert!(fault.reason.contains("outside the inbox"));
+        }
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn any_records_are_placed_in_the_inbox_or_fail_the_wire(
+            records in proptest::collection::vec((0..8_u32, 0..80_u32, 0..65_u32, 0..4_u32, 0..100_usize), 1..8),
+        ) {
+            let sizes = SlotSizes { request: 64, response: 64 };
+            let region = Arc::new(Region::create(Geometry { slots: 1, outgoing: sizes, incoming: sizes }).unwrap().0);
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            let mut wire = Wire::new(TcpStream::connect(listener.local_addr().unwrap()).unwrap(), region.clone()).unwrap();
+            let mut bytes = Vec::new();
+            for (kind, len, bits, word, body) in records {
+                let address = u64::MAX.checked_shr(bits).unwrap_or(0);
+                bytes.extend([&kind.to_le_bytes()[..], &len.to_le_bytes(), &address.to_le_bytes(), &word.to_le_bytes()].concat());
+                bytes.extend(vec![0xff; if body < 20 { body } else { len as usize }]);
+            }
+            let _ = wire.parse(&bytes, &mut |_| {});
+            assert!(region.memory.view(region.geometry.outbox()).iter().all(|byte| *byte == 0));
         }
     }
 

@@ -13,7 +13,7 @@ use crate::provider::Wires;
 use crate::providers::Providers;
 
 /// Descriptors taken from one member before the next has its turn.
-const BATCH: usize = 256;
+pub(super) const BATCH: usize = 256;
 /// Nothing signals room in a full ring, so it is looked at this often.
 const BACKED_UP_POLL: Duration = Duration::from_millis(1);
 /// A member with this much that it has not read is not listened to until it reads.

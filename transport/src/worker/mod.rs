@@ -5,6 +5,8 @@
 
 mod member;
 mod profile;
+#[cfg(test)]
+mod tests;
 mod thread;
 
 use std::collections::BTreeSet;
@@ -20,7 +22,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
-pub use self::profile::{Histogram, Stage, Stages};
+pub use self::profile::{Stage, Stages};
 pub use self::thread::Loop;
 use crate::engine::{Command, Readings, Report, Timing};
 use crate::provider::WireId;

@@ -5,6 +5,8 @@ use std::time::{Duration, Instant};
 
 use laneway_ipc::descriptor::{Descriptor, LinkId, Turn};
 
+use crate::Histogram;
+
 #[derive(Clone, Copy, Debug)]
 pub enum Stage {
     /// From the library's push of a request or response until the worker takes it.
@@ -20,27 +22,6 @@ pub enum Stage {
 impl Stage {
     pub const ALL: [(Self, &'static str); 4] =
         [(Self::Ring, "ring"), (Self::Post, "post"), (Self::Wire, "wire"), (Self::Handler, "handler")];
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Histogram {
-    /// Of the times up to each of [`Self::bounds`] and above the one before, and then of the rest.
-    pub counts: [u64; Self::BOUNDS + 1],
-    pub sum: Duration,
-}
-
-impl Histogram {
-    const BOUNDS: usize = 20;
-
-    /// From 250 ns, doubling, to 131 ms.
-    pub fn bounds() -> impl Iterator<Item = Duration> {
-        (0..Self::BOUNDS).map(|power| Duration::from_nanos(250 << power))
-    }
-
-    fn record(&mut self, time: Duration) {
-        self.counts[Self::bounds().take_while(|&bound| bound < time).count()] += 1;
-        self.sum = self.sum.saturating_add(time);
-    }
 }
 
 /// By [`Stage`].

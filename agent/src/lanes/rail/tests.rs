@@ -27,6 +27,7 @@ const WISH: Wish<'_> = Wish {
     siblings: &[],
     peer: None,
     failing: false,
+    detour: false,
     stranded: false,
 };
 
@@ -122,4 +123,16 @@ fn a_lane_that_keeps_failing_tries_each_port_that_no_sibling_has() {
         last.0 = device(&node, &Wish { last: Some(&last), siblings: &siblings, failing: true, ..WISH }).unwrap();
         assert_eq!(last.0, expected);
     }
+}
+
+#[test]
+fn a_failing_lane_joins_its_sibling_when_the_other_end_has_disabled_its_rail() {
+    let (a, mut b) = (node(&["10.0.0.1", "10.0.1.1"]), node(&["10.0.0.2", "10.0.1.2"]));
+    b.spec.disabled_ports.push(PortRef { device: "nic1".into(), port: 1 });
+    let detour = |gid| is_detour(&b, &Fabric::default(), &Wish { peer: peer(gid, None), ..WISH });
+    assert_eq!([detour("10.0.0.1"), detour("10.0.1.1")], [false, true]);
+
+    let (last, siblings) = (("nic1".into(), 1), [("nic0".into(), 1)]);
+    let wish = Wish { last: Some(&last), siblings: &siblings, failing: true, ..WISH };
+    assert_eq!([false, true].map(|detour| device(&a, &Wish { detour, ..wish }).unwrap()), ["nic1", "nic0"]);
 }

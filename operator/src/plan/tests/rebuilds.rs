@@ -104,3 +104,15 @@ fn a_requested_rebuild_of_a_single_lane_goes_ahead() {
     cluster.settle();
     assert_eq!(cluster.generations(0), [2]);
 }
+
+#[test]
+fn a_request_for_one_node_or_lane_rebuilds_no_other_and_outlasts_the_next_request() {
+    let mut cluster = Cluster::running("");
+    let name = cluster.set(1).name_any();
+    for value in ["1 node=n1".into(), format!("2 laneSet={name} lane=1")] {
+        cluster.annotate(REBUILD_ANNOTATION, &value);
+        cluster.settle();
+    }
+    (0..3).for_each(|_| cluster.connect_all());
+    assert_eq!([cluster.generations(0), cluster.generations(1)], [[2, 2], [1, 2]]);
+}

@@ -1,0 +1,166 @@
+//! What an administrator allows each namespace: the chart's value `policy`.
+//!
+//! Only the operator is given it. It copies a namespace's part into each Transport's status, where agents read it, so
+//! a change of policy restarts no agent. A namespace's entry overrides the default one field by field.
+
+use std::{collections::BTreeMap, fmt::Display, str::FromStr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use crate::{Devices, Fabric, Provider, Quantity, select::PARTITION_MASK};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Policy {
+    default: Limits,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    namespaces: BTreeMap<String, Limits>,
+}
+
+/// What is left out is not limited.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Limits {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pinned_memory: Option<Quantity>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    queue_pairs: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lane_sets: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    devices: Option<Devices>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    partition_keys: Option<Vec<u16>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    traffic_classes: Option<Vec<u8>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    service_levels: Option<Vec<u8>>,
+}
+
+/// A limit, and the words that tell an administrator where it is set.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Limit<T> {
+    pub value: T,
+    pub source: String,
+}
+
+impl FromStr for Policy {
+    type Err = String;
+
+    fn from_str(json: &str) -> Result<Self, String> {
+        let policy: Self = serde_json::from_str(json).map_err(|error| format!("not a policy in JSON: {error}"))?;
+        for limits in policy.namespaces.values().chain([&policy.default]) {
+            if let Some(size) = limits.pinned_memory.as_ref().filter(|size| size.bytes().is_none()) {
+                return Err(format!("pinnedMemory \"{size}\" must be a size, such as 16Gi"));
+            }
+            let mut subnets = limits.devices.iter().flat_map(|devices| &devices.subnets);
+            if let Some(subnet) = subnets.find(|subnet| subnet.parse::<IpNet>().is_err()) {
+                return Err(format!("devices.subnets: {subnet:?} must be a subnet, such as 192.0.2.0/24"));
+            }
+        }
+        Ok(policy)
+    }
+}
+
+impl Policy {
+    /// The part that concerns one namespace, if any does.
+    pub fn of(&self, namespace: &str) -> Option<Self> {
+        let namespaces = self.namespaces.get(namespace).map(|limits| (namespace.to_owned(), limits.clone()));
+        Some(Self { default: self.default.clone(), namespaces: namespaces.into_iter().collect() })
+            .filter(|part| *part != Self::default())
+    }
+
+    fn limit<T>(&self, namespace: &str, field: &str, pick: impl Fn(&Limits) -> Option<T>) -> Option<Limit<T>> {
+        let (value, entry) = match self.namespaces.get(namespace).and_then(&pick) {
+            Some(value) => (value, format!("namespaces.{namespace}")),
+            None => (pick(&self.default)?, "default".into()),
+        };
+        Some(Limit { value, source: format!("chart value policy.{entry}.{field}") })
+    }
+
+    /// In bytes, on each node.
+    pub fn pinned_memory(&self, namespace: &str) -> Option<Limit<u64>> {
+        self.limit(namespace, "pinnedMemory", |limits| limits.pinned_memory.as_ref()?.bytes())
+    }
+
+    /// On each node.
+    pub fn queue_pairs(&self, namespace: &str) -> Option<Limit<u64>> {
+        self.limit(namespace, "queuePairs", |limits| limits.queue_pairs)
+    }
+
+    pub fn lane_sets(&self, namespace: &str) -> Option<Limit<u64>> {
+        self.limit(namespace, "laneSets", |limits| limits.lane_sets)
+    }
+
+    pub fn devices(&self, namespace: &str) -> Option<Limit<Devices>> {
+        self.limit(namespace, "devices", |limits| limits.devices.clone())
+    }
+
+    /// Refuses settings that the namespace may not put on the fabric.
+    pub fn check(&self, namespace: &str, fabric: &Fabric) -> Result<(), String> {
+        if !fabric.providers.contains(&Provider::Verbs) {
+            return Ok(());
+        }
+        let partition = |key: &u16| format!("{:#06x}", key & PARTITION_MASK);
+        let keys = |limits: &Limits| Some(limits.partition_keys.as_ref()?.iter().map(partition).collect());
+        // With no key named, each port would use its own first one, whichever that is.
+        let key = fabric.pkey.as_ref().map_or("unset".into(), partition);
+        among(namespace, "pkey", key, self.limit(namespace, "partitionKeys", keys))?;
+        let classes = self.limit(namespace, "trafficClasses", |limits| limits.traffic_classes.clone());
+        among(namespace, "trafficClass", fabric.traffic_class, classes)?;
+        let levels = self.limit(namespace, "serviceLevels", |limits| limits.service_levels.clone());
+        among(namespace, "serviceLevel", fabric.service_level, levels)
+    }
+}
+
+fn among<T: Display + PartialEq>(
+    namespace: &str,
+    field: &str,
+    used: T,
+    limit: Option<Limit<Vec<T>>>,
+) -> Result<(), String> {
+    let Some(Limit { value, source }) = limit.filter(|limit| !limit.value.contains(&used)) else { return Ok(()) };
+    let allowed = value.iter().map(T::to_string).collect::<Vec<_>>().join(", ");
+    Err(format!("spec.fabric.{field} is {used}, and namespace {namespace:?} may use only [{allowed}] ({source})"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn policy() -> Policy {
+        let ads = r#"{"pinnedMemory": "1Ti", "partitionKeys": [32770], "trafficClasses": [104]}"#;
+        format!(r#"{{"default": {{"pinnedMemory": 4096, "laneSets": 5}}, "namespaces": {{"ads": {ads}}}}}"#)
+            .parse()
+            .unwrap()
+    }
+
+    #[test]
+    fn a_namespace_overrides_the_default_field_by_field_and_sees_no_other_entry() {
+        let limit = |value, entry| Some(Limit { value, source: format!("chart value policy.{entry}") });
+        let ads = policy().of("ads").unwrap();
+        assert_eq!(ads.pinned_memory("ads"), limit(1 << 40, "namespaces.ads.pinnedMemory"));
+        assert_eq!((ads.lane_sets("ads"), ads.queue_pairs("ads")), (limit(5, "default.laneSets"), None));
+        assert!(policy().of("web").unwrap().namespaces.is_empty());
+        assert_eq!(Policy::default().of("web"), None);
+    }
+
+    #[test]
+    fn only_listed_keys_and_classes_reach_the_fabric() {
+        let allowed = Fabric { pkey: Some(2), traffic_class: 104, ..Fabric::default() };
+        let check = |fabric| policy().check("ads", &fabric);
+        assert_eq!(check(allowed.clone()), Ok(()));
+        assert!(check(Fabric { pkey: None, ..allowed.clone() }).unwrap_err().contains("pkey is unset"));
+        assert!(check(Fabric { pkey: Some(3), ..allowed.clone() }).unwrap_err().contains("only [0x0002]"));
+        assert!(check(Fabric { traffic_class: 0, ..allowed }).unwrap_err().contains("ads.trafficClasses"));
+        assert_eq!(check(Fabric { providers: vec![Provider::Tcp], ..Fabric::default() }), Ok(()));
+    }
+
+    #[test]
+    fn a_limit_that_cannot_be_read_is_refused_and_not_dropped() {
+        for limits in [r#"{"pinnedMemory": "16GB"}"#, r#"{"devices": {"subnets": ["10"]}}"#, r#"{"laneSets": -1}"#] {
+            assert!(format!(r#"{{"default": {limits}}}"#).parse::<Policy>().is_err(), "{limits}");
+        }
+    }
+}

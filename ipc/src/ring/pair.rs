@@ -1,0 +1,185 @@
+//! The rings' protocol. Its memory, atomics and sizes come from the parent module, so that loom can check this very file.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+use super::{AtomicU64, ENTRIES, Memory, PUBLISH_EVERY, fence};
+use crate::descriptor::Descriptor;
+
+const ENTRY_WORDS: usize = 8;
+// Two cache lines apart, because processors fetch lines in pairs.
+const CONSUMED: usize = 0;
+const ASLEEP: usize = 16;
+/// The consumer wants the last word of each turn to hold the time of its push.
+const STAMPS: usize = 17;
+pub(super) const FIRST_ENTRY: usize = 32;
+pub(super) const RING_WORDS: usize = FIRST_ENTRY + ENTRIES * ENTRY_WORDS;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Corrupt {
+    #[error("the ring holds an entry that is not a descriptor")]
+    Entry,
+    #[error("the ring claims that more was consumed than produced")]
+    Position,
+}
+
+/// One side's use of the pair: it produces into one ring and consumes the other.
+#[derive(Debug)]
+pub struct Rings {
+    memory: Memory,
+    /// The first word of each ring.
+    outgoing: usize,
+    incoming: usize,
+    produced: u64,
+    /// `produced` may reach this without a look at the consumer's position.
+    limit: u64,
+    /// What `produced` was at the last look at the other side's flag.
+    announced: u64,
+    consumed: u64,
+    /// What waits for room. The order of turns bounds it.
+    backlog: VecDeque<Descriptor>,
+    stamping: bool,
+    /// The last word of the last entry consumed.
+    stamp: u64,
+}
+
+fn monotonic_nanos() -> u64 {
+    let time = clock_gettime(ClockId::Monotonic);
+    time.tv_sec.cast_unsigned() * 1_000_000_000 + time.tv_nsec.cast_unsigned()
+}
+
+impl Rings {
+    pub(super) fn new(memory: Memory, is_member: bool) -> Self {
+        let (outgoing, incoming) = if is_member { (0, RING_WORDS) } else { (RING_WORDS, 0) };
+        let (limit, backlog) = (ENTRIES as u64, VecDeque::new());
+        Self {
+            memory,
+            outgoing,
+            incoming,
+            produced: 0,
+            limit,
+            announced: 0,
+            consumed: 0,
+            backlog,
+            stamping: false,
+            stamp: 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn word(&self, index: usize) -> &AtomicU64 {
+        &self.memory.words()[index]
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
+    #[allow(clippy::modulo_one, reason = "the model has a ring of one entry")]
+    #[inline]
+    fn entry(&self, ring: usize, position: u64) -> &[AtomicU64] {
+        &self.memory.words()[ring + FIRST_ENTRY + position as usize % ENTRIES * ENTRY_WORDS..][..ENTRY_WORDS]
+    }
+
+    /// Queues a descriptor. Follow a batch of these with [`Self::flush`].
+    #[inline]
+    pub fn push(&mut self, descriptor: Descriptor) {
+        if self.backlog.is_empty() && self.produced < self.limit {
+            self.place(descriptor);
+        } else {
+            self.backlog.push_back(descriptor);
+        }
+    }
+
+    fn place(&mut self, descriptor: Descriptor) {
+        let (entry, mut words) = (self.entry(self.outgoing, self.produced), descriptor.encode());
+        if self.stamping && matches!(descriptor, Descriptor::Turn { .. }) {
+            words[ENTRY_WORDS - 2] = monotonic_nanos();
+        }
+        for (word, value) in entry[1..].iter().zip(words) {
+            word.store(value, Relaxed);
+        }
+        entry[0].store(self.produced + 1, Release);
+        self.produced += 1;
+    }
+
+    /// Moves the backlog along, and tells whether the other side must be woken.
+    pub fn flush(&mut self) -> Result<bool, Corrupt> {
+        if !self.backlog.is_empty() {
+            let consumed = self.word(self.outgoing + CONSUMED).load(Acquire);
+            if consumed > self.produced {
+                return Err(Corrupt::Position);
+            }
+            self.limit = consumed + ENTRIES as u64;
+            while self.produced < self.limit
+                && let Some(descriptor) = self.backlog.pop_front()
+            {
+                self.place(descriptor);
+            }
+        }
+        if std::mem::replace(&mut self.announced, self.produced) == self.produced {
+            return Ok(false);
+        }
+        // Pairs with the fence in `doze`: either we see the flag, or they see the entry.
+        fence(SeqCst);
+        self.stamping = self.word(self.outgoing + STAMPS).load(Relaxed) != 0;
+        let asleep = self.word(self.outgoing + ASLEEP);
+        Ok(asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0)
+    }
+
+    /// Whether [`Self::flush`] has to be called again soon. Nothing signals room.
+    #[inline]
+    pub fn is_backed_up(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    #[inline]
+    pub fn backlog(&self) -> usize {
+        self.backlog.len()
+    }
+
+    /// Forgets those of the descriptors that wait for room which are `outdated`.
+    pub fn purge(&mut self, outdated: impl Fn(&Descriptor) -> bool) {
+        self.backlog.retain(|descriptor| !outdated(descriptor));
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.entry(self.incoming, self.consumed)[0].load(Acquire) != self.consumed + 1
+    }
+
+    pub fn pop(&mut self) -> Result<Option<Descriptor>, Corrupt> {
+        if self.is_empty() {
+            return Ok(None);
+        }
+        let entry = self.entry(self.incoming, self.consumed);
+        let words: [u64; ENTRY_WORDS - 1] = std::array::from_fn(|index| entry[1 + index].load(Relaxed));
+        (self.consumed, self.stamp) = (self.consumed + 1, words[ENTRY_WORDS - 2]);
+        if self.consumed.is_multiple_of(PUBLISH_EVERY) {
+            self.word(self.incoming + CONSUMED).store(self.consumed, Release);
+        }
+        Descriptor::decode(words).map(Some).ok_or(Corrupt::Entry)
+    }
+
+    /// Has the other side stamp its turns, from its second push on.
+    pub fn ask_for_stamps(&self) {
+        self.word(self.incoming + STAMPS).store(1, Relaxed);
+    }
+
+    /// How long the turn that was just popped lay in the ring, if the other side says.
+    pub fn waited(&self) -> Option<Duration> {
+        monotonic_nanos().checked_sub(self.stamp).filter(|_| self.stamp != 0).map(Duration::from_nanos)
+    }
+
+    /// Asks to be woken by the next entry. False if one is there already.
+    pub fn doze(&self) -> bool {
+        self.word(self.incoming + ASLEEP).store(1, Relaxed);
+        fence(SeqCst);
+        self.is_empty()
+    }
+
+    /// Withdraws that wish, which spares the other side a system call.
+    pub fn rouse(&self) {
+        self.word(self.incoming + ASLEEP).store(0, Relaxed);
+    }
+}

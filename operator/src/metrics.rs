@@ -1,0 +1,85 @@
+//! `/metrics`, read off the operator's view at each scrape. No label names a member or a lane set.
+
+use std::collections::BTreeMap;
+
+use kube::ResourceExt;
+use laneway_crds::{Config, LaneState};
+use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
+
+use crate::plan::{Job, JobKey, Kind, Observed};
+
+#[derive(Default)]
+pub struct Metrics {
+    /// By kind and outcome.
+    writes: BTreeMap<(Kind, &'static str), u64>,
+}
+
+impl Metrics {
+    pub fn count_write(&mut self, kind: Kind, outcome: &'static str) {
+        *self.writes.entry((kind, outcome)).or_default() += 1;
+    }
+
+    /// A standby leaves out the transports, so that sums over both replicas count each once.
+    pub fn render(&self, observed: &Observed, leading: bool) -> prometheus::Result<String> {
+        let registry = Registry::new_custom(Some("laneway".into()), None)?;
+        let gauge = |name, help, labels: &[&str]| {
+            let gauge = IntGaugeVec::new(Opts::new(name, help), labels)?;
+            registry.register(Box::new(gauge.clone())).map(|()| gauge)
+        };
+        let leader = gauge("operator_leader", "1 if this replica leads.", &["version"])?;
+        leader.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(leading.into());
+        let help = "Writes to the API server.";
+        let writes = IntCounterVec::new(Opts::new("operator_writes_total", help), &["kind", "outcome"])?;
+        registry.register(Box::new(writes.clone()))?;
+        for ((kind, outcome), count) in &self.writes {
+            writes.with_label_values(&[format!("{kind:?}").as_str(), outcome]).inc_by(*count);
+        }
+
+        let of_job = |name, help, labels: &[&str]| gauge(name, help, &[&["namespace", "transport"], labels].concat());
+        let gauges = Gauges {
+            epoch: of_job(
+                "transport_epoch",
+                "The epoch, with the options asked for.",
+                &["relaxed_ordering", "memory_windows"],
+            )?,
+            members: of_job("transport_members", "Members in each phase.", &["phase"])?,
+            lanes: of_job("transport_lanes", "Lanes in each state.", &["provider", "state"])?,
+            conditions: of_job(
+                "transport_condition",
+                "1 if a condition is True, and else 0.",
+                &["condition", "reason"],
+            )?,
+        };
+        observed.jobs.iter().filter(|_| leading).for_each(|(key, job)| gauges.read(key, job));
+        TextEncoder::new().encode_to_string(&registry.gather())
+    }
+}
+
+struct Gauges {
+    epoch: IntGaugeVec,
+    members: IntGaugeVec,
+    lanes: IntGaugeVec,
+    conditions: IntGaugeVec,
+}
+
+impl Gauges {
+    fn read(&self, key: &JobKey, job: &Job) {
+        let Some(transport) = &job.transport else { return };
+        let series = |gauge: &IntGaugeVec, labels: &[&str]| {
+            gauge.with_label_values(&[&[key.namespace.as_str(), &transport.name_any()], labels].concat())
+        };
+        if let Some((epoch, Config { fabric, .. })) = transport.active_config() {
+            series(&self.epoch, &[&fabric.relaxed_ordering.to_string(), &fabric.memory_windows.to_string()])
+                .set(epoch.0.into());
+        }
+        for condition in transport.status.iter().flat_map(|status| &status.conditions) {
+            series(&self.conditions, &[&condition.type_, &condition.reason]).set((condition.status == "True").into());
+        }
+        job.members.values().for_each(|member| series(&self.members, &[&member.spec.phase.to_string()]).inc());
+        for set in job.lane_sets.values() {
+            let lanes = |state: LaneState| series(&self.lanes, &[&set.spec.provider.to_string(), &state.to_string()]);
+            lanes(LaneState::Ready);
+            (0..set.spec.lanes.len()).for_each(|lane| lanes(set.lane_state(lane)).inc());
+        }
+    }
+}
