@@ -1,24 +1,19 @@
-//! Reaching a cluster with kubectl's flags, reading a transport's objects, and saying what went wrong.
+//! Reaching a cluster with kubectl's flags, and saying what went wrong.
 
 use std::fmt::Debug;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
-use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
+use anyhow::{Context, anyhow};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::jiff::Timestamp;
 use kube::api::{ListParams, Patch, PatchParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::runtime::{WatchStreamExt, reflector, watcher};
 use kube::{Api, Client, Config, Resource, ResourceExt};
-use laneway_crds::{LaneSet, TRANSPORT_LABEL, Transport, TransportMember};
+use laneway_crds::{FabricNode, TRANSPORT_LABEL, Transport};
 use serde::de::DeserializeOwned;
-use serde_json::json;
-
-use crate::output::{self, Format};
+use serde_json::{Value, json};
 
 /// How long the API server may take to answer one request.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -36,46 +31,29 @@ pub struct Flags {
     context: Option<String>,
 }
 
-/// The arguments of the commands that only look.
-#[derive(clap::Args)]
-pub struct Query {
-    /// The transport [default: all in the namespace]
-    #[arg(value_parser = name)]
-    transport: Option<String>,
-    /// Look in every namespace
-    #[arg(short = 'A', long)]
-    pub all_namespaces: bool,
-    /// Print JSON instead of text
-    #[arg(short, long, value_name = "FORMAT")]
-    pub output: Option<Format>,
-    /// Go on, and print changes as they happen
-    #[arg(short, long)]
-    watch: bool,
-    #[command(flatten)]
-    flags: Flags,
-}
-
-/// The objects that a query is about, each kind in the order of namespace and name.
-pub struct Snapshot {
-    pub transports: Vec<Arc<Transport>>,
-    pub members: Vec<Arc<TransportMember>>,
-    pub lane_sets: Vec<Arc<LaneSet>>,
-}
-
+#[derive(Clone)]
 pub struct Cluster {
-    client: Client,
+    pub client: Client,
     /// `None` for all namespaces.
-    namespace: Option<String>,
-    server: String,
+    pub namespace: Option<String>,
+    pub server: String,
 }
 
-trait Namespaced:
+pub trait Namespaced:
     Resource<DynamicType = (), Scope = NamespaceResourceScope> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
 {
 }
-impl Namespaced for Transport {}
-impl Namespaced for TransportMember {}
-impl Namespaced for LaneSet {}
+
+impl<K> Namespaced for K where
+    K: Resource<DynamicType = (), Scope = NamespaceResourceScope>
+        + Clone
+        + Debug
+        + DeserializeOwned
+        + Send
+        + Sync
+        + 'static
+{
+}
 
 /// Accepts only what can be an object's name, since names go into URLs and selectors.
 pub fn name(text: &str) -> Result<String, &'static str> {
@@ -116,95 +94,44 @@ impl Flags {
     }
 }
 
-impl Query {
-    /// Calls `show` once, and with `--watch` again after every change.
-    pub async fn observe(&self, mut show: impl FnMut(&Snapshot) -> anyhow::Result<()>) -> anyhow::Result<()> {
-        let mut cluster = self.flags.connect().await?;
-        cluster.namespace.take_if(|_| self.all_namespaces);
-        let transport = self.transport.as_deref();
-
-        let snapshot = cluster.snapshot(transport).await?;
-        if snapshot.transports.is_empty() {
-            match transport {
-                Some(name) => return Err(cluster.no_such_transport(name)),
-                None if self.output.is_none() => output::note(format_args!("No transports in {}.", cluster.scope())),
-                None => {}
-            }
-        }
-        show(&snapshot)?;
-        if self.watch { cluster.follow(transport, show).await } else { Ok(()) }
-    }
-}
-
 impl Cluster {
-    /// Asks the operator for something, by giving `annotation` a value that it has not had.
-    pub async fn request(&self, transport: &str, annotation: &str) -> anyhow::Result<()> {
-        let patch = Patch::Merge(json!({"metadata": {"annotations": {annotation: Timestamp::now().to_string()}}}));
-        ensure!(!self.list::<Transport>(&named(Some(transport))).await?.is_empty(), self.no_such_transport(transport));
-        self.answer(self.api::<Transport>().patch(transport, &PatchParams::default(), &patch)).await.map(drop)
+    pub async fn transport(&self, name: &str) -> anyhow::Result<Arc<Transport>> {
+        self.list(&named(Some(name))).await?.pop().ok_or_else(|| self.no_such_transport(name))
     }
 
-    async fn snapshot(&self, transport: Option<&str>) -> anyhow::Result<Snapshot> {
-        let transports = self.list(&named(transport)).await?;
-        let labelled = labelled(transport);
-        let (members, lane_sets) = tokio::try_join!(self.list(&labelled), self.list(&labelled))?;
-        Ok(Snapshot { transports, members, lane_sets })
-    }
-
-    async fn follow(
+    /// False if the patch names a resourceVersion, and the object has changed since.
+    pub async fn merge<K: Clone + Debug + DeserializeOwned>(
         &self,
-        transport: Option<&str>,
-        mut show: impl FnMut(&Snapshot) -> anyhow::Result<()>,
-    ) -> anyhow::Result<()> {
-        let (transports, a) = self.reflect(&named(transport));
-        let (members, b) = self.reflect(&labelled(transport));
-        let (lane_sets, c) = self.reflect(&labelled(transport));
-        let mut changes = stream::select_all([a, b, c]).ready_chunks(1024);
-        let (mut listed, mut failing) = (false, false);
-        while let Some(batch) = changes.next().await {
-            match batch.into_iter().collect::<Result<(), _>>() {
-                Err(error) if !std::mem::replace(&mut failing, true) => {
-                    let cause = anyhow::Error::new(error).root_cause().to_string();
-                    output::note(format_args!("The watch of {} broke, and is being resumed: {cause}", self.server));
-                }
-                Err(_) => {}
-                Ok(()) => failing = false,
+        api: &Api<K>,
+        name: &str,
+        patch: Value,
+    ) -> anyhow::Result<bool> {
+        let written = async {
+            match api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await {
+                Err(kube::Error::Api(status)) if status.code == 409 => Ok(false),
+                other => other.map(|_| true),
             }
-            listed = listed || is_ready(&transports) && is_ready(&members) && is_ready(&lane_sets);
-            if listed {
-                let (transports, members, lane_sets) = (transports.state(), members.state(), lane_sets.state());
-                show(&Snapshot {
-                    transports: sorted(transports),
-                    members: sorted(members),
-                    lane_sets: sorted(lane_sets),
-                })?;
-            }
-        }
-        Ok(())
+        };
+        self.answer(written).await
     }
 
-    fn reflect<K: Namespaced>(
-        &self,
-        params: &ListParams,
-    ) -> (reflector::Store<K>, BoxStream<'static, Result<(), watcher::Error>>) {
-        let (label_selector, field_selector) = (params.label_selector.clone(), params.field_selector.clone());
-        let config = watcher::Config { label_selector, field_selector, ..watcher::Config::default() };
-        let (store, writer) = reflector::store();
-        (store, watcher(self.api::<K>(), config).default_backoff().reflect(writer).map_ok(drop).boxed())
+    /// Tenants may not read these.
+    pub async fn nodes(&self) -> anyhow::Result<Vec<FabricNode>> {
+        Ok(self.answer(Api::all(self.client.clone()).list(&ListParams::default())).await?.items)
     }
 
-    async fn list<K: Namespaced>(&self, params: &ListParams) -> anyhow::Result<Vec<Arc<K>>> {
+    pub async fn list<K: Namespaced>(&self, params: &ListParams) -> anyhow::Result<Vec<Arc<K>>> {
         Ok(sorted(self.answer(self.api::<K>().list(params)).await?.into_iter().map(Arc::new).collect()))
     }
 
-    fn api<K: Namespaced>(&self) -> Api<K> {
+    pub fn api<K: Namespaced>(&self) -> Api<K> {
         match &self.namespace {
             Some(namespace) => Api::namespaced(self.client.clone(), namespace),
             None => Api::all(self.client.clone()),
         }
     }
 
-    async fn answer<T>(&self, request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+    pub async fn answer<T>(&self, request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
         let server = &self.server;
         let answer = tokio::time::timeout(PATIENCE, request).await;
         let answer = answer.map_err(|_| anyhow!("the cluster at {server} did not answer in {PATIENCE:?}"))?;
@@ -223,28 +150,29 @@ impl Cluster {
         })
     }
 
-    fn scope(&self) -> String {
+    pub fn scope(&self) -> String {
         self.namespace.as_ref().map_or_else(|| "any namespace".into(), |namespace| format!("namespace {namespace:?}"))
     }
 
-    fn no_such_transport(&self, name: &str) -> anyhow::Error {
+    pub fn no_such_transport(&self, name: &str) -> anyhow::Error {
         anyhow!("there is no transport {name:?} in {}: `laneway status -A` lists them all", self.scope())
     }
 }
 
-fn named(transport: Option<&str>) -> ListParams {
+/// A patch that asks the operator for something: it gives `annotation` a value that it has not had, ending in `words`.
+pub fn request(annotation: &str, words: impl std::fmt::Display) -> Value {
+    json!({"metadata": {"annotations": {annotation: format!("{}{words}", Timestamp::now())}}})
+}
+
+pub fn named(transport: Option<&str>) -> ListParams {
     ListParams { field_selector: transport.map(|name| format!("metadata.name={name}")), ..ListParams::default() }
 }
 
-fn labelled(transport: Option<&str>) -> ListParams {
+pub fn labelled(transport: Option<&str>) -> ListParams {
     ListParams { label_selector: transport.map(|name| format!("{TRANSPORT_LABEL}={name}")), ..ListParams::default() }
 }
 
-fn is_ready<K: Namespaced>(store: &reflector::Store<K>) -> bool {
-    futures::FutureExt::now_or_never(store.wait_until_ready()).is_some()
-}
-
-fn sorted<K: Namespaced>(mut objects: Vec<Arc<K>>) -> Vec<Arc<K>> {
+pub fn sorted<K: Namespaced>(mut objects: Vec<Arc<K>>) -> Vec<Arc<K>> {
     objects.sort_by_cached_key(|object| (object.namespace(), object.name_any()));
     objects
 }

@@ -1,15 +1,26 @@
 //! `laneway lanes`: one entry for each lane.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use kube::ResourceExt;
 use laneway_crds::{Epoch, Generation, LaneSet, LaneState, Provider, Side};
 use serde::Serialize;
 
-use crate::cluster::Query;
+use crate::cluster;
 use crate::output::{self, or_dash};
+use crate::query::Query;
 
-pub type Args = Query;
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    query: Query,
+    /// Only lanes with an end on this node
+    #[arg(long, value_parser = cluster::name)]
+    node: Option<String>,
+    /// Only lanes that are not Ready
+    #[arg(long)]
+    not_ready: bool,
+}
 
 #[derive(Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -37,26 +48,37 @@ pub struct End {
     pub device: Option<String>,
     pub port: Option<u8>,
     pub qpn: Option<u32>,
+    pub gid: Option<String>,
+    pub mtu: Option<u32>,
 }
 
-pub async fn run(args: Args) -> anyhow::Result<()> {
+pub async fn run(Args { query, node, not_ready }: Args) -> anyhow::Result<()> {
+    let columns = Columns { namespace: query.scope.all_namespaces, wide: query.is_wide() };
+    let is_wanted = |lane: &Lane| {
+        node.as_ref().is_none_or(|node| lane.ends.iter().any(|end| end.node == *node))
+            && !(not_ready && lane.state == LaneState::Ready)
+    };
     let mut shown: Option<Vec<Lane>> = None;
-    args.observe(|snapshot| {
-        let lanes = of(snapshot.lane_sets.iter().map(AsRef::as_ref));
-        if shown.as_ref() == Some(&lanes) {
-            return Ok(());
-        }
-        if args.output.is_some() {
-            output::print(serde_json::to_string_pretty(&lanes)?)?;
-        } else if shown.is_none() && lanes.is_empty() && !snapshot.transports.is_empty() {
-            output::note("No lanes yet: `laneway status` says what is missing.");
-        } else {
-            print_changes(shown.as_deref().unwrap_or_default(), &lanes, args.all_namespaces)?;
-        }
-        shown = Some(lanes);
-        Ok(())
-    })
-    .await
+    query
+        .observe(async |_, snapshot| {
+            let all = of(snapshot.lane_sets.iter().map(AsRef::as_ref));
+            let lanes: Vec<_> = all.iter().filter(|lane| is_wanted(lane)).cloned().collect();
+            if shown.as_ref() == Some(&lanes) {
+                return Ok(());
+            }
+            if query.is_json() {
+                output::print(serde_json::to_string_pretty(&lanes)?)?;
+            } else if shown.is_some() || !lanes.is_empty() {
+                print_changes(shown.as_deref().unwrap_or_default(), &lanes, &all, columns)?;
+            } else if !all.is_empty() {
+                output::note(format_args!("None of the {} lanes fits.", all.len()));
+            } else if !snapshot.transports.is_empty() {
+                output::note("No lanes yet: `laneway status` says what is missing.");
+            }
+            shown = Some(lanes);
+            Ok(())
+        })
+        .await
 }
 
 /// The lanes of some lane sets, in the order of their ends.
@@ -82,6 +104,8 @@ fn lanes_of(set: &LaneSet) -> impl Iterator<Item = Lane> {
                 device: present.and_then(|status| status.device.clone()),
                 port: present.and_then(|status| status.port),
                 qpn: present.and_then(|status| status.qpn),
+                gid: present.and_then(|status| status.gid.clone()),
+                mtu: present.and_then(|status| status.mtu),
             }
         };
         Lane {
@@ -99,45 +123,73 @@ fn lanes_of(set: &LaneSet) -> impl Iterator<Item = Lane> {
     })
 }
 
-const HEADER: [&str; 11] =
-    ["NAMESPACE", "TRANSPORT", "A", "B", "LANE", "EPOCH", "GENERATION", "STATE", "PROVIDER", "PORTS", "LAST ERROR"];
-
 pub fn table(lanes: &[Lane]) -> String {
-    output::table(&HEADER[1..], lanes.iter().map(|lane| row(lane, None).split_off(1)))
+    let columns = Columns::default();
+    output::table(&columns.header(), lanes.iter().map(|lane| columns.row(lane, None)))
 }
 
-/// Prints the rows that are new, changed or gone, under a header if they are the first.
-fn print_changes(before: &[Lane], now: &[Lane], namespaces: bool) -> anyhow::Result<()> {
+/// Prints the rows that are new, changed or gone, under a header if they are the first. A lane that is still among
+/// `all` is shown once more when it stops fitting.
+fn print_changes(before: &[Lane], now: &[Lane], all: &[Lane], columns: Columns) -> anyhow::Result<()> {
     let id = |lane: &Lane| (lane.namespace.clone(), lane.lane_set.clone(), lane.lane);
-    let old_rows: HashSet<_> = before.iter().map(|lane| (id(lane), row(lane, None))).collect();
+    let row = |lane| columns.row(lane, None);
+    let old_rows: HashSet<_> = before.iter().map(|lane| (id(lane), row(lane))).collect();
     let present: HashSet<_> = now.iter().map(id).collect();
+    let all: HashMap<_, _> = all.iter().map(|lane| (id(lane), lane)).collect();
 
-    let gone = before.iter().filter(|lane| !present.contains(&id(lane))).map(|lane| (true, row(lane, Some("Deleted"))));
-    let kept = now.iter().map(|lane| (!old_rows.contains(&(id(lane), row(lane, None))), row(lane, None)));
+    let last_row = |lane| all.get(&id(lane)).map_or_else(|| columns.row(lane, Some("Deleted")), |lane| row(lane));
+    let gone = before.iter().filter(|lane| !present.contains(&id(lane))).map(|lane| (true, last_row(lane)));
+    let kept = now.iter().map(|lane| (!old_rows.contains(&(id(lane), row(lane))), row(lane)));
     let (changed, rows): (Vec<_>, Vec<_>) = gone.chain(kept).unzip();
 
     // Unchanged rows are laid out too, so that the columns stay where they were.
-    let skip = usize::from(!namespaces);
-    let table = output::table(&HEADER[skip..], rows.into_iter().map(|mut row| row.split_off(skip)));
+    let table = output::coloured(&output::table(&columns.header(), rows));
     let wanted = [before.is_empty() && !now.is_empty()].into_iter().chain(changed);
     table.lines().zip(wanted).filter(|(_, wanted)| *wanted).try_for_each(|(line, _)| output::print(line))
 }
 
-fn row(lane: &Lane, state: Option<&str>) -> Vec<String> {
-    let [a, b] = lane.ends.each_ref().map(|end| format!("{}-{}", end.role, end.rank));
-    let ports = lane.ends.each_ref().map(|end| Some(format!("{}/{}", end.device.as_ref()?, end.port?)));
-    vec![
-        lane.namespace.clone(),
-        lane.transport.clone(),
-        a,
-        b,
-        lane.lane.to_string(),
-        lane.epoch.to_string(),
-        lane.generation.to_string(),
-        // As wide as the widest state, for the sake of `--watch`.
-        format!("{:10}", state.map_or_else(|| lane.state.to_string(), str::to_owned)),
-        lane.provider.to_string(),
-        or_dash(ports.iter().any(Option::is_some).then(|| ports.map(or_dash).join(","))),
-        lane.last_error.clone().unwrap_or_default(),
-    ]
+#[derive(Clone, Copy, Default)]
+struct Columns {
+    namespace: bool,
+    wide: bool,
+}
+
+impl Columns {
+    fn pick<T>(self, namespace: T, usual: [T; 9], wide: [T; 5], last: T) -> Vec<T> {
+        let namespace = self.namespace.then_some(namespace).into_iter();
+        namespace.chain(usual).chain(wide.into_iter().filter(|_| self.wide)).chain([last]).collect()
+    }
+
+    fn header(self) -> Vec<&'static str> {
+        let usual = ["TRANSPORT", "A", "B", "LANE", "EPOCH", "GENERATION", "STATE", "PROVIDER", "PORTS"];
+        self.pick("NAMESPACE", usual, ["NODES", "QPNS", "GIDS", "MTUS", "LANE SET"], "LAST ERROR")
+    }
+
+    fn row(self, lane: &Lane, state: Option<&str>) -> Vec<String> {
+        let [a, b] = lane.ends.each_ref().map(|end| format!("{}-{}", end.role, end.rank));
+        let both = |field: fn(&End) -> Option<String>| {
+            let values = lane.ends.each_ref().map(field);
+            or_dash(values.iter().any(Option::is_some).then(|| values.map(or_dash).join(",")))
+        };
+        let usual = [
+            lane.transport.clone(),
+            a,
+            b,
+            lane.lane.to_string(),
+            lane.epoch.to_string(),
+            lane.generation.to_string(),
+            // As wide as the widest state, for the sake of `--watch`.
+            format!("{:10}", state.map_or_else(|| lane.state.to_string(), str::to_owned)),
+            lane.provider.to_string(),
+            both(|end| Some(format!("{}/{}", end.device.as_ref()?, end.port?))),
+        ];
+        let wide = [
+            both(|end| Some(end.node.clone())),
+            both(|end| Some(end.qpn?.to_string())),
+            both(|end| end.gid.clone()),
+            both(|end| Some(end.mtu?.to_string())),
+            lane.lane_set.clone(),
+        ];
+        self.pick(lane.namespace.clone(), usual, wide, lane.last_error.clone().unwrap_or_default())
+    }
 }

@@ -1,7 +1,7 @@
 //! How commands print. Nothing here panics when its reader has gone, as `println!` does.
 
 use std::fmt::{self, Display};
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use anyhow::Context;
 use k8s_openapi::jiff::Timestamp;
@@ -41,13 +41,36 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> St
     let mut table = comfy_table::Table::new();
     table.load_style(comfy_table::presets::NOTHING).set_header(header);
     for row in rows {
-        // Errors and conditions come from other machines: they may break neither the layout nor the terminal.
-        table.add_row(row.iter().map(|cell| cell.replace(char::is_control, " ")));
+        table.add_row(row.iter().map(|cell| plain(cell)));
     }
     for column in table.column_iter_mut() {
         column.set_padding((0, 3));
     }
     table.trim_fmt()
+}
+
+/// Errors and conditions come from other machines: they may break neither the layout nor the terminal.
+pub fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+/// Colours the words and marks that name a state, on a terminal only.
+pub fn coloured(text: &str) -> String {
+    let unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+    if unwanted || std::env::var_os("TERM").is_some_and(|term| term == "dumb") || !io::stdout().is_terminal() {
+        return text.into();
+    }
+    let colour = |piece: &str| {
+        let word = piece.trim_end();
+        let code = match word {
+            "Connecting" | "Joining" | "Draining" | "~" | "!" => 33,
+            "Dirty" | "Failed" | "Unknown" | "Gone" | "X" | "?" => 31,
+            "AllReady" | "." => 32,
+            _ => return piece.to_owned(),
+        };
+        format!("\x1b[{code}m{word}\x1b[0m{}", &piece[word.len()..])
+    };
+    text.split_inclusive(char::is_whitespace).map(colour).collect()
 }
 
 /// The time since `then`, in its largest fitting unit.

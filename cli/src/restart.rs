@@ -1,6 +1,6 @@
 //! `laneway restart`: asks the operator to raise the epoch of a transport.
 
-use laneway_crds::RESTART_ANNOTATION;
+use laneway_crds::{RESTART_ANNOTATION, Transport};
 
 use crate::{cluster, output};
 
@@ -14,6 +14,8 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    args.flags.connect().await?.request(&args.transport, RESTART_ANNOTATION).await?;
+    let cluster = args.flags.connect().await?;
+    cluster.transport(&args.transport).await?;
+    cluster.merge(&cluster.api::<Transport>(), &args.transport, cluster::request(RESTART_ANNOTATION, "")).await?;
     output::print(format_args!("transport {}: restart requested", args.transport))
 }

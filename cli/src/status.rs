@@ -1,17 +1,24 @@
-//! `laneway status`: each transport's epoch, conditions, members and lanes.
+//! `laneway status`: each transport's epoch, conditions, members and lanes, and what is wrong.
 //!
 //! Lanes are counted from the lane sets themselves, so the counts hold while the operator is away.
 
+mod cause;
+mod matrix;
+mod surroundings;
+
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
 use laneway_crds::{Epoch, LaneSet, LaneState, Phase, Provider, Transport, TransportStatus, condition};
 use serde::Serialize;
 
-use crate::cluster::{Query, Snapshot};
+pub use self::surroundings::Surroundings;
+use self::surroundings::Unjoined;
 use crate::lanes;
 use crate::output::{self, or_dash};
+use crate::query::{Query, REFRESH, Snapshot};
 
 pub type Args = Query;
 
@@ -20,15 +27,17 @@ const MAX_ROWS: usize = 32;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Status {
+pub struct Status {
     namespace: String,
     name: String,
     ready: bool,
+    likeliest_cause: Option<String>,
     epoch: Option<Epoch>,
     config_digest: Option<String>,
     fabric_digest: Option<String>,
     conditions: Vec<Condition>,
     members: Vec<Member>,
+    unjoined_pods: Vec<Unjoined>,
     providers: Vec<Provider>,
     lanes: usize,
     ready_lanes: usize,
@@ -36,6 +45,8 @@ struct Status {
     multi_rail_lane_sets: usize,
     #[serde(skip)]
     not_ready: Vec<lanes::Lane>,
+    #[serde(skip)]
+    matrix: String,
 }
 
 #[derive(Serialize)]
@@ -51,9 +62,13 @@ struct Member {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut shown = BTreeMap::new();
     let mut shown_json = String::new();
-    args.observe(|snapshot| {
-        let all: Vec<_> = snapshot.transports.iter().map(|transport| Status::new(transport, snapshot)).collect();
-        if args.output.is_some() {
+    let (mut around, mut read_at) = (Surroundings::default(), None::<Instant>);
+    args.observe(async |cluster, snapshot| {
+        if read_at.is_none_or(|time| time.elapsed() >= REFRESH) {
+            (around, read_at) = (Surroundings::read(cluster, snapshot).await, Some(Instant::now()));
+        }
+        let all = Status::all(snapshot, &around);
+        if args.is_json() {
             let json = serde_json::to_string_pretty(&all)?;
             return if std::mem::replace(&mut shown_json, json) == shown_json {
                 Ok(())
@@ -66,7 +81,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             output::print(format_args!("{title} is deleted\n"))?;
         }
         for (title, text) in now.iter().filter(|(title, text)| shown.get(*title) != Some(*text)) {
-            output::print(format_args!("{title}\n{text}"))?;
+            output::print(format_args!("{title}\n{}", output::coloured(text)))?;
         }
         shown = now;
         Ok(())
@@ -75,7 +90,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 impl Status {
-    fn new(transport: &Transport, snapshot: &Snapshot) -> Self {
+    pub fn all(snapshot: &Snapshot, around: &Surroundings) -> Vec<Self> {
+        snapshot.transports.iter().map(|transport| Self::new(transport, snapshot, around)).collect()
+    }
+
+    fn new(transport: &Transport, snapshot: &Snapshot, around: &Surroundings) -> Self {
         let uid = transport.uid().unwrap_or_default();
         let members = snapshot.members.iter().map(|member| member.spec.clone());
         let members = members.filter(|member| member.transport_uid == uid).map(|member| Member {
@@ -95,15 +114,19 @@ impl Status {
         let mut providers: Vec<_> = all.iter().map(|lane| lane.provider).collect();
         providers.sort();
         providers.dedup();
-        let lanes = all.len();
+        let (lanes, matrix) = (all.len(), matrix::draw(&all));
         let not_ready: Vec<_> = all.into_iter().filter(|lane| lane.state != LaneState::Ready).collect();
 
+        let unjoined_pods = around.unjoined(transport, &snapshot.members);
         let TransportStatus { epoch, config_digest, fabric_digest, conditions, .. } =
             transport.status.clone().unwrap_or_default();
         Self {
             namespace: transport.namespace().unwrap_or_default(),
             name: transport.name_any(),
             ready: transport.condition(condition::READY).is_some_and(|ready| ready.status == "True"),
+            likeliest_cause: cause::likeliest(transport, &sets, &unjoined_pods, &around.nodes),
+            unjoined_pods,
+            matrix,
             epoch,
             config_digest,
             fabric_digest,
@@ -118,11 +141,11 @@ impl Status {
         }
     }
 
-    fn title(&self) -> String {
+    pub fn title(&self) -> String {
         format!("transport {}/{}", self.namespace, self.name)
     }
 
-    fn text(&self) -> String {
+    pub fn text(&self) -> String {
         let ready_members = self.members.iter().filter(|member| member.phase == Phase::Ready).count();
         let providers: Vec<_> = self.providers.iter().map(Provider::to_string).collect();
         let rails = self
@@ -141,12 +164,11 @@ impl Status {
             ]
             .join("\n"),
         ];
-        parts.push(if self.conditions.is_empty() {
-            "The operator has not reported on this transport: is it running?".into()
-        } else {
+        parts.extend(self.likeliest_cause.iter().map(|cause| format!("Likeliest cause: {}", output::plain(cause))));
+        if !self.conditions.is_empty() {
             let rows = self.conditions.iter().cloned().map(|c| vec![c.type_, c.status, c.reason, c.message]);
-            output::table(&["CONDITION", "STATUS", "REASON", "MESSAGE"], rows)
-        });
+            parts.push(output::table(&["CONDITION", "STATUS", "REASON", "MESSAGE"], rows));
+        }
         if !self.members.is_empty() {
             let mut members: Vec<_> = self.members.iter().collect();
             members.sort_by_key(|member| member.phase == Phase::Ready);
@@ -156,9 +178,17 @@ impl Status {
             let table = output::table(&["MEMBER", "PHASE", "POD", "NODE"], members.iter().take(MAX_ROWS).map(row));
             parts.push(table + &more(members.len(), "kubectl get tm"));
         }
+        if !self.unjoined_pods.is_empty() {
+            let rows = self.unjoined_pods.iter().take(MAX_ROWS).cloned().map(|it| vec![it.pod, it.role, it.reason]);
+            let table = output::table(&["POD NOT JOINED", "ROLE", "WHY"], rows);
+            parts.push(table + &more(self.unjoined_pods.len(), "laneway status -o json"));
+        }
+        if self.lanes > 0 {
+            parts.push(self.matrix.clone());
+        }
         if !self.not_ready.is_empty() {
             let table = lanes::table(&self.not_ready[..self.not_ready.len().min(MAX_ROWS)]);
-            parts.push(table + &more(self.not_ready.len(), "laneway lanes"));
+            parts.push(table + &more(self.not_ready.len(), "laneway lanes --not-ready"));
         }
         let text = parts.join("\n\n");
         text.lines().map(|line| if line.is_empty() { "\n".into() } else { format!("  {line}\n") }).collect()

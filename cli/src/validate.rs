@@ -6,14 +6,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use kube::ResourceExt;
-use laneway_crds::{Config, Transport, manifest, resolve};
+use laneway_crds::{Config, MEASURED_LANE_SETS, Transport, manifest, resolve, size};
 use serde::Serialize;
 
 use crate::dev::api::check_metadata;
 use crate::output::{self, Format};
 
-/// Far more than any manifest, and little enough that naming the wrong file does no harm.
-const MAX_BYTES: u64 = 64 << 20;
+const MAX_BYTES: u64 = manifest::MAX_BYTES as u64;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,6 +41,15 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let mut summaries = Vec::new();
     for file in &args.files {
         let transports = parse(&read(file)?).with_context(|| title(file))?;
+        for (transport, config) in &transports {
+            let (name, count) = (transport.name_any(), config.eager_lane_sets());
+            if count > MEASURED_LANE_SETS {
+                output::note(format_args!(
+                    "warning: transport {name} has {count} lane sets, and no more than {MEASURED_LANE_SETS} have been \
+                     measured: consider pairing SameLocalRank or connect OnDemand"
+                ));
+            }
+        }
         summaries.extend(transports.iter().map(|(transport, config)| Summary::new(transport, config)));
     }
     if args.output.is_some() {
@@ -111,11 +119,4 @@ impl Summary {
         ]
         .join("\n")
     }
-}
-
-fn size(bytes: u64) -> String {
-    let units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-    let power = bytes.max(1).ilog(1024);
-    let value = format!("{:.1}", bytes as f64 / 1024_u64.pow(power) as f64);
-    format!("{} {}", value.trim_end_matches(".0"), units[power as usize])
 }

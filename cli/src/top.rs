@@ -1,0 +1,211 @@
+//! `laneway top`: each member's rates and latency, from two readings of its agent's metrics.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::IsTerminal;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use futures::{StreamExt, stream};
+use kube::ResourceExt;
+use laneway_crds::{TransportMember, TransportMemberSpec, parse_duration, size};
+use serde::Serialize;
+
+use crate::cluster::Cluster;
+use crate::output::{self, or_dash};
+use crate::query::{Query, Scope};
+use crate::scrape::{self, AT_ONCE, Scraper};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    query: Query,
+    /// The time that rates are taken over
+    #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = interval)]
+    interval: Duration,
+}
+
+fn interval(text: &str) -> Result<Duration, &'static str> {
+    parse_duration(text)
+        .filter(|time| time.as_millis() >= 100)
+        .ok_or("expected a duration of 100ms or more, such as 5s")
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+struct Who {
+    namespace: String,
+    transport: String,
+    role: String,
+    rank: u32,
+    node: String,
+}
+
+/// One member's totals at one time.
+#[derive(Default)]
+struct Totals {
+    counters: BTreeMap<String, f64>,
+    /// Calls that took up to so many seconds, in rising order.
+    buckets: Vec<(f64, f64)>,
+}
+
+type Reading = BTreeMap<Who, (Instant, Totals)>;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Rates {
+    #[serde(flatten)]
+    who: Who,
+    calls_per_second: f64,
+    served_per_second: f64,
+    p50_seconds: Option<f64>,
+    p99_seconds: Option<f64>,
+    slot_bytes_per_second: f64,
+    read_bytes_per_second: f64,
+    written_bytes_per_second: f64,
+    /// Since it attached to this agent.
+    lanes_fenced: f64,
+}
+
+pub async fn run(Args { query, interval }: Args) -> anyhow::Result<()> {
+    let cluster = query.scope.connect().await?;
+    let scraper = Scraper::new(&cluster)?;
+    let mut before = read(&query.scope, &cluster, &scraper).await?.0;
+    loop {
+        tokio::time::sleep(interval).await;
+        let (now, troubles) = read(&query.scope, &cluster, &scraper).await?;
+        let rates: Vec<_> = now.iter().filter_map(|(who, now)| Some(Rates::new(who, before.get(who)?, now))).collect();
+        ensure!(query.watch || !rates.is_empty() || troubles.is_empty(), "{}", troubles.join("\n"));
+        if query.is_json() {
+            output::print(serde_json::to_string_pretty(&rates)?)?;
+        } else if rates.is_empty() {
+            output::note(format_args!("No members in {}.", cluster.scope()));
+        } else {
+            let clear = if query.watch && std::io::stdout().is_terminal() { "\x1b[H\x1b[J" } else { "" };
+            output::print(format_args!("{clear}{}", table(&rates, query.scope.all_namespaces)))?;
+        }
+        troubles.iter().for_each(output::note);
+        if !query.watch {
+            return Ok(());
+        }
+        before = now;
+    }
+}
+
+/// Also says which nodes could not be read, and why.
+async fn read(scope: &Scope, cluster: &Cluster, scraper: &Scraper<'_>) -> anyhow::Result<(Reading, Vec<String>)> {
+    let members = scope.members(cluster).await?;
+    let who = |member: &Arc<TransportMember>| {
+        let TransportMemberSpec { transport, role, rank, node, .. } = member.spec.clone();
+        Who { namespace: member.namespace().unwrap_or_default(), transport, role, rank, node }
+    };
+    let wanted: BTreeSet<_> = members.iter().map(who).collect();
+    let mut nodes = cluster.nodes().await.context("top needs the right to list FabricNodes")?;
+    let names: BTreeSet<_> = wanted.iter().map(|who| &who.node).collect();
+    nodes.retain(|node| names.contains(&node.name_any()));
+
+    let pages = stream::iter(&nodes).map(async |node| (node.name_any(), scraper.page(node).await, Instant::now()));
+    let (mut reading, mut troubles) = (Reading::new(), Vec::new());
+    for (node, page, time) in pages.buffered(AT_ONCE).collect::<Vec<_>>().await {
+        match page {
+            Ok(page) => reading.extend(totals(&page, &node).into_iter().map(|(who, totals)| (who, (time, totals)))),
+            Err(error) => troubles.push(output::plain(&format!("cannot read node {node}: {error:#}"))),
+        }
+    }
+    reading.retain(|who, _| wanted.contains(who));
+    Ok((reading, troubles))
+}
+
+fn totals(page: &str, node: &str) -> BTreeMap<Who, Totals> {
+    let mut all = BTreeMap::<_, Totals>::new();
+    let mut add = |sample: scrape::Sample| {
+        let [namespace, transport, role] =
+            ["namespace", "transport", "role"].map(|name| sample.label(name).map(String::from));
+        let rank = sample.label("rank")?.parse().ok()?;
+        let who = Who { namespace: namespace?, transport: transport?, role: role?, rank, node: node.into() };
+        let totals = all.entry(who).or_default();
+        match sample.name {
+            "call_seconds_bucket" => totals.buckets.push((sample.label("le")?.parse().ok()?, sample.value)),
+            name => _ = totals.counters.insert(name.into(), sample.value),
+        }
+        Some(())
+    };
+    scrape::samples(page).for_each(|sample| _ = add(sample));
+    all
+}
+
+impl Rates {
+    fn new(who: &Who, (then, old): &(Instant, Totals), (now, new): &(Instant, Totals)) -> Self {
+        let total = |totals: &Totals, name: &str| totals.counters.get(name).copied().unwrap_or_default();
+        // A member or an agent that restarts counts from zero.
+        let restarted = new.counters.iter().any(|(name, value)| name.ends_with("_total") && *value < total(old, name));
+        let old = if restarted { &Totals::default() } else { old };
+        let rate = |name| (total(new, name) - total(old, name)) / (*now - *then).as_secs_f64();
+        let earlier = old.buckets.iter().map(|(_, count)| *count).chain(std::iter::repeat(0.0));
+        let buckets: Vec<_> =
+            new.buckets.iter().zip(earlier).map(|((bound, count), old)| (*bound, count - old)).collect();
+        Self {
+            who: who.clone(),
+            calls_per_second: rate("call_seconds_count"),
+            served_per_second: rate("calls_served_total"),
+            p50_seconds: quantile(&buckets, 0.5),
+            p99_seconds: quantile(&buckets, 0.99),
+            slot_bytes_per_second: rate("slot_bytes_total"),
+            read_bytes_per_second: rate("read_bytes_total"),
+            written_bytes_per_second: rate("written_bytes_total"),
+            lanes_fenced: total(new, "lanes_fenced_total"),
+        }
+    }
+}
+
+/// As Prometheus estimates it: in a straight line within its bucket, and no higher than the last finite bound.
+fn quantile(buckets: &[(f64, f64)], share: f64) -> Option<f64> {
+    let rank = Some(buckets.last()?.1 * share).filter(|rank| *rank > 0.0)?;
+    let index = buckets.iter().position(|(_, count)| *count >= rank)?;
+    let ((low, below), (high, count)) = (index.checked_sub(1).map_or((0.0, 0.0), |last| buckets[last]), buckets[index]);
+    Some(if high.is_finite() { low + (high - low) * (rank - below) / (count - below) } else { low })
+}
+
+fn table(all: &[Rates], namespaces: bool) -> String {
+    let header = [
+        "NAMESPACE",
+        "TRANSPORT",
+        "MEMBER",
+        "NODE",
+        "CALLS/S",
+        "SERVED/S",
+        "P50",
+        "P99",
+        "SLOTS/S",
+        "READ/S",
+        "WRITTEN/S",
+        "FENCED",
+    ];
+    let time = |seconds: Option<f64>| {
+        or_dash(seconds.and_then(|it| Some(format!("{:.1?}", Duration::try_from_secs_f64(it).ok()?))))
+    };
+    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is only shown")]
+    let bytes = |rate: f64| size(rate as u64);
+    let skip = usize::from(!namespaces);
+    let row = |it: &Rates| {
+        let Who { namespace, transport, role, rank, node } = it.who.clone();
+        let mut row = vec![namespace, transport, format!("{role}-{rank}"), node];
+        row.extend([it.calls_per_second, it.served_per_second].map(|rate| format!("{rate:.0}")));
+        row.extend([it.p50_seconds, it.p99_seconds].map(time));
+        row.extend([it.slot_bytes_per_second, it.read_bytes_per_second, it.written_bytes_per_second].map(bytes));
+        row.push(it.lanes_fenced.to_string());
+        row.split_off(skip)
+    };
+    output::table(&header[skip..], all.iter().map(row))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quantile_lies_within_its_bucket() {
+        let buckets = [(1.0, 0.0), (2.0, 80.0), (4.0, 90.0), (f64::INFINITY, 100.0)];
+        assert_eq!([0.4, 0.85, 0.99].map(|share| quantile(&buckets, share)), [1.5, 3.0, 4.0].map(Some));
+        assert_eq!(quantile(&[(1.0, 0.0)], 0.5), None);
+    }
+}
