@@ -9,11 +9,36 @@ image:
 
 # What both daemons log, in the syntax of RUST_LOG.
 logLevel: info
+# text, or json for one object a line.
+logFormat: text
+
+# What each namespace may use. What is left out is not limited, and an entry of "namespaces" overrides "default"
+# field by field. See docs/security.md.
+policy:
+  default: {}
+    # pinnedMemory: 64Gi        # on each node
+    # queuePairs: 4096          # on each node
+    # laneSets: 5000
+    # devices: {subnets: [192.0.2.0/24]}
+    # partitionKeys: [32770]
+    # trafficClasses: [0, 104]
+    # serviceLevels: [0]
+  namespaces: {}
+
+# Confines each agent to its own node's objects, with a ValidatingAdmissionPolicy for each kind.
+admissionPolicy:
+  enabled: true
+
+# The first two need the Prometheus Operator's CRDs. The dashboard is a ConfigMap for Grafana's sidecar.
+monitoring:
+  podMonitor: {enabled: false, labels: {}, interval: 30s}
+  alerts: {enabled: false, labels: {}}
+  dashboard: {enabled: false, labels: {grafana_dashboard: "1"}}
 
 operator:
   # One replica leads; any others stand by.
-  replicas: 1
-  # Where the probes reach it. Use "::" if pods have only IPv6 addresses.
+  replicas: 2
+  # Where the probes and Prometheus reach it. Use "::" if pods have only IPv6 addresses.
   bindAddress: 0.0.0.0
   resources:
     requests: {cpu: 50m, memory: 64Mi}
@@ -22,14 +47,21 @@ operator:
   tolerations:
     - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
     - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+  priorityClassName: ""
 
 agent:
   # The kubelet's --root-dir.
   kubeletDir: /var/lib/kubelet
   # Other agents connect to this port of the node's IP address for Tcp lanes.
   tcpPort: 7471
-  # The probes use this port of the node's loopback address.
+  # The probes and /metrics use this port of the node.
   healthPort: 7472
+  # 0.0.0.0 or "::". With 127.0.0.1, neither Prometheus nor "laneway top" can reach the metrics.
+  bindAddress: 0.0.0.0
+  # A device plugin's resource, such as rdma/hca_shared_devices_a. With one, the agent is not privileged.
+  deviceResource: ""
+  # Pins one worker to each of these processors. Empty means one for four cores, unpinned.
+  workerCpus: []
   # Further flags of laneway-agent, such as --workers=4.
   extraArgs: []
   # The agent is on the data path: a CPU limit would show as latency.

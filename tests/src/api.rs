@@ -8,6 +8,9 @@ use tokio::process::Command;
 
 use crate::{Outcome, command, repository, wait};
 
+/// Where [`ApiServer::install_chart`] puts the release.
+pub const NAMESPACE: &str = "laneway";
+
 pub struct ApiServer {
     dir: TempDir,
 }
@@ -48,6 +51,46 @@ impl ApiServer {
 
     pub async fn client(&self) -> kube::Client {
         crate::client(&self.kubeconfig()).await
+    }
+
+    pub fn url(&self) -> String {
+        std::fs::read_to_string(self.dir().join("control-plane/url")).expect("the API server's address").trim().into()
+    }
+
+    pub fn authority(&self) -> PathBuf {
+        self.dir().join("control-plane/pki/ca.crt")
+    }
+
+    /// No pod of it runs, since there is no kubelet.
+    pub async fn install_chart(&self, flags: &[&str]) {
+        Outcome::of(
+            &mut self.helm("helm", &[&["install", "laneway", "charts/laneway", "--create-namespace"], flags].concat()),
+        )
+        .await
+        .success();
+    }
+
+    pub fn helm(&self, program: &str, args: &[&str]) -> Command {
+        let mut helm = command(program);
+        helm.args(args).args(["--namespace", NAMESPACE]).current_dir(repository(""));
+        helm.env("KUBECONFIG", self.kubeconfig()).env("KUBECACHEDIR", self.dir().join("cache"));
+        helm
+    }
+
+    /// A service account's.
+    pub async fn token(&self, namespace: &str, account: &str, flags: &[&str]) -> String {
+        let mut create = self.kubectl(&["create", "token", account, "-n", namespace, "--duration=24h"]);
+        Outcome::of(create.args(flags)).await.success().trim().into()
+    }
+
+    pub fn write_kubeconfig(&self, path: &Path, token: &str) {
+        let kubeconfig = serde_json::json!({
+            "current-context": "test",
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "clusters": [{"name": "test", "cluster": {"server": self.url(), "certificate-authority": self.authority()}}],
+            "users": [{"name": "test", "user": {"token": token}}],
+        });
+        std::fs::write(path, kubeconfig.to_string()).expect("a kubeconfig");
     }
 
     pub fn kubectl(&self, args: &[&str]) -> Command {

@@ -61,6 +61,19 @@ pub fn refusal_word(manifest: &Path) -> String {
     text.lines().next().and_then(|line| line.split_whitespace().last()).expect("a first line").to_owned()
 }
 
+/// One object of each kind, with every field that the first release stores.
+pub fn stored_objects() -> [serde_json::Value; 4] {
+    serde_json::from_str(include_str!("../golden/objects-v1alpha1.json")).expect("four objects")
+}
+
+/// Asserts that `now` has all of `stored`. It may have more fields.
+#[track_caller]
+pub fn assert_kept(stored: &serde_json::Value, now: &serde_json::Value) {
+    let lost =
+        json_patch::diff(stored, now).0.into_iter().filter(|it| !matches!(it, json_patch::PatchOperation::Add(_)));
+    assert_eq!(Vec::from_iter(lost), []);
+}
+
 /// How a command ended.
 pub struct Outcome {
     /// `None` if a signal ended it.

@@ -34,6 +34,11 @@ impl Nodes {
         self.script(&[&["exec", "helm"], args].concat())
     }
 
+    /// Any program, likewise.
+    pub fn exec(&self, words: &[&str]) -> Command {
+        self.script(&[&["exec"], words].concat())
+    }
+
     /// A shell script that sees the files and processes of one node.
     pub fn shell(&self, node: u32, script: &str) -> Command {
         self.script(&["node", &node.to_string(), "sh", "-ec", script])

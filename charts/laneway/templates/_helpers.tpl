@@ -25,6 +25,9 @@ nodeSelector: {{- toYaml (merge (dict) $values.nodeSelector (dict "kubernetes.io
 {{- with $values.tolerations }}
 tolerations: {{- toYaml . | nindent 2 }}
 {{- end }}
+{{- with $values.priorityClassName }}
+priorityClassName: {{ . | quote }}
+{{- end }}
 {{- with (index . 0).Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
@@ -33,9 +36,17 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/* Takes a list of the address and the port. */}}
+{{- define "laneway.healthFlag" -}}
+{{- $host := index . 0 -}}
+{{ printf "--health-address=%s:%d" (ternary (printf "[%s]" $host) $host (contains ":" $host)) (int (index . 1)) | quote }}
+{{- end }}
+
 {{- define "laneway.env" -}}
 - name: RUST_LOG
   value: {{ .Values.logLevel | quote }}
+- name: LANEWAY_LOG_FORMAT
+  value: {{ .Values.logFormat | quote }}
 - name: POD_NAMESPACE
   valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
 {{- end }}

@@ -1,4 +1,7 @@
 {{- $kubelet := clean .Values.agent.kubeletDir -}}
+{{- $device := .Values.agent.deviceResource -}}
+{{- $resources := deepCopy .Values.agent.resources -}}
+{{- with $device }}{{ $_ := mergeOverwrite $resources (dict "limits" (dict . 1)) }}{{ end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -17,9 +20,6 @@ spec:
     spec:
       serviceAccountName: laneway-agent
       {{- include "laneway.placement" (list . .Values.agent) | nindent 6 }}
-      {{- with .Values.agent.priorityClassName }}
-      priorityClassName: {{ . | quote }}
-      {{- end }}
       # A RoCE port's GIDs are the addresses of the node's own interfaces.
       hostNetwork: true
       containers:
@@ -29,18 +29,24 @@ spec:
           args:
             - {{ printf "--kubelet-dir=%s" $kubelet | quote }}
             - --tcp-port={{ .Values.agent.tcpPort }}
-            - --health-address=127.0.0.1:{{ .Values.agent.healthPort }}
+            - {{ include "laneway.healthFlag" (list .Values.agent.bindAddress .Values.agent.healthPort) }}
+            {{- with .Values.agent.workerCpus }}
+            - --worker-cpus={{ join "," . }}
+            {{- end }}
             {{- range .Values.agent.extraArgs }}
             - {{ . | quote }}
             {{- end }}
           env:
             {{- include "laneway.env" . | nindent 12 }}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: NODE_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
           ports:
             - {name: lanes, containerPort: {{ .Values.agent.tcpPort }}}
+            - {name: health, containerPort: {{ .Values.agent.healthPort }}}
           # A restart breaks every lane of the node, so only a long silence leads to one.
           livenessProbe:
             httpGet: {host: 127.0.0.1, path: /healthz, port: {{ .Values.agent.healthPort }}}
@@ -50,29 +56,39 @@ spec:
             httpGet: {host: 127.0.0.1, path: /readyz, port: {{ .Values.agent.healthPort }}}
             periodSeconds: 3
             timeoutSeconds: 3
-          resources: {{- toYaml .Values.agent.resources | nindent 12 }}
+          resources: {{- toYaml $resources | nindent 12 }}
           # The default path would make a file in the node's /dev.
           terminationMessagePath: /tmp/termination-log
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             runAsUser: 0
             runAsGroup: 0
+            {{- if $device }}
+            privileged: false
+            allowPrivilegeEscalation: false
+            seccompProfile: {type: RuntimeDefault}
+            # Registered memory is locked, and a pod may leave files in its volume.
+            capabilities: {drop: [ALL], add: [IPC_LOCK, DAC_OVERRIDE]}
+            {{- else }}
             # Only a privileged container may open a device that no device plugin gave it.
             privileged: true
-            # Registered memory is locked, and this lifts the memlock limit.
-            capabilities: {add: [IPC_LOCK]}
+            {{- end }}
             readOnlyRootFilesystem: true
           # The kubelet and the agent name paths to each other, so both must see them at the same place.
           volumeMounts:
+            {{- if not $device }}
             - {name: devices, mountPath: /dev}
+            {{- end }}
             - {name: plugin, mountPath: {{ printf "%s/plugins/laneway.dev" $kubelet | quote }}}
             - {name: registry, mountPath: {{ printf "%s/plugins_registry" $kubelet | quote }}}
             # Without propagation this mount would hold on to other pods' volumes after the kubelet unmounts them.
             - {name: pods, mountPath: {{ printf "%s/pods" $kubelet | quote }}, mountPropagation: HostToContainer}
       volumes:
+        {{- if not $device }}
         # For /dev/infiniband, which is absent until the driver loads and is made anew when it reloads.
         - name: devices
           hostPath: {path: /dev, type: Directory}
+        {{- end }}
         - name: plugin
           hostPath: {path: {{ printf "%s/plugins/laneway.dev" $kubelet | quote }}, type: DirectoryOrCreate}
         - name: registry

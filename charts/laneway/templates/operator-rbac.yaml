@@ -17,7 +17,11 @@ rules:
     verbs: [update]
   - apiGroups: [laneway.dev]
     resources: [transportmembers]
-    verbs: [get, list, watch, delete]
+    verbs: [get, list, watch, update, delete]
+  # Before a rank passes to another node, it checks that the holder's pod has ended.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get]
   - apiGroups: [laneway.dev]
     resources: [lanesets]
     verbs: [list, watch, create, update, delete]

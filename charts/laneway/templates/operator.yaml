@@ -14,6 +14,12 @@ spec:
     spec:
       serviceAccountName: laneway-operator
       {{- include "laneway.placement" (list . .Values.operator) | nindent 6 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "laneway.selector" "operator" | nindent 14 }}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -24,9 +30,11 @@ spec:
           {{- include "laneway.image" . | nindent 10 }}
           command: [laneway-operator]
           args:
-            {{- $host := .Values.operator.bindAddress }}
-            - {{ printf (ternary "--health-address=[%s]:8080" "--health-address=%s:8080" (contains ":" $host)) $host | quote }}
-          env: {{- include "laneway.env" . | nindent 12 }}
+            - {{ include "laneway.healthFlag" (list .Values.operator.bindAddress 8080) }}
+          env:
+            {{- include "laneway.env" . | nindent 12 }}
+            - name: LANEWAY_POLICY
+              value: {{ toJson .Values.policy | quote }}
           ports:
             - {name: health, containerPort: 8080}
           livenessProbe:

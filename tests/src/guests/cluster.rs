@@ -21,11 +21,10 @@ use tokio::process::{Child, Command};
 use super::container::{Container, Extras};
 use super::helper::Request;
 use super::{Guest, Process, RAILS};
-use crate::api::ApiServer;
-use crate::{Outcome, command, image, repository, wait};
+use crate::api::{ApiServer, NAMESPACE};
+use crate::{command, image, wait};
 
 pub const NODES: usize = 2;
-const NAMESPACE: &str = "laneway";
 const KUBELET_DIR: &str = "/var/lib/kubelet";
 /// A name in the API server's certificate, and where rxe-vm puts RXE_VM_PORT.
 const API_NAME: &str = "kubernetes.default.svc";
@@ -67,7 +66,7 @@ impl Cluster {
         let (agent_spec, one, two) =
             tokio::join!(install(&api, dir), Guest::boot(dir, 1, port), Guest::boot(dir, 2, port));
         let operator = spawn_operator(&rootfs, dir);
-        let start = async |guest| Node::start(guest, &client, &rootfs, &agent_spec, dir, port).await;
+        let start = async |guest| Node::start(guest, &api, &rootfs, &agent_spec, dir).await;
         let nodes = tokio::join!(start(one), start(two)).into();
         Self { nodes, operator, api, client, agent_spec, rootfs, scratch }
     }
@@ -166,9 +165,19 @@ impl Cluster {
 }
 
 impl Node {
-    async fn start(guest: Guest, client: &kube::Client, rootfs: &Path, spec: &PodSpec, dir: &Path, port: u16) -> Self {
+    async fn start(guest: Guest, api: &ApiServer, rootfs: &Path, spec: &PodSpec, dir: &Path) -> Self {
+        let (client, port) = (api.client().await, api_port(api));
         let node = serde_json::from_value(json!({"metadata": {"name": guest.name()}})).expect("a node");
         Api::<core::Node>::all(client.clone()).create(&PostParams::default(), &node).await.expect("a new node");
+        // As a pod's token would, this names the node, which the chart's admission policies go by.
+        let bound = ["--bound-object-kind=Node", "--bound-object-name", &guest.name()];
+        let token = api.token(NAMESPACE, spec.service_account_name.as_ref().expect("an account"), &bound).await;
+        let account = dir.join(format!("{}-account", guest.name()));
+        fs::create_dir(&account)
+            .and_then(|()| fs::write(account.join("token"), token))
+            .and_then(|()| fs::write(account.join("namespace"), NAMESPACE))
+            .and_then(|()| fs::copy(api.authority(), account.join("ca.crt")))
+            .expect("the agent's credentials");
         guest
             .sh(&format!(
                 "mkdir -p {KUBELET_DIR}; mount -t tmpfs kubelet {KUBELET_DIR}; cd {KUBELET_DIR}
@@ -178,6 +187,7 @@ impl Node {
         let extras = Extras {
             fields: [
                 ("metadata.namespace", NAMESPACE.into()),
+                ("metadata.name", format!("agent-{}", guest.name())),
                 ("spec.nodeName", guest.name()),
                 ("status.hostIP", guest.address(0).to_string()),
             ]
@@ -188,7 +198,7 @@ impl Node {
             ],
             mounts: vec![
                 ("/run/hosts".into(), "/etc/hosts"),
-                (dir.join("agent-account").display().to_string(), "/run/secrets/kubernetes.io/serviceaccount"),
+                (account.display().to_string(), "/run/secrets/kubernetes.io/serviceaccount"),
             ],
             ..Extras::default()
         };
@@ -205,40 +215,17 @@ impl Node {
     }
 }
 
-/// Installs the chart, writes the daemons' credentials into `dir`, and gives the spec of the agents' pods.
+/// Installs the chart, writes the operator's credentials into `dir`, and gives the spec of the agents' pods.
 async fn install(api: &ApiServer, dir: &Path) -> PodSpec {
-    let mut helm = command("helm");
-    helm.args(["install", "laneway"]).arg(repository("charts/laneway")).env("KUBECONFIG", api.kubeconfig());
     // An emulated guest on a busy host can be silent for seconds.
-    helm.args(["--namespace", NAMESPACE, "--create-namespace", "--set", "agent.extraArgs={--lane-timeout=5s}"]);
-    Outcome::of(helm.env("KUBECACHEDIR", api.dir().join("cache"))).await.success();
-
+    api.install_chart(&["--set", "agent.extraArgs={--lane-timeout=5s}"]).await;
     let agents = Api::<DaemonSet>::namespaced(api.client().await, NAMESPACE).get("laneway-agent").await;
-    let spec = agents.expect("the DaemonSet").spec.and_then(|spec| spec.template.spec).expect("its pods' spec");
-    let token = async |account: &str| {
-        Outcome::of(&mut api.kubectl(&["create", "token", account, "-n", NAMESPACE, "--duration=24h"])).await.success()
-    };
-    let (account, ca) = (dir.join("agent-account"), api.dir().join("control-plane/pki/ca.crt"));
-    fs::create_dir(&account).expect("a directory");
-    fs::write(account.join("token"), token(spec.service_account_name.as_ref().expect("an account")).await.trim())
-        .and_then(|()| fs::write(account.join("namespace"), NAMESPACE))
-        .and_then(|()| fs::copy(&ca, account.join("ca.crt")))
-        .expect("the agent's credentials");
-
-    let server = format!("https://127.0.0.1:{}", api_port(api));
-    let kubeconfig = json!({
-        "current-context": "test",
-        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        "clusters": [{"name": "test", "cluster": {"server": server, "certificate-authority": ca}}],
-        "users": [{"name": "test", "user": {"token": token("laneway-operator").await.trim()}}],
-    });
-    fs::write(dir.join("operator.kubeconfig"), kubeconfig.to_string()).expect("the operator's credentials");
-    spec
+    api.write_kubeconfig(&dir.join("operator.kubeconfig"), &api.token(NAMESPACE, "laneway-operator", &[]).await);
+    agents.expect("the DaemonSet").spec.and_then(|spec| spec.template.spec).expect("its pods' spec")
 }
 
 fn api_port(api: &ApiServer) -> u16 {
-    let url = fs::read_to_string(api.dir().join("control-plane/url")).expect("the API server's address");
-    url.trim().rsplit(':').next().and_then(|port| port.parse().ok()).expect("a port")
+    api.url().rsplit(':').next().and_then(|port| port.parse().ok()).expect("a port")
 }
 
 fn spawn_operator(rootfs: &Path, dir: &Path) -> Child {
