@@ -1,6 +1,7 @@
 //! Tests that need the lab: a real API server, guests or nodes. `make test` puts their tools on PATH.
 
 mod chaos;
+mod chart;
 mod conformance;
 mod huge;
 mod manifests;

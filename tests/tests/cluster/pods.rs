@@ -2,24 +2,26 @@
 //!
 //! Starting the cluster is most of the cost, so the steps share one. Each is named for what it shows.
 
+mod cluster;
+mod operations;
+mod tenants;
+
 use std::collections::BTreeSet;
 use std::process::Stdio;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, ensure};
-use laneway_crds::LaneSet;
 use laneway_tests::nodes::{NODES, Nodes};
 use laneway_tests::{Outcome, command, image, repository, wait};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::Command;
 
-const EXAMPLE: &str = "examples/parameter-server.yaml";
+use self::cluster::{Cluster, EXAMPLE, PATIENCE, TIMEOUT, run};
+use self::operations::*;
+use self::tenants::*;
+
 const WORKLOADS: [&str; 2] = ["statefulset/ps", "job/trainer"];
 const CRDS: usize = 4;
-/// Starting and stopping pods takes minutes on a busy machine.
-const PATIENCE: Duration = Duration::from_mins(6);
-const TIMEOUT: &str = "--timeout=5m";
 
 #[tokio::test]
 async fn pods_run_the_example_through_restarts_and_upgrades_and_leave_nothing_behind() {
@@ -38,6 +40,13 @@ async fn pods_run_the_example_through_restarts_and_upgrades_and_leave_nothing_be
         restarting_the_agents_under_load_fails_no_call,
         an_upgrade_updates_the_crds,
         a_restarted_kubelet_finds_the_agent_and_gives_new_pods_their_sockets,
+        an_agent_cannot_write_another_nodes_objects,
+        the_daemons_were_forbidden_nothing,
+        upgrading_to_unprivileged_agents_under_load_fails_no_call,
+        a_tenant_over_its_limit_is_refused_and_its_neighbour_is_not,
+        status_finds_a_broken_link,
+        promtool_accepts_the_metrics_and_rules_and_all_that_they_and_the_dashboard_name_exists,
+        top_and_report_reach_the_agents_through_the_api_server,
         deleting_the_transport_before_its_pods_leaves_nothing,
         deleting_the_transport_after_its_pods_leaves_nothing,
         the_daemons_were_forbidden_nothing,
@@ -110,11 +119,7 @@ async fn restarting_the_agents_under_load_fails_no_call(cluster: &Cluster) {
     .await;
     cluster.trainers_progress().await;
 
-    for pod in cluster.trainers().await {
-        // The pod may end before kubectl has its answer. The job's result tells whether this worked.
-        Outcome::of(&mut cluster.nodes.kubectl(&["-n=tenant", "exec", &pod, "--", "touch", "/dev/shm/stop"])).await;
-    }
-    cluster.trainers_finish_checked().await;
+    cluster.stop_trainers().await;
     let restarts = "-o=jsonpath={.items[*].status.containerStatuses[*].restartCount}";
     assert_eq!(cluster.kubectl(&["get", "pods", "-l=app=ps", restarts]).await, "0 0");
 }
@@ -184,7 +189,7 @@ async fn deleting_the_transport_after_its_pods_leaves_nothing(cluster: &Cluster)
 async fn the_daemons_were_forbidden_nothing(cluster: &Cluster) {
     let daemons = "-l=app.kubernetes.io/name=laneway";
     let restarts = "-o=jsonpath={.items[*].status.containerStatuses[*].restartCount}";
-    assert_eq!(cluster.kubectl(&["-n=laneway", "get", "pods", daemons, restarts]).await, "0 0 0");
+    assert_eq!(cluster.kubectl(&["-n=laneway", "get", "pods", daemons, restarts]).await, "0 0 0 0");
     let logs = cluster.kubectl(&["-n=laneway", "logs", daemons, "--tail=-1", "--prefix"]).await;
     assert!(logs.contains("joined as") && logs.contains("leading"), "these are not the daemons' logs: {logs}");
     assert!(!logs.to_lowercase().contains("forbidden") && !logs.contains("panicked"), "{logs}");
@@ -193,124 +198,8 @@ async fn the_daemons_were_forbidden_nothing(cluster: &Cluster) {
 async fn uninstalling_keeps_the_crds(cluster: &Cluster) {
     cluster.kubectl(&["apply", "-f", "tests/manifests/good/plain.yaml"]).await;
     cluster.helm(&["uninstall", "laneway"]).await;
-    let installed = "daemonsets,deployments,csidrivers,clusterroles,clusterrolebindings";
+    let installed = "daemonsets,deployments,csidrivers,clusterroles,clusterrolebindings,validatingadmissionpolicies";
     assert_eq!(cluster.kubectl(&["get", installed, "-A", "-l=app.kubernetes.io/name=laneway", "-o=name"]).await, "");
     assert_eq!(cluster.kubectl(&["get", "crds", "-o=name"]).await.matches(".laneway.dev").count(), CRDS);
     assert_eq!(cluster.kubectl(&["get", "transports", "-o=name"]).await.lines().count(), 1);
-}
-
-struct Cluster {
-    nodes: Nodes,
-    scratch: TempDir,
-}
-
-async fn run(mut command: Command) -> String {
-    Outcome::within(PATIENCE, &mut command).await.success()
-}
-
-impl Cluster {
-    /// In the tenant's namespace, unless `args` name another.
-    async fn kubectl(&self, args: &[&str]) -> String {
-        run(self.nodes.kubectl(&[&["-n=tenant"], args].concat())).await
-    }
-
-    async fn helm(&self, args: &[&str]) {
-        run(self.nodes.helm(&[args, &["--namespace=laneway", "--wait", TIMEOUT]].concat())).await;
-    }
-
-    /// The example, with trainers that run until /dev/shm/stop exists and whose deadlines outlast any restart.
-    async fn apply_endless_example(&self) {
-        let example = std::fs::read_to_string(repository(EXAMPLE)).unwrap();
-        let endless = example.replace("--duration=10s", "--until-file=/dev/shm/stop, --timeout=5m, --depth=2");
-        assert_ne!(endless, example);
-        let path = self.scratch.path().join("endless.yaml");
-        std::fs::write(&path, endless).unwrap();
-        self.kubectl(&["apply", "-f", path.to_str().unwrap()]).await;
-    }
-
-    async fn trainers(&self) -> Vec<String> {
-        let pods = self.kubectl(&["get", "pods", "-l=app=trainer", "-o=name"]).await;
-        assert_eq!(pods.lines().count(), 2, "{pods}");
-        pods.lines().map(Into::into).collect()
-    }
-
-    /// Waits until each trainer's count of rounds rises.
-    async fn trainers_progress(&self) {
-        for pod in self.trainers().await {
-            let mut first = None;
-            wait::until("more rounds", async || {
-                let line = self.kubectl(&["logs", &pod, "--tail=1"]).await;
-                let rounds = line.strip_prefix("progress: ").and_then(|rest| rest.split(' ').next());
-                let rounds: u64 = rounds.with_context(|| format!("{pod} says {line}"))?.parse()?;
-                ensure!(rounds > *first.get_or_insert(rounds), "{pod} is still at {rounds}");
-                Ok(())
-            })
-            .await;
-        }
-    }
-
-    async fn trainers_finish_checked(&self) {
-        wait::within(PATIENCE, "the job to complete", async || {
-            let conditions = self.kubectl(&["get", "job/trainer", "-o=jsonpath={.status.conditions[*].type}"]).await;
-            assert!(!conditions.contains("Fail"), "the job has failed");
-            ensure!(conditions.contains("Complete"), "its conditions are {conditions:?}");
-            Ok(())
-        })
-        .await;
-        for pod in self.trainers().await {
-            let line = self.kubectl(&["logs", &pod, "--tail=1"]).await;
-            assert!(line.starts_with("checked ") && !line.starts_with("checked 0 "), "{pod} ends: {line}");
-        }
-    }
-
-    /// Waits for the example's four lane sets, and gives them in the order of their names.
-    async fn ready_lane_sets(&self) -> Vec<LaneSet> {
-        wait::within(PATIENCE, "every lane to be Ready", async || {
-            let mut list: serde_json::Value = serde_json::from_str(&self.kubectl(&["get", "lanes", "-o=json"]).await)?;
-            let sets: Vec<LaneSet> = serde_json::from_value(list["items"].take())?;
-            ensure!(sets.len() == 4, "there are {} lane sets", sets.len());
-            for set in &sets {
-                let ready =
-                    (0..set.spec.lanes.len()).all(|lane| set.lane_state(lane) == laneway_crds::LaneState::Ready);
-                ensure!(ready, "{}", serde_json::to_string(set)?);
-            }
-            Ok(sets)
-        })
-        .await
-    }
-
-    async fn no_objects(&self, kinds: &str) {
-        wait::within(PATIENCE, &format!("the {kinds} to go"), async || {
-            let left = self.kubectl(&["get", kinds, "-o=name"]).await;
-            ensure!(left.is_empty(), "{left}");
-            Ok(())
-        })
-        .await;
-    }
-
-    /// One line for each of the pods' sockets and volume records, and for what the agents hold on their behalf.
-    async fn traces_on_nodes(&self) -> String {
-        let script = r#"
-            find /var/lib/kubelet/pods -ignore_readdir_race -name agent.sock || echo "the pods are changing"
-            find /var/lib/kubelet/plugins/laneway.dev/volumes -mindepth 1
-            agent=$(dirname "$(grep -lsx laneway-agent /proc/[0-9]*/comm)")
-            awk '/memfd:/' "$agent/maps"
-            awk '$5 == "0005" && $8 ~ /agent.sock/ {print "a bound socket"}' "$agent/net/unix"
-            awk '$4 == "01" && $2 ~ /:1D2F$/ {print "a connection to port 7471"}' "$agent/net/tcp""#;
-        let mut traces = String::new();
-        for node in NODES {
-            traces += &run(self.nodes.shell(node, script)).await;
-        }
-        traces
-    }
-
-    async fn nothing_is_left(&self) {
-        self.no_objects("pods,transports,transportmembers,lanesets").await;
-        wait::until("the nodes to be clean", async || {
-            let traces = self.traces_on_nodes().await;
-            ensure!(traces.is_empty(), "{traces}");
-            Ok(())
-        })
-        .await;
-    }
 }

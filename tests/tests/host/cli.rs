@@ -57,6 +57,14 @@ async fn validate_counts_lane_sets_and_memory() {
 }
 
 #[tokio::test]
+async fn validate_warns_above_what_has_been_measured_and_refuses_above_the_limit() {
+    assert_eq!(validate(&job(5120, "")).await.stderr, "");
+    let large = validate(&job(5121, "")).await;
+    assert!(large.code == Some(0) && large.stderr.contains("5121 lane sets"), "{large}");
+    validate(&job(32_769, "")).await.refused("may have 32768");
+}
+
+#[tokio::test]
 async fn validate_refuses_what_is_not_one_manifest_for_each_transport() {
     validate(&[job(1, ""), job(2, "")].join("---\n")).await.refused("declared twice");
     validate("spec: [").await.refused("not valid YAML");

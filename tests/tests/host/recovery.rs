@@ -424,3 +424,30 @@ async fn a_lane_set_comes_up_in_five_writes_and_then_only_leases_are_written() {
     let count = writes.iter().position(is_last).unwrap() + 1;
     assert!(count <= 5, "it took {count} writes");
 }
+
+#[tokio::test]
+async fn a_contested_member_whose_pod_lives_keeps_its_rank() {
+    let (dev, traffic) = start().await;
+    let members = api::<TransportMember>(&dev);
+    merge(&members, "job.ps.0", json!({"metadata": {"annotations": {laneway_crds::CONTESTED_ANNOTATION: "rival"}}}))
+        .await;
+    wait::until("the operator to dismiss the claim", async || {
+        ensure!(members.get("job.ps.0").await?.annotations().is_empty(), "it stands");
+        Ok(())
+    })
+    .await;
+    traffic.finish().await;
+}
+
+#[tokio::test]
+async fn deleting_a_transport_finishes_though_a_node_is_gone() {
+    let pair = crate::rig::Pair::start("").await;
+    let _gone = Stopped::new(pair.dev.agent_pid(0)).await;
+    api::<Transport>(&pair.dev).delete("job", &DeleteParams::default()).await.unwrap();
+    wait::until("its objects to go", async || {
+        let left = list(&api::<TransportMember>(&pair.dev)).await.len() + list(&api::<LaneSet>(&pair.dev)).await.len();
+        ensure!(left == 0, "{left} are left");
+        Ok(())
+    })
+    .await;
+}

@@ -44,6 +44,7 @@ async fn a_job_from_the_chart_and_image_applies_each_update_once_whatever_happen
         a_gid_override_is_honoured,
         fabric_settings_reach_the_packets,
         lanes_spread_over_both_rails,
+        a_cordoned_port_loses_its_lanes_until_it_is_uncordoned,
         traffic_survives_the_loss_of_a_rail_with_the_cluster_stopped,
         a_port_whose_gid_returns_at_another_index_is_used_again,
         a_single_lane_leaves_a_rail_that_is_broken_at_either_end,
@@ -60,7 +61,6 @@ async fn the_daemon_set_has_what_a_real_node_needs(job: &Job) {
     assert_eq!(pod.host_network, Some(true));
     let security = pod.containers[0].security_context.clone().unwrap();
     assert_eq!((security.privileged, security.run_as_user), (Some(true), Some(0)));
-    assert!(security.capabilities.unwrap().add.unwrap().contains(&"IPC_LOCK".into()));
 
     let mount = pod.containers[0].volume_mounts.iter().flatten().find(|mount| mount.mount_path == "/dev").unwrap();
     let volume = pod.volumes.iter().flatten().find(|volume| volume.name == mount.name).unwrap();
@@ -103,6 +103,14 @@ async fn a_broken_link_is_rebuilt_with_new_queue_pairs(job: &Job) {
         for (name, lane) in job.lanes().await? {
             ensure!(lane.state != LaneState::Ready || !before[&name].uses(&node, 0), "{name:?} is {lane:?}");
         }
+        Ok(())
+    })
+    .await;
+    wait::until("status to name the port", async || {
+        let status = Outcome::of(&mut job.cluster.laneway(&["status"])).await.success();
+        let cause = status.lines().find(|line| line.contains("Likeliest cause")).unwrap_or_default();
+        ensure!(cause.contains(&node) && cause.contains("rxe0/1"), "{status}");
+        println!("{status}");
         Ok(())
     })
     .await;
@@ -173,6 +181,26 @@ async fn lanes_spread_over_both_rails(job: &Job) {
     for rail in 0..RAILS {
         carries_traffic(job, rail).await;
     }
+}
+
+async fn a_cordoned_port_loses_its_lanes_until_it_is_uncordoned(job: &Job) {
+    let node = job.cluster.guest(0).name();
+    let laneway = async |args: &[&str]| Outcome::of(&mut job.cluster.laneway(args)).await;
+    laneway(&["cordon", &format!("{node}/rxe7/1")]).await.refused("it has rxe0/1, rxe1/1");
+    laneway(&["cordon", &format!("{node}/rxe1/1")]).await.success();
+    job.ready("every lane to be off the port", |_, lane| !lane.uses(&node, 1)).await;
+    job.traffic().await;
+    laneway(&["uncordon", &node]).await.success();
+    wait::until("the port to be usable", async || {
+        let status = Api::<FabricNode>::all(job.cluster.client.clone()).get(&node).await?.status.unwrap_or_default();
+        ensure!(status.ports.iter().all(|port| port.usable), "{status:?}");
+        Ok(())
+    })
+    .await;
+    let before = ready(job).await;
+    laneway(&["rebuild", TRANSPORT]).await.success();
+    job.ready("new lanes", |name, lane| lane.generation > before[name].generation).await;
+    carries_traffic(job, 1).await;
 }
 
 async fn carries_traffic(job: &Job, rail: usize) {

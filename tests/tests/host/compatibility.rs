@@ -1,0 +1,222 @@
+//! What earlier releases send and store, as the files of tests/golden have it. Those files are only ever added to.
+//!
+//! The cells' headers, handles, `Tcp` records, digests and volume records are pinned beside their own code.
+
+use std::fmt::Debug;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use laneway_crds::{FabricNode, LaneSet, Transport, TransportMember};
+use laneway_ipc::bulk::{Direction, Export, Row, Rows, Status, Token, Transfer, TransferId, Unpinnable};
+use laneway_ipc::descriptor::{Descriptor, LinkId, Span, Turn};
+use laneway_ipc::message::*;
+use laneway_ipc::ring::Rings;
+use laneway_ipc::{BlockId, BlockKind, Cell, Geometry, Near, SharedMemory, SlotIndex, SlotSizes};
+use laneway_tests::repository;
+use laneway_transport::frame::{self, Fingerprint, Frame, Generation, Hello, Pact};
+use laneway_transport::provider::{InboxKey, Key, LaneId};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+const LINK: LinkId = LinkId(3);
+const TOKEN: Token = Token(0x1122_3344_5566);
+const PEER: Incarnation = Incarnation(0xabcd);
+const SIZES: SlotSizes = SlotSizes { request: 1000, response: 5000 };
+const GEOMETRY: Geometry = Geometry { slots: 4, outgoing: SIZES, incoming: SlotSizes { request: 64, response: 65 } };
+const STATUSES: [Status; 8] = {
+    use Status::*;
+    [
+        Done,
+        Stopped,
+        Revoked,
+        OutOfRange,
+        ReadOnly,
+        NotForUs,
+        LocalMemory(Unpinnable::DmaBuf),
+        RemoteMemory(Unpinnable::Errno(12)),
+    ]
+};
+
+fn line(value: &impl Debug, bytes: &[u8]) -> String {
+    let name: String = format!("{value:?}").chars().take_while(char::is_ascii_alphabetic).collect();
+    format!("{name} {}\n", bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+}
+
+fn lines<T: Debug + DeserializeOwned + PartialEq + Serialize>(values: impl IntoIterator<Item = T>) -> String {
+    let encode = |value: T| {
+        let bytes = postcard::to_stdvec(&value).unwrap();
+        assert_eq!(postcard::from_bytes::<T>(&bytes).unwrap(), value);
+        line(&value, &bytes)
+    };
+    values.into_iter().map(encode).collect()
+}
+
+#[track_caller]
+fn assert_golden(name: &str, now: &str) {
+    let golden = std::fs::read_to_string(repository("tests/golden").join(name)).unwrap_or_default();
+    assert!(golden == now, "{name} would now be:\n{now}(end)");
+}
+
+#[test]
+fn messages_between_library_and_agent_keep_their_bytes() {
+    let grant = Grant { transport_uid: "uid".into(), role: "ps".into(), rank: 300 };
+    let join = |near, granted| {
+        ToAgent::Join(Join {
+            transport: "job".into(),
+            incarnation: PEER,
+            local_rank: 2,
+            near,
+            phase: Phase::Joining,
+            granted,
+        })
+    };
+    let to_agent = [
+        join(Some(Near::Numa(1)), None),
+        join(Some(Near::Pci { domain: 1, bus: 2, device: 3, function: 4 }), Some(grant.clone())),
+        ToAgent::Region { link: LINK },
+        ToAgent::NoRegion { link: LINK, reason: "no".into() },
+        ToAgent::Phase(Phase::Draining),
+        ToAgent::Want { peer: PEER, wanted: true },
+        ToAgent::AddBlock { id: BlockId(5), len: 1 << 33, kind: BlockKind::DmaBuf },
+        ToAgent::DropBlock { id: BlockId(5) },
+        ToAgent::RefusedBlock { id: BlockId(5) },
+    ];
+    let roles = vec![PeerRole { name: "ps".into(), slot_sizes: SIZES }];
+    let terms = Terms { request_timeout: Duration::from_millis(1500), roles, dma_bufs: true };
+    let peer = Identity { role: "ps".into(), rank: 7, incarnation: PEER };
+    let to_member = [
+        ToMember::Waiting("why".into()),
+        ToMember::Joined { agent: 9, grant, terms: terms.clone() },
+        ToMember::Terms(terms),
+        ToMember::Present { peer: peer.clone(), phase: Phase::Ready, on_demand: false },
+        ToMember::RosterComplete,
+        ToMember::Gone { peer: PEER },
+        ToMember::Attach { link: LINK, peer, geometry: GEOMETRY },
+        ToMember::Detach { link: LINK },
+        ToMember::BlockRefused { id: BlockId(5) },
+        ToMember::DropIdleBlocks,
+    ];
+    let refusals = [Refusal::Denied, Refusal::RankTaken, Refusal::LimitExceeded, Refusal::Unsupported];
+    let refusals = refusals.map(|refusal| ToMember::Refused { refusal, reason: "no".into() });
+    assert_golden(
+        "socket-1.txt",
+        &[lines([Versions { oldest: 1, newest: 2 }]), lines(to_agent), lines(to_member), lines(refusals)].concat(),
+    );
+    assert_eq!(VERSIONS.oldest, 1);
+}
+
+#[test]
+fn rings_and_slots_keep_their_layout() {
+    let (span, id, block) = (Span(4), TransferId(6), BlockId(5));
+    let turns =
+        [Turn::Request { len: 70 }, Turn::Response { len: 71 }, Turn::Resume { call: 8 }, Turn::Cancel { call: 9 }];
+    let transfer = |direction, overflow, rows| {
+        Descriptor::Transfer(Transfer { link: LINK, span, id, direction, overflow, token: TOKEN, block, rows })
+    };
+    let others = [
+        Descriptor::Up { link: LINK, span },
+        Descriptor::Down { link: LINK },
+        Descriptor::Left { link: LINK },
+        transfer(Direction::Read, true, Rows::One(Row { remote: 7, local: 8, len: 9 })),
+        transfer(Direction::Write, false, Rows::Table { block: BlockId(2), offset: 7, count: 8, reach: 9 }),
+        Descriptor::Stop { link: LINK, id },
+        Descriptor::Export(Export { token: TOKEN, block, offset: 7, len: 8, writable: false, to: Some(PEER) }),
+        Descriptor::Revoke(TOKEN),
+        Descriptor::Revoked(TOKEN),
+        Descriptor::Ask(TOKEN),
+    ];
+    let turns = turns.map(|turn| Descriptor::Turn { link: LINK, span, slot: SlotIndex(2), turn });
+    let ends = STATUSES.map(|status| Descriptor::Ended { link: LINK, id, status, touched: true });
+
+    let (mut member, fd) = Rings::create().unwrap();
+    let (memory, mut agent) = (SharedMemory::adopt(fd.as_fd(), 135_168).unwrap(), Rings::adopt(fd.as_fd()).unwrap());
+    let mut text = String::new();
+    for (index, descriptor) in [&turns[..], &others, &ends].concat().into_iter().enumerate() {
+        member.push(descriptor);
+        agent.push(descriptor);
+        let [there, back] = [256, 66_048].map(|ring| memory.view(ring + 64 * index..ring + 64 * (index + 1)));
+        assert_eq!((agent.pop(), there), (Ok(Some(descriptor)), back));
+        text += &line(&descriptor, there);
+    }
+    for cell in [Cell::Probe, Cell::Request(SlotIndex(2)), Cell::Response(SlotIndex(3))] {
+        text += &format!(
+            "Cell {} {:?} {:?}\n",
+            cell.to_word(),
+            GEOMETRY.sent(cell).unwrap(),
+            GEOMETRY.received(cell).unwrap()
+        );
+    }
+    assert_golden("rings-1.txt", &text);
+}
+
+fn hello() -> Hello {
+    let [transport_uid, lane_set_uid, config_digest, fabric_digest] = ["t", "l", "c", "f"].map(Fingerprint::of);
+    let pact = Pact {
+        transport_uid,
+        lane_set_uid,
+        epoch: 2,
+        config_digest,
+        fabric_digest,
+        local: PEER,
+        remote: Incarnation(1),
+    };
+    let (versions, inbox) = (Versions { oldest: 1, newest: 1 }, InboxKey { address: 1 << 40, key: 7 });
+    Hello { versions, pact, lane: LaneId(1), generation: Generation(3), instance: 4, inbox }
+}
+
+#[test]
+fn frames_between_agents_keep_their_bytes() {
+    let key = Key { address: 1 << 40, key: 7, flush: true };
+    let frames = [
+        Frame::Hello(hello()),
+        Frame::View { fenced: std::array::from_fn(|lane| Generation(u32::try_from(lane).unwrap())), drained: true },
+        Frame::Resume { slot: SlotIndex(2), call: 300 },
+        Frame::Cancel { slot: SlotIndex(2), call: 300 },
+        Frame::Ping,
+        Frame::Pong,
+        Frame::Bye,
+        Frame::Resolve { token: TOKEN, offset: 5 },
+        Frame::Grant(frame::Grant { token: TOKEN, len: 9, writable: false, start: 2, end: 8, key }),
+        Frame::Revoke { token: TOKEN },
+        Frame::Released { token: TOKEN },
+    ];
+    assert_golden(
+        "frames-1.txt",
+        &(lines(frames) + &lines(STATUSES.map(|status| Frame::Refuse { token: TOKEN, status }))),
+    );
+}
+
+#[test]
+fn a_later_agent_that_still_speaks_this_version_is_taken_with_its_further_fields() {
+    let (ours, mut theirs) = (Hello { versions: frame::VERSIONS, ..hello() }, hello());
+    (theirs.versions.newest, theirs.pact.local, theirs.pact.remote) = (9, ours.pact.remote, ours.pact.local);
+    let longer = [postcard::to_stdvec(&Frame::Hello(theirs)).unwrap(), vec![1, 2, 3]].concat();
+    assert_eq!(Frame::decode(&longer), Ok(Frame::Hello(theirs)));
+    assert_eq!(ours.check(&theirs), Ok(()));
+}
+
+#[test]
+fn stored_objects_open_whole() {
+    fn again<K: DeserializeOwned + Serialize>(object: &Value) -> Value {
+        serde_json::to_value(serde_json::from_value::<K>(object.clone()).unwrap()).unwrap()
+    }
+    let [transport, member, set, node] = laneway_tests::stored_objects();
+    let read = [
+        again::<Transport>(&transport),
+        again::<TransportMember>(&member),
+        again::<LaneSet>(&set),
+        again::<FabricNode>(&node),
+    ];
+    [&transport, &member, &set, &node]
+        .into_iter()
+        .zip(&read)
+        .for_each(|(stored, read)| laneway_tests::assert_kept(stored, read));
+
+    // An agent must arrive at the digests that an earlier operator stored.
+    let config = serde_json::from_value::<Transport>(transport.clone()).unwrap().active_config().unwrap().1;
+    assert_eq!(
+        [config.config_digest(), config.fabric_digest()],
+        ["configDigest", "fabricDigest"].map(|it| transport["status"][it].as_str().unwrap())
+    );
+}
