@@ -122,7 +122,7 @@ struct Rig {
 
 impl Rig {
     async fn start(cluster: &Cluster, name: &'static str) -> anyhow::Result<Self> {
-        cluster.create_transport(name, 1, json!({})).await?;
+        cluster.create_transport(name, [1; 2], json!({})).await?;
         let caller = cluster.join(name, Role::Caller, 0).await?.with_timeout(PATIENCE);
         let server = cluster.join(name, Role::Server, 0).await?;
         let peer = caller.peer(Role::Server.name(), 0).await?;

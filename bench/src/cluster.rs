@@ -45,8 +45,8 @@ pub struct Cluster {
     /// By [`Role`].
     agents: Vec<Child>,
     operator: Option<Child>,
-    client: Client,
-    api: ApiServer,
+    pub client: Client,
+    pub api: ApiServer,
     dir: TempDir,
 }
 
@@ -123,6 +123,18 @@ impl Cluster {
         self.agents[role as usize].id().context("an agent has ended")
     }
 
+    pub fn operator_pid(&self) -> anyhow::Result<u32> {
+        self.operator.as_ref().and_then(Child::id).context("the operator has ended")
+    }
+
+    /// Leaves the API server by itself.
+    pub async fn kill_daemons(&mut self) -> anyhow::Result<()> {
+        for daemon in self.operator.iter_mut().chain(&mut self.agents) {
+            daemon.kill().await?;
+        }
+        Ok(())
+    }
+
     /// Sends SIGKILL, and waits for the process to end.
     pub async fn kill_agent(&mut self, role: Role) -> anyhow::Result<()> {
         Ok(self.agents[role as usize].kill().await?)
@@ -133,12 +145,14 @@ impl Cluster {
         Ok(())
     }
 
-    /// Makes a transport in which each of that many callers connects to as many servers. `spec` has its other fields.
-    pub async fn create_transport(&self, name: &str, processes: u32, mut spec: Value) -> anyhow::Result<()> {
-        spec["roles"] = Vec::from(Role::BOTH.map(Role::name).map(
-            |name| json!({"name": name, "selector": {"matchLabels": {"app": name}}, "processesPerPod": processes}),
-        ))
-        .into();
+    /// Makes a transport of so many callers and servers, in which each caller connects to each server. `spec` has its
+    /// other fields.
+    pub async fn create_transport(&self, name: &str, processes: [u32; 2], mut spec: Value) -> anyhow::Result<()> {
+        let role = |role: Role| {
+            let (name, processes) = (role.name(), processes[role as usize]);
+            json!({"name": name, "selector": {"matchLabels": {"app": name}}, "processesPerPod": processes})
+        };
+        spec["roles"] = json!(Role::BOTH.map(role));
         spec["roles"][Role::Caller as usize]["connectsTo"] = json!([{"role": Role::Server.name()}]);
         spec["fabric"] = json!({"providers": ["Tcp"]});
         let transport = from_value(json!({"metadata": {"name": name}, "spec": spec}))?;
@@ -157,7 +171,7 @@ impl Cluster {
         laneway::join(transport).socket(self.volume(role).join(volume::SOCKET_NAME)).local_rank(local_rank).await
     }
 
-    fn transports(&self) -> Api<Transport> {
+    pub fn transports(&self) -> Api<Transport> {
         Api::namespaced(self.client.clone(), NAMESPACE)
     }
 

@@ -29,7 +29,7 @@ pub async fn measure(cluster: &Cluster) -> anyhow::Result<Vec<Row>> {
 /// Connects that many members to as many. Gives the larger share of a core of the two agents, and the larger memory.
 async fn idle(cluster: &Cluster, members: u32) -> anyhow::Result<((f64, String), f64)> {
     let name = &format!("idle-{members}");
-    cluster.create_transport(name, members, json!({"lanes": LANES})).await?;
+    cluster.create_transport(name, [members; 2], json!({"lanes": LANES})).await?;
     let ranks = Role::BOTH.into_iter().flat_map(|role| (0..members).map(move |rank| (role, rank)));
     let joined = try_join_all(ranks.map(|(role, rank)| cluster.join(name, role, rank))).await?;
     let count = (members * members) as usize;

@@ -12,6 +12,7 @@ mod idle_lanes;
 mod pair;
 mod rebuild;
 mod report;
+mod scale;
 mod speed;
 mod traffic;
 
@@ -86,6 +87,10 @@ enum Name {
     BulkMemory,
     /// Small calls during a large write
     BulkCalls,
+    /// Bringing up 512 lane sets
+    Scale,
+    /// The same, and then 5,120, which takes ten minutes and is left out unless it is named
+    ScaleTenfold,
 }
 
 /// What the benchmarks start this program again as.
@@ -122,7 +127,8 @@ fn main() -> anyhow::Result<()> {
 
 async fn measure_all(args: &Args, network: &Network) -> anyhow::Result<Vec<Row>> {
     let (mut rows, mut cluster) = (Vec::new(), None);
-    for &name in if args.names.is_empty() { Name::value_variants() } else { &args.names } {
+    let usual = Name::value_variants().iter().copied().filter(|name| !matches!(name, Name::ScaleTenfold));
+    for name in if args.names.is_empty() { usual.collect() } else { args.names.clone() } {
         eprintln!("measuring {name:?}");
         let measured = measure(name, args, network, &mut cluster).await;
         let measured = measured.inspect_err(|_| cluster.iter().for_each(Cluster::print_logs));
@@ -169,5 +175,9 @@ async fn measure(
         Name::IdleLanes => idle_lanes::measure(started(cluster).await?).await,
         Name::BulkMemory => bulk::memory(started(cluster).await?).await,
         Name::BulkCalls => bulk::calls(started(cluster).await?).await,
+        Name::Scale | Name::ScaleTenfold => {
+            *cluster = None;
+            scale::measure(matches!(name, Name::ScaleTenfold)).await
+        }
     }
 }

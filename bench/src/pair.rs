@@ -30,7 +30,7 @@ impl Pair {
     pub async fn start(cluster: &Cluster, name: &str, load: Load) -> anyhow::Result<Self> {
         let size = load.bytes.max(16384);
         cluster
-            .create_transport(name, 1, json!({"lanes": 2, "requestSlotSize": size, "responseSlotSize": size}))
+            .create_transport(name, [1; 2], json!({"lanes": 2, "requestSlotSize": size, "responseSlotSize": size}))
             .await?;
         let (caller, server) = (cluster.join(name, Role::Caller, 0).await?, cluster.join(name, Role::Server, 0).await?);
         let traffic = Traffic::start(caller.peer(Role::Server.name(), 0).await?, &server, load);
