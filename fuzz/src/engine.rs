@@ -66,7 +66,7 @@ impl Wires for Checked {
     }
 
     fn pace(&self, _: WireId) -> Pace {
-        Pace { chunk_bytes: 64, window_bytes: 256, window_chunks: 4 }
+        Pace { chunk_bytes: 64, window_bytes: 256, window_beside_calls: 128, window_chunks: 4 }
     }
 
     fn add(&mut self, _: WireId, (): ()) -> InboxKey {

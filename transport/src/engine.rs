@@ -291,9 +291,28 @@ impl<W: Wires> Engine<W> {
     pub fn step(&mut self, now: Instant) -> bool {
         self.cx.now = now;
         self.cx.wires.flush();
+        self.cx.wires.poll(&mut self.completions);
+        let busy = !self.completions.is_empty();
+        if busy {
+            self.complete(now);
+        }
+
+        let is_due = self.deadline().is_some_and(|time| time <= now);
+        if is_due {
+            self.tick(now);
+        }
+        if busy || is_due {
+            self.cx.wires.flush();
+        }
+        if self.leaving && self.links.iter().flatten().all(Link::has_parted) {
+            self.leaving = false;
+            self.cx.reports.push(Report::Parted);
+        }
+        busy
+    }
+
+    fn complete(&mut self, now: Instant) {
         let mut completions = std::mem::take(&mut self.completions);
-        self.cx.wires.poll(&mut completions);
-        let busy = !completions.is_empty();
         for Completion { wire, outcome } in completions.drain(..) {
             if let Outcome::Transferred { .. } | Outcome::Progress = outcome {
                 self.moved = now;
@@ -301,14 +320,6 @@ impl<W: Wires> Engine<W> {
             self.with_link(wire.link, |link, cx| link.complete(wire.lane, outcome, cx));
         }
         self.completions = completions;
-
-        self.tick(now);
-        self.cx.wires.flush();
-        if self.leaving && self.links.iter().flatten().all(Link::has_parted) {
-            self.leaving = false;
-            self.cx.reports.push(Report::Parted);
-        }
-        busy
     }
 
     fn tick(&mut self, now: Instant) {

@@ -103,6 +103,8 @@ pub struct Chunk {
 pub struct Pace {
     pub chunk_bytes: u32,
     pub window_bytes: u64,
+    /// In place of that, while calls are passing.
+    pub window_beside_calls: u64,
     pub window_chunks: usize,
 }
 

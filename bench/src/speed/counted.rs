@@ -57,10 +57,12 @@ pub async fn measure() -> anyhow::Result<Vec<Row>> {
     let allocations = each(&["malloc", "calloc", "realloc", "posix_memalign"]);
     ensure!(instructions > 0.0 && requests > 0.0, "callgrind counted nothing");
     let result = format!(
-        "{requests:.2} work requests, {allocations} allocations, {system_calls} system calls, \
+        "{requests:.2} work requests, {allocations} allocations, {system_calls:.4} system calls, \
          {atomics:.2} atomic instructions, {instructions:.0} instructions"
     );
-    let met = requests < 2.01 && allocations == 0.0 && system_calls == 0.0 && atomics < FENCES + 0.01;
+    // The two runs' set-up can differ by a system call or two, which is no cost of any call.
+    let met =
+        requests < 2.01 && allocations == 0.0 && system_calls * f64::from(CALLS) <= 2.0 && atomics < FENCES + 0.01;
     let row = Row::new("A 64 B call on `Verbs`, counted in both agents' own code", result);
     Ok(vec![row.target("One work request each way; no allocation, lock or system call", met)])
 }

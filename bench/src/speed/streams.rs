@@ -13,6 +13,8 @@ use super::{Comparison, ROUNDS, Run};
 use crate::report::Row;
 
 const MIB: usize = 1 << 20;
+/// Bandwidth on a shared machine swings by half from one second to the next.
+const BANDWIDTH_ROUNDS: usize = 11;
 const UCX_TCP: &str = "UCX_TLS=tcp UCX_NET_DEVICES=lo";
 const UCX_TUNED_TCP: &str = "UCX_TLS=tcp UCX_NET_DEVICES=lo UCX_TCP_TX_SEG_SIZE=256K UCX_TCP_RX_SEG_SIZE=256K";
 
@@ -29,15 +31,16 @@ pub async fn tcp_messages() -> anyhow::Result<Vec<Row>> {
 }
 
 pub async fn tcp_bulk() -> anyhow::Result<Vec<Row>> {
-    let (job, mut rows) = (Job::serving("Tcp", "lanes: 2").await?, Vec::new());
+    let (job, mut rows) = (Job::serving("Tcp", "lanes: 1").await?.pinned()?, Vec::new());
     for (test, peer, target) in [("write", "ucp_put_bw", 1.0), ("read", "ucp_get", 2.5)] {
         for (how, variables) in [("at its defaults", UCX_TCP), ("tuned", UCX_TUNED_TCP)] {
             let (what, against) = (&format!("`Tcp` 1 MiB {test}"), &format!("UCX `{peer}` {how}"));
-            let ours = async || job.bandwidth(&format!("--tests {test} --sizes 1Mi --in-flight 4")).await;
+            let ours =
+                async || job.bandwidth(&format!("--tests {test} --sizes 1Mi --in-flight 2 --duration 500ms")).await;
             let theirs = async || ucx(variables, &format!("-t {peer} -s {MIB} -n 2000 -w 100"), MIB as f64).await;
             rows.push(
                 Comparison { what, against, unit: Gigabytes, target: AtLeast(target) }
-                    .run(ROUNDS, ours, theirs)
+                    .run(BANDWIDTH_ROUNDS, ours, theirs)
                     .await?,
             );
         }
@@ -61,7 +64,7 @@ pub async fn local_bulk() -> anyhow::Result<Vec<Row>> {
     let comparison =
         Comparison { what: "`Local` 1 MiB write", against: "memcpy", unit: Gigabytes, target: AtLeast(0.9) };
     let ours = async || job.bandwidth(&format!("--tests write --sizes 1Mi --in-flight {IN_FLIGHT}")).await;
-    Ok(vec![comparison.run(ROUNDS, ours, async || memcpy(IN_FLIGHT)).await?])
+    Ok(vec![comparison.run(BANDWIDTH_ROUNDS, ours, async || memcpy(IN_FLIGHT)).await?])
 }
 
 fn memcpy(mebibytes: usize) -> Run {

@@ -61,7 +61,7 @@ impl Wires for Device {
     }
 
     fn pace(&self, _: WireId) -> Pace {
-        Pace { chunk_bytes: 500, window_bytes: 1200, window_chunks: 4 }
+        Pace { chunk_bytes: 500, window_bytes: 1200, window_beside_calls: 700, window_chunks: 4 }
     }
 
     fn pin(&mut self, id: WireId, block: &Arc<Block>, offset: u64) -> Pin {

@@ -17,7 +17,7 @@ mod heartbeat;
 mod transfers;
 mod turns;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use laneway_ipc::bulk::{Transfer, TransferId};
 use laneway_ipc::descriptor::{Descriptor, LinkId, Span, Turn};
@@ -30,6 +30,9 @@ use crate::exports::Resolve;
 use crate::frame::{Fenced, Frame, Generation, Hello, Pact, VERSIONS};
 use crate::lane::{Lane, Live, Pulse, Stage};
 use crate::provider::{Fault, LaneId, MAX_LANES, Outcome, WireId, Wires, Write};
+
+/// For this long after a turn, transfers keep the lanes short for the next.
+const CALLS_EXPECTED: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug)]
 pub struct LinkSetup {
@@ -75,7 +78,8 @@ pub(crate) struct Link {
     /// The newest span of the links before this one.
     born: Span,
     transfers: Transfers,
-    /// When a turn last passed, or the link last went Down.
+    last_turn: Instant,
+    /// When a turn or a chunk last passed, or the link last went Down.
     stirred: Instant,
     /// It is among the engine's links that get quick ticks.
     pub watched: bool,
@@ -98,6 +102,7 @@ impl Link {
             carriers: Vec::with_capacity(MAX_LANES),
             turns: Turns::new(setup.geometry.slots),
             called: vec![now; setup.geometry.slots as usize],
+            last_turn: now,
             stirred: now,
             watched: false,
             setup,
@@ -276,7 +281,7 @@ impl Link {
         if let Lane::Live(live) = &mut self.lanes[lane.index()] {
             live.pulse.owes_beat = false;
         }
-        self.stirred = cx.now;
+        (self.last_turn, self.stirred) = (cx.now, cx.now);
         Ok(())
     }
 
@@ -310,7 +315,7 @@ impl Link {
     }
 
     pub fn pump<W: Wires>(&mut self, cx: &mut Context<W>) {
-        if self.span.is_some() && self.transfers.pump(&self.carriers, cx) {
+        if self.span.is_some() && self.transfers.pump(&self.carriers, cx.now < self.last_turn + CALLS_EXPECTED, cx) {
             self.stirred = cx.now;
         }
     }
@@ -363,7 +368,7 @@ impl Link {
         if let Lane::Live(live) = &mut self.lanes[lane.index()] {
             live.pulse.owes_beat = true;
         }
-        self.stirred = cx.now;
+        (self.last_turn, self.stirred) = (cx.now, cx.now);
         match self.turns.take(By::Peer, slot, turn) {
             Ruling::Pass => {
                 if let Turn::Response { .. } = turn {

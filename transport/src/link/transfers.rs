@@ -142,20 +142,21 @@ impl Transfers {
     }
 
     /// Gives chunks to the ready lanes, in turn, until they are full. True if there was any to give.
-    pub fn pump<W: Wires>(&mut self, carriers: &[LaneId], cx: &mut Context<W>) -> bool {
+    pub fn pump<W: Wires>(&mut self, carriers: &[LaneId], beside_calls: bool, cx: &mut Context<W>) -> bool {
         let (mut idle, any) = (0, !self.queue.is_empty());
         while idle < carriers.len() && !self.queue.is_empty() {
             self.turn = (self.turn + 1) % carriers.len();
-            idle = if self.feed(carriers[self.turn], cx) { 0 } else { idle + 1 };
+            idle = if self.feed(carriers[self.turn], beside_calls, cx) { 0 } else { idle + 1 };
         }
         any
     }
 
     /// Takes one step for the first transfer that can take one on this lane.
-    fn feed<W: Wires>(&mut self, lane: LaneId, cx: &mut Context<W>) -> bool {
+    fn feed<W: Wires>(&mut self, lane: LaneId, beside_calls: bool, cx: &mut Context<W>) -> bool {
         let wire = WireId { link: self.link, lane };
         let (pace, flow) = (cx.wires.pace(wire), &self.flows[lane.index()]);
-        if flow.bytes >= pace.window_bytes || flow.flying.len() >= pace.window_chunks {
+        let window = if beside_calls { pace.window_beside_calls } else { pace.window_bytes };
+        if flow.bytes >= window || flow.flying.len() >= pace.window_chunks {
             return false;
         }
         let stepped = (self.steps.is_multiple_of(FAIR_SHARE) && self.step(BEHIND_BODIES, wire, pace.chunk_bytes, cx))

@@ -23,8 +23,9 @@ use crate::provider::{self, Chunk, Completion, Fault, Holdings, InboxKey, Key, O
 /// What one read takes from a socket, besides bytes that go straight to an inbox.
 const READ_BUFFER: usize = 32 * 1024;
 
-/// A call can wait behind a whole window on each lane. On loopback a larger one is no faster.
-const PACE: Pace = Pace { chunk_bytes: 256 << 10, window_bytes: 512 << 10, window_chunks: 256 };
+/// A call can wait behind a whole window on each lane. With the smaller one, a sender waits for acknowledgements.
+const PACE: Pace =
+    Pace { chunk_bytes: 256 << 10, window_bytes: 2 << 20, window_beside_calls: 512 << 10, window_chunks: 256 };
 
 struct Entry {
     id: WireId,

@@ -24,6 +24,8 @@ use crate::providers::{Helpers, Job, Providers, Sever};
 const FINAL_BATCHES: usize = 16;
 /// While some members keep the worker busy, it asks the kernel about the others this often.
 const GLANCE: Duration = Duration::from_micros(20);
+/// Reading the clock is a third of a turn that finds nothing and makes no system call, so this many share a reading.
+const TURNS_PER_READING: u8 = 8;
 
 /// A thread that runs jobs in order.
 fn helper(name: String) -> io::Result<mpsc::Sender<Job>> {
@@ -38,6 +40,9 @@ pub struct Loop {
     mail: mpsc::Receiver<(u16, Mail)>,
     epoll: Arc<OwnedFd>,
     next_glance: Instant,
+    /// The time for the next turn, if the last took next to none.
+    recent: Option<Instant>,
+    idle_turns: u8,
     reaper: mpsc::Sender<Job>,
     errands: mpsc::Sender<Job>,
     /// By seat.
@@ -59,13 +64,27 @@ impl Loop {
         // Two, so that a fence never waits behind the registration of a gigabyte.
         let (reaper, errands) = (helper(format!("{name}-reaper"))?, helper(format!("{name}-errands"))?);
         let next_glance = Instant::now();
-        let (members, seated, awake, alarms) = Default::default();
-        Ok(Self { settings, mailbox, mail, epoll, next_glance, reaper, errands, members, seated, awake, alarms })
+        let (members, seated, awake, alarms, recent, idle_turns) = Default::default();
+        Ok(Self {
+            settings,
+            mailbox,
+            mail,
+            epoll,
+            next_glance,
+            reaper,
+            errands,
+            members,
+            seated,
+            awake,
+            alarms,
+            recent,
+            idle_turns,
+        })
     }
 
     /// Serves each member that is awake once, or sleeps until one wakes.
     pub fn turn(&mut self) {
-        let (now, spin) = (Instant::now(), self.settings.spin);
+        let (now, spin) = (self.recent.take().unwrap_or_else(Instant::now), self.settings.spin);
         if self.mailbox.flag.load(Ordering::Relaxed) && self.mailbox.flag.swap(false, Ordering::Acquire) {
             while let Ok((seat, mail)) = self.mail.try_recv() {
                 self.open_mail(seat, mail, now);
@@ -102,6 +121,10 @@ impl Loop {
         }
         if !busy || crowding {
             spin.relax();
+        }
+        if !busy && !sockets && !spin.yields {
+            self.idle_turns = self.idle_turns.wrapping_add(1);
+            self.recent = Some(now).filter(|_| !self.idle_turns.is_multiple_of(TURNS_PER_READING));
         }
         if sockets || (self.awake.len() < self.seated && now >= self.next_glance) {
             self.next_glance = now + GLANCE;

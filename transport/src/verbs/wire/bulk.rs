@@ -14,7 +14,8 @@ use super::super::stores::Store;
 use super::{State, Wire};
 use crate::provider::{Chunk, Fault, Key, Outcome, Pace, WireId};
 
-pub(in crate::verbs) const PACE: Pace = Pace { chunk_bytes: 512 << 10, window_bytes: 4 << 20, window_chunks: 64 };
+pub(in crate::verbs) const PACE: Pace =
+    Pace { chunk_bytes: 512 << 10, window_bytes: 4 << 20, window_beside_calls: 4 << 20, window_chunks: 64 };
 
 /// A wire, with the store of its device.
 pub(in crate::verbs) struct Bulk<'a> {
