@@ -25,6 +25,8 @@ struct Record {
     written: Option<Range<usize>>,
     started: Time,
     deadline: Option<Time>,
+    /// The quickest journey between the two before this began. A later one need not count for it.
+    quickest: Option<Time>,
     cancelled: Option<Time>,
     ran: bool,
     ended: bool,
@@ -75,7 +77,8 @@ impl Ledger {
         timeout: Option<Time>,
     ) -> Number {
         let deadline = timeout.map(|timeout| now + timeout);
-        self.records.push(Record { between, sizes, is_message, started: now, deadline, ..Record::default() });
+        let quickest = self.quickest.get(&between).map(|(quickest, _)| *quickest);
+        self.records.push(Record { between, sizes, is_message, started: now, deadline, quickest, ..Record::default() });
         (self.records.len() - 1).try_into().unwrap()
     }
 
@@ -114,7 +117,10 @@ impl Ledger {
             // Without synchronised clocks, the callee cannot see the shortest journey, or a drift.
             let (quickest, first) = self.quickest.entry(between).or_insert((Time::MAX, record.started));
             (*quickest, *first) = ((now - record.started).min(*quickest), record.started.min(*first));
-            let latest = record.deadline.map_or(Time::MAX, |deadline| deadline + *quickest + now / 2000);
+            let latest = record
+                .deadline
+                .zip(record.quickest)
+                .map_or(Time::MAX, |(deadline, quickest)| deadline + quickest + now / 2000);
             assert!(now <= latest || now - *first > 9 * SECOND, "call {number} was dispatched after it had expired");
         } else if record.export.is_none() {
             assert!(self.last_message.insert(between, number) < Some(number), "message {number} was overtaken");

@@ -54,7 +54,8 @@ impl Cluster {
         for pod in self.trainers().await {
             let mut first = None;
             wait::until("more rounds", async || {
-                let line = self.kubectl(&["logs", &pod, "--tail=1"]).await;
+                // The API may not know yet that the container has started.
+                let line = Outcome::of(&mut self.nodes.kubectl(&["-n=tenant", "logs", &pod, "--tail=1"])).await.stdout;
                 let rounds = line.strip_prefix("progress: ").and_then(|rest| rest.split(' ').next());
                 let rounds: u64 = rounds.with_context(|| format!("{pod} says {line}"))?.parse()?;
                 ensure!(rounds > *first.get_or_insert(rounds), "{pod} is still at {rounds}");
