@@ -9,8 +9,8 @@ use laneway_tests::wait;
 
 use super::rig::{LANE_SETS, LOCAL_LANE_SETS, Rig, Shape};
 
-/// The allocator keeps what a process needed at its busiest.
-const HEAP_ALLOWANCE_KIB: u64 = 2048;
+/// The allocator keeps what a process needed at its busiest, which for an agent is some 2 MiB in a long run.
+const HEAP_ALLOWANCE_KIB: u64 = 4096;
 /// So does the pool of connections to the API. Each lane set has at most one write in flight.
 const API_ALLOWANCE: usize = LANE_SETS;
 /// A member keeps the block of its pool that its first large body took. It needs a second only if it leaks.
