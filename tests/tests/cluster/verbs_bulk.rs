@@ -6,6 +6,7 @@
 
 mod cancel;
 pub mod churn;
+mod disorder;
 mod late;
 mod member;
 mod pair;
@@ -60,6 +61,7 @@ async fn bulk_data_arrives_whole_and_never_touches_memory_that_was_given_back() 
         if pair.has_windows() {
             steps!(
                 &pair,
+                disorder::a_read_that_succeeds_has_all_its_bytes,
                 rails::both_rails_carry_a_transfer_and_it_survives_losing_one,
                 rails::weights_arrive_whole_while_the_link_flaps,
             );

@@ -24,12 +24,12 @@ pub(super) enum Request {
     Message(Operation, Segment),
     Frame(Frame),
     Chunk(Operation, Segment),
-    /// A write that the flush behind it answers for.
+    /// A chunk that the flush behind it answers for.
     Unflushed(Operation, Segment),
-    /// Reads the last byte of a run of writes, which brings them all to memory.
+    /// Reads the last byte of a run of chunks. That brings writes to memory, and shows that reads were whole.
     Flush {
         last: Remote,
-        writes: usize,
+        chunks: usize,
         bytes: u32,
     },
     /// An empty read, for a fenced bind to wait on.
@@ -80,29 +80,30 @@ impl Backlog {
         self.duties.push_back((self.pushed, duty));
     }
 
-    /// `local` must be the chunk's bytes in `piece`.
-    pub fn push_chunk(&mut self, Chunk { direction, len, remote, .. }: Chunk, piece: &Arc<Piece>, local: Segment) {
+    /// `local` must be the chunk's bytes in `piece`. With `flush`, it is reported only when a flush has completed.
+    pub fn push_chunk(&mut self, chunk: Chunk, piece: &Arc<Piece>, local: Segment, flush: bool) {
+        let Chunk { direction, len, remote, .. } = chunk;
         let first = Remote { address: remote.address, key: remote.key };
         let operation = match direction {
             Direction::Read => Operation::Read(first),
             Direction::Write => Operation::Write { to: first, mapped: piece.mr.is_mapped() },
         };
         let piece = Some(Arc::clone(piece));
-        if direction == Direction::Read || !remote.flush {
+        if !flush {
             return self.push_with(Request::Chunk(operation, local), Duty::Moved { piece, chunks: 1 });
         }
-        let (writes, bytes) = match self.waiting.back() {
-            Some(&Request::Flush { last, writes, bytes }) if last.key == remote.key && bytes < UNFLUSHED_BYTES => {
+        let (chunks, bytes) = match self.waiting.back() {
+            Some(&Request::Flush { last, chunks, bytes }) if last.key == remote.key && bytes < UNFLUSHED_BYTES => {
                 self.waiting.pop_back();
                 self.duties.pop_back();
                 self.pushed -= 1;
-                (writes + 1, bytes.saturating_add(len))
+                (chunks + 1, bytes.saturating_add(len))
             }
             _ => (1, len),
         };
         self.push_with(Request::Unflushed(operation, local), Duty::Moved { piece, chunks: 0 });
         let last = Remote { address: remote.address.wrapping_add(u64::from(len) - 1), ..first };
-        self.push_with(Request::Flush { last, writes, bytes }, Duty::Moved { piece: None, chunks: writes });
+        self.push_with(Request::Flush { last, chunks, bytes }, Duty::Moved { piece: None, chunks });
     }
 
     /// A `fenced` bind starts only when nothing ahead of it can be sent again.

@@ -47,6 +47,8 @@ pub(super) struct Limits {
     pub has_windows: bool,
     /// When it sends requests again, it also repeats the binds behind them, which then fail.
     pub repeats_binds: bool,
+    /// It can report success for a read that it has broken off. The QP then fails, so the next request tells.
+    pub cuts_reads_short: bool,
     /// The RDMA READs that a QP can have outstanding, and that it can be answering.
     pub reads_issued: u8,
     pub reads_answered: u8,
@@ -144,6 +146,7 @@ impl Context {
             registration_bytes: device.max_mr_size,
             has_windows: device.device_cap_flags & sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0 != 0,
             repeats_binds: device.vendor_id == SOFT_ROCE,
+            cuts_reads_short: device.vendor_id == SOFT_ROCE,
             reads_issued: reads(device.max_qp_init_rd_atom),
             reads_answered: reads(device.max_qp_rd_atom),
         })

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use laneway_ipc::BlockId;
-use laneway_ipc::bulk::Unpinnable;
+use laneway_ipc::bulk::{Direction, Unpinnable};
 use rustix::io::Errno;
 
 use super::super::backlog::{Duty, Request};
@@ -41,7 +41,11 @@ impl Bulk<'_> {
         let Some((piece, local)) = piece.and_then(|it| Some((it, it.segment(chunk.offset, chunk.len.into())?))) else {
             return self.wire.fail(Fault::permanent("a chunk lay outside the registered pieces of its block"));
         };
-        self.wire.0.backlog.push_chunk(chunk, piece, local);
+        let flush = match chunk.direction {
+            Direction::Read => self.wire.attachment().context().limits.cuts_reads_short,
+            Direction::Write => chunk.remote.flush,
+        };
+        self.wire.0.backlog.push_chunk(chunk, piece, local, flush);
         None
     }
 
