@@ -29,7 +29,7 @@ enum Role {
     Skip {
         number: u64,
     },
-    /// Says that a reply has been fetched.
+    /// Says that a reply has been fetched, or never will be.
     Receipt {
         call: CallId,
     },
@@ -81,40 +81,43 @@ pub(super) struct Caller<T> {
     peer: String,
     next: CallId,
     calls: BTreeMap<CallId, Call<T>>,
-    /// The calls without a slot, oldest first.
+    /// The calls without a slot, oldest first. Receipts go ahead of them, since they free the peer's memory.
     waiting: BTreeSet<CallId>,
+    receipts: BTreeSet<CallId>,
     slots: Vec<Option<CallId>>,
     /// A stack, so that a light load stays on warm cache lines.
     free: Vec<SlotIndex>,
     lent: u32,
-    /// The calls whose replies are being fetched.
+    /// The calls whose replies are being fetched. The slots bound these too, and so what the peer keeps for us.
     fetching: BTreeSet<CallId>,
-    /// The messages without a number, and the numbers that have not been acknowledged.
-    unnumbered: BTreeSet<CallId>,
+    /// The messages that wait for the window, and the numbers that have not been acknowledged.
+    held: BTreeSet<CallId>,
     unacknowledged: BTreeSet<u64>,
     next_number: u64,
 }
 
 impl<T> Caller<T> {
     pub fn new(peer: String) -> Self {
-        let (calls, waiting, slots, free, lent, fetching, unnumbered, unacknowledged, next_number) = Default::default();
+        let (calls, waiting, receipts, slots, free, lent, fetching, held, unacknowledged, next_number) =
+            Default::default();
         Self {
             peer,
             next: CallId(1),
             calls,
             waiting,
+            receipts,
             slots,
             free,
             lent,
             fetching,
-            unnumbered,
+            held,
             unacknowledged,
             next_number,
         }
     }
 
     pub fn is_calling(&self) -> bool {
-        self.calls.values().any(Call::must_arrive)
+        !self.calls.is_empty()
     }
 
     pub fn detach(&mut self) {
@@ -122,18 +125,40 @@ impl<T> Caller<T> {
     }
 
     pub fn attach(&mut self, slots: u32) {
-        for id in self.slots.drain(self.slots.len().min(slots as usize)..).flatten() {
-            match self.calls.get_mut(&id) {
-                Some(call) if call.must_arrive() => {
-                    call.slot = None;
-                    self.waiting.insert(id);
-                }
-                _ => drop(self.calls.remove(&id)),
-            }
+        if (slots as usize) < self.slots.len() {
+            self.shrink(slots as usize);
         }
         self.slots.resize(slots as usize, None);
         self.free = (0..slots).rev().map(SlotIndex).filter(|slot| self.slots[slot.index()].is_none()).collect();
         self.lent = 0;
+    }
+
+    /// Unseats the calls beyond `slots`, and every message, since the window has shrunk too.
+    fn shrink(&mut self, slots: usize) {
+        for (&id, call) in self.calls.iter_mut().filter(|(_, call)| call.number().is_some()) {
+            call.slot.take().into_iter().for_each(|slot| self.slots[slot.index()] = None);
+            self.waiting.remove(&id);
+            self.held.insert(id);
+        }
+        for id in self.slots.split_off(slots).into_iter().flatten() {
+            match self.calls.get_mut(&id) {
+                Some(call) if call.must_arrive() => {
+                    call.slot = None;
+                    let role = call.role;
+                    self.queue_for(role).insert(id);
+                }
+                _ => self.withdraw(id),
+            }
+        }
+    }
+
+    /// Forgets a call that has no slot. No response will come, so only a receipt frees what the peer holds for it.
+    fn withdraw(&mut self, id: CallId) {
+        self.waiting.remove(&id);
+        self.held.remove(&id);
+        if self.calls.remove(&id).is_some_and(|call| call.sent) {
+            self.add(None, Role::Receipt { call: id }, NEVER, Body::default());
+        }
     }
 
     pub fn call(
@@ -172,15 +197,16 @@ impl<T> Caller<T> {
     }
 
     fn holds_messages_back(&self) -> bool {
-        !(self.unnumbered.is_empty() && self.window_is_open())
+        !(self.held.is_empty() && self.window_admits(self.next_number))
     }
 
     fn add_to_bundle(&mut self, link: Option<&Link>, ticket: T, tag: u64, parts: &[&[u8]]) -> CallId {
         let has_room = |call: &Call<T>| {
-            (1..bundle::MOST_PARTS).contains(&call.riders.len())
+            call.number().is_none()
+                && (1..bundle::MOST_PARTS).contains(&call.riders.len())
                 && call.parcel.body.len() + bundle::packed_len(total_len(parts)) <= bundle_room(link)
         };
-        let open = self.unnumbered.last().copied().filter(|id| self.calls.get(id).is_some_and(has_room));
+        let open = self.held.last().copied().filter(|id| self.calls.get(id).is_some_and(has_room));
         let id =
             open.unwrap_or_else(|| self.add(None, Role::Message { tag: None, number: None }, NEVER, Body::default()));
         if let Some(Call { riders, parcel: Parcel { body: Body::Owned(bytes), .. }, .. }) = self.calls.get_mut(&id) {
@@ -192,7 +218,8 @@ impl<T> Caller<T> {
 
     fn cell_at_hand(&self, link: &Link, role: Role, len: usize) -> Option<Body> {
         let held_back = matches!(role, Role::Message { .. }) && self.holds_messages_back();
-        let slot = self.free.last().filter(|_| link.span.is_some() && self.waiting.is_empty() && !held_back)?;
+        let is_next = self.waiting.is_empty() && self.receipts.is_empty() && self.may_call() && !held_back;
+        let slot = self.free.last().filter(|_| link.span.is_some() && is_next)?;
         Some(Body::InCell(link.region.clone(), link.place(Cell::Request(*slot), len)?))
     }
 
@@ -212,13 +239,25 @@ impl<T> Caller<T> {
                 slot: None,
             },
         );
-        if matches!(role, Role::Message { .. }) { &mut self.unnumbered } else { &mut self.waiting }.insert(id);
+        self.queue_for(role).insert(id);
         id
     }
 
+    fn queue_for(&mut self, role: Role) -> &mut BTreeSet<CallId> {
+        match role {
+            Role::Request { .. } => &mut self.waiting,
+            Role::Message { .. } | Role::Skip { .. } => &mut self.held,
+            Role::Receipt { .. } => &mut self.receipts,
+        }
+    }
+
+    fn may_call(&self) -> bool {
+        self.fetching.len() < self.slots.len()
+    }
+
     /// Messages take at most half the slots, so that a receiver that pushes back stalls no call.
-    fn window_is_open(&self) -> bool {
-        self.unacknowledged.first().is_none_or(|oldest| self.next_number - oldest < self.slots.len() as u64 / 2)
+    fn window_admits(&self, number: u64) -> bool {
+        self.unacknowledged.first().is_none_or(|oldest| number - oldest < (self.slots.len() as u64 / 2).max(1))
     }
 
     /// At an Up: takes a turn for every call that has a slot, or can get one.
@@ -235,16 +274,17 @@ impl<T> Caller<T> {
         if link.span.is_none() {
             return;
         }
-        while self.window_is_open()
-            && let Some(id) = self.unnumbered.pop_first()
-            && let Some(Call { role: Role::Message { number, .. }, .. }) = self.calls.get_mut(&id)
+        while let Some(&id) = self.held.first()
+            && self.window_admits(self.calls.get(&id).and_then(Call::number).unwrap_or(self.next_number))
         {
-            self.unacknowledged.insert(*number.insert(self.next_number));
-            self.next_number += 1;
-            self.waiting.insert(id);
+            if let Some(Call { role: Role::Message { number: number @ None, .. }, .. }) = self.calls.get_mut(&id) {
+                self.unacknowledged.insert(*number.insert(self.next_number));
+                self.next_number += 1;
+            }
+            self.waiting.extend(self.held.pop_first());
         }
         while let Some(&slot) = self.free.last()
-            && let Some(id) = self.waiting.pop_first()
+            && let Some(id) = self.receipts.pop_first().or_else(|| self.may_call().then(|| self.waiting.pop_first())?)
         {
             self.free.pop();
             self.slots[slot.index()] = Some(id);
@@ -386,11 +426,7 @@ impl<T> Caller<T> {
         call.cancelled = call.hollow().count() > 0 && sent;
         match (link, call.slot) {
             (Some(link), Some(slot)) => link.take_turn(slot, Turn::Cancel { call: id.0 }, effects),
-            (_, None) if call.number().is_none() => {
-                self.waiting.remove(&id);
-                self.unnumbered.remove(&id);
-                self.calls.remove(&id);
-            }
+            (_, None) if call.number().is_none() => self.withdraw(id),
             _ => {}
         }
         sent

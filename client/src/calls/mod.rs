@@ -179,7 +179,7 @@ impl<T> Conversation<T> {
         self.caller.fetched(self.link.as_ref(), id, now, effects);
     }
 
-    /// Whether any call of this member's waits for a response.
+    /// Whether any call of this member's waits for a response, even one that was given up.
     pub fn is_calling(&self) -> bool {
         self.caller.is_calling()
     }

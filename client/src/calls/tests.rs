@@ -27,10 +27,14 @@ fn region(slots: u32) -> Arc<Region> {
 
 impl Pair {
     fn new(slots: u32) -> Self {
+        let tokens = || {
+            let mut tokens = 1..;
+            Box::new(move || tokens.next().unwrap())
+        };
         let end = |name: &str| End {
             conversation: Conversation::new(&Identity { role: name.into(), rank: 0, incarnation: Incarnation(0) }),
             region: region(slots),
-            effects: Effects::new(Pool::new(None), Box::new(|| 7)),
+            effects: Effects::new(Pool::new(None), tokens()),
         };
         let mut pair = Self { ends: [end("ps"), end("trainer")], span: 0, now: 0 };
         pair.attach(CALLER, slots);
@@ -306,4 +310,54 @@ fn small_messages_that_wait_share_a_call_and_each_ends_or_is_given_up_by_itself(
     assert_eq!(pair.tags(), [0, 1, 3]);
     let finished = pair.ends[CALLER].effects.finished.drain(..).map(|(name, result)| (name, result.is_ok()));
     assert_eq!(Vec::from_iter(finished), [("first", true), ("kept", true), ("also kept", true)]);
+}
+
+#[test]
+fn messages_that_push_back_leave_slots_for_calls_after_a_move_to_fewer() {
+    let mut pair = Pair::new(16);
+    (0..100).for_each(|tag| _ = pair.send(tag));
+    pair.deliver();
+    pair.attach(CALLER, 2);
+    pair.attach(CALLEE, 2);
+    pair.recover();
+    pair.call("call", b"one");
+    let request = pair.request().unwrap();
+    pair.echo(request);
+    assert_eq!(pair.replies(), [("call", b"one".to_vec())]);
+    assert_eq!(pair.tags(), Vec::from_iter(0..100));
+}
+
+#[test]
+fn a_reply_to_a_call_that_was_given_up_is_freed_though_its_slot_has_gone() {
+    let mut pair = Pair::new(2);
+    let ids = ["a", "b"].map(|name| pair.call(name, b""));
+    let (first, second) = (pair.request().unwrap(), pair.request().unwrap());
+    pair.echo(first);
+    pair.answer(second.id, Answer::Reply(Body::Owned(vec![0; 5000])));
+    pair.abandon(ids[1]);
+    pair.attach(CALLER, 1);
+    pair.attach(CALLEE, 1);
+    assert!(pair.ends[CALLEE].conversation.is_serving());
+    pair.recover();
+    pair.deliver();
+    assert!(!pair.ends[CALLEE].conversation.is_serving());
+}
+
+#[test]
+fn a_callee_keeps_few_large_replies_however_many_calls_wait() {
+    let mut pair = Pair::new(2);
+    let ids = [(); 50].map(|()| pair.call("large", b""));
+    let mut answered = 0;
+    for (fetched, id) in ids.into_iter().enumerate() {
+        while let Some(request) = pair.request() {
+            pair.answer(request.id, Answer::Reply(Body::Owned(vec![0; 5000])));
+            answered += 1;
+        }
+        let kept = pair.ends[CALLEE].effects.exports.memory().count();
+        assert!((1..=3).contains(&(answered - fetched)) && kept <= 4, "{answered} answered, {kept} kept");
+        let End { conversation, effects, .. } = &mut pair.ends[CALLER];
+        conversation.reply_fetched(id, 0, effects);
+        let Effects { exports, descriptors, .. } = &mut pair.ends[CALLEE].effects;
+        exports.collect(0, descriptors);
+    }
 }

@@ -40,6 +40,10 @@ fn no_update_is_lost_or_doubled_and_nothing_leaks_through_chaos_over_tcp() {
             rig.see_traffic().await;
             rig.recover().await;
 
+            // With the last table, this tells a heap that has levelled off from one that leaks.
+            if (done..done + kinds.len() as u64).contains(&(count / 2)) {
+                baseline.await_return(&mut rig).await;
+            }
             done += kinds.len() as u64;
             overlaps += u64::from(kinds.len() > 1);
             kinds.into_iter().for_each(|kind| *tally.entry(kind).or_insert(0_u32) += 1);

@@ -155,8 +155,7 @@ fn random_shape(rng: &mut Rng) -> Shape {
     // The smallest slots are fewer and smaller than a loader's calls, which then queue and are split.
     Shape {
         lanes,
-        // A mover answers its call only after a later message, for which that call must leave a slot.
-        slots_per_lane: rng.u32(2_u32.div_ceil(lanes)..=8),
+        slots_per_lane: rng.u32(1..=8),
         request_slot_size: 1024 << rng.u32(..7),
         response_slot_size: 1024 << rng.u32(..7),
     }

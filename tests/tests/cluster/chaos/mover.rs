@@ -78,16 +78,17 @@ impl Sender {
         let (data, mut messages) = (script.data(*round), script.messages(*round));
         let notify = messages.pop();
         let sends = join_all(messages.into_iter().map(|(tag, body)| next.send(tag, body)));
-        let call = next.call(*round, script.request(*round));
 
         let buffer = me.alloc(data.len()).expect("memory");
-        let read_back = if round % 2 == 0 {
+        // The call is answered only after the notify, whose slot it must not take.
+        let start_call = || next.call(*round, script.request(*round));
+        let (call, read_back) = if round % 2 == 0 {
             buffer.write_at(0, data);
             me.write(handle, buffer, 0, notify).await.expect("a write");
-            me.read(handle, vec![0; data.len()], 0).await.expect("a read") == data
+            (start_call(), me.read(handle, vec![0; data.len()], 0).await.expect("a read") == data)
         } else {
             me.write(handle, data.to_vec(), 0, notify).await.expect("a write");
-            *me.read(handle, buffer, 0).await.expect("a read") == *data
+            (start_call(), *me.read(handle, buffer, 0).await.expect("a read") == *data)
         };
         assert!(read_back, "round {round} read back other bytes than it wrote");
         sends.await.into_iter().for_each(|sent| sent.expect("a send"));
