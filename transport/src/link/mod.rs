@@ -73,8 +73,8 @@ pub(crate) struct Link {
     /// The ready lanes.
     carriers: Vec<LaneId>,
     turns: Turns,
-    /// When the member last began a call, by slot.
-    called: Vec<Instant>,
+    /// When the member last began a call, and on which lane, by slot.
+    called: Vec<(Instant, LaneId)>,
     /// The newest span of the links before this one.
     born: Span,
     transfers: Transfers,
@@ -101,7 +101,7 @@ impl Link {
             span: None,
             carriers: Vec::with_capacity(MAX_LANES),
             turns: Turns::new(setup.geometry.slots),
-            called: vec![now; setup.geometry.slots as usize],
+            called: vec![(now, LaneId(0)); setup.geometry.slots as usize],
             last_turn: now,
             stirred: now,
             watched: false,
@@ -258,7 +258,11 @@ impl Link {
             Ruling::OutOfOrder => return Err(format!("it took a turn on slot {} that was not its own", slot.0)),
         }
         // A slot keeps to one lane, so a light load uses one and a heavy load all.
-        let lane = self.carriers[slot.index() % self.carriers.len()];
+        // A cancel must not overtake its request, though a lane may have joined since.
+        let lane = match turn {
+            Turn::Cancel { .. } => self.called[slot.index()].1,
+            _ => self.carriers[slot.index() % self.carriers.len()],
+        };
         let wire = self.wire(lane);
         let mut write = |cell: Cell, len: u32| {
             let place = self.setup.geometry.sent(cell).filter(|place| len as usize <= place.len());
@@ -274,7 +278,7 @@ impl Link {
             Turn::Cancel { call } => cx.wires.send(wire, &Frame::Cancel { slot, call }),
         }
         match turn {
-            Turn::Request { .. } | Turn::Resume { .. } => self.called[slot.index()] = cx.now,
+            Turn::Request { .. } | Turn::Resume { .. } => self.called[slot.index()] = (cx.now, lane),
             Turn::Response { .. } => cx.traffic.calls_served += 1,
             Turn::Cancel { .. } => {}
         }
@@ -341,6 +345,7 @@ impl Link {
                 self.transfers.on_transferred(lane, chunks, cx);
                 return self.pump(cx);
             }
+            (Some(live), Outcome::Progress) => return live.pulse.hear(cx.now),
             (Some(_), Outcome::Pinned) => {
                 cx.retry_resolves();
                 return self.pump(cx);
@@ -372,7 +377,7 @@ impl Link {
         match self.turns.take(By::Peer, slot, turn) {
             Ruling::Pass => {
                 if let Turn::Response { .. } = turn {
-                    cx.traffic.calls.record(cx.now - self.called[slot.index()]);
+                    cx.traffic.calls.record(cx.now - self.called[slot.index()].0);
                 }
                 cx.to_member.push(Descriptor::Turn { link: self.id, span, slot, turn });
             }
