@@ -1,6 +1,7 @@
 //! Everything that a member knows, behind one lock: its peers, its operations and
 //! their deadlines. No I/O and no clock, so the simulator drives it as it ships.
 
+mod alarms;
 mod fetch;
 mod mail;
 mod moving;
@@ -18,6 +19,7 @@ use laneway_ipc::descriptor::{Descriptor, LinkId};
 use laneway_ipc::message::{Grant, Incarnation, Phase, Terms, ToAgent};
 use slotmap::SlotMap;
 
+use self::alarms::Alarms;
 use self::fetch::Errand;
 use self::mail::Mail;
 pub use self::mail::Pattern;
@@ -51,6 +53,8 @@ pub struct State {
     pub outbox: VecDeque<(ToAgent, Option<Enclosure>)>,
     /// Set once, when the membership ends.
     pub closed: Option<Error>,
+    /// The program is closing it. No more bodies are fetched, and their senders will hear that it has gone.
+    recalled: bool,
     /// The driver wakes by this time. Work that cannot wait so long kicks it.
     pub alarm: Micros,
     pub kick: bool,
@@ -74,7 +78,7 @@ pub struct State {
     conditions: Vec<Ticket>,
     /// Those that have ended with nobody to take their results.
     forgotten: Vec<Ticket>,
-    deadlines: BTreeSet<(Micros, Ticket)>,
+    deadlines: Alarms<Ticket>,
     effects: Effects<Ticket>,
     transfers: Transfers<Errand>,
     mail: Mail,
@@ -93,6 +97,7 @@ impl State {
             stalled: "the agent has not answered".into(),
             outbox: VecDeque::new(),
             closed: None,
+            recalled: false,
             alarm: 0,
             kick: false,
             wakers: Vec::new(),
@@ -107,7 +112,7 @@ impl State {
             waits: SlotMap::with_key(),
             conditions: Vec::new(),
             forgotten: Vec::new(),
-            deadlines: BTreeSet::new(),
+            deadlines: Alarms::new(),
             effects: Effects::new(pool, random),
             transfers: Transfers::default(),
             mail: Mail::default(),
@@ -218,8 +223,7 @@ impl State {
         self.settle(now);
         // An alarm that is still ahead stays, so that the next call need not kick the driver.
         let kept = if self.alarm > now { self.alarm } else { NEVER };
-        let deadline = self.deadlines.first().map_or(NEVER, |&(deadline, _)| deadline);
-        self.alarm = deadline.min(self.next_sweep).min(self.effects.exports.next_expiry()).min(kept);
+        self.alarm = self.deadlines.next().min(self.next_sweep).min(self.effects.exports.next_expiry()).min(kept);
     }
 
     pub fn wake_driver_by(&mut self, time: Micros) {
@@ -258,6 +262,7 @@ impl State {
 
     /// Asks for all the program's memory back, before a close. Wait for [`Goal::Released`].
     pub fn recall(&mut self, now: Micros) {
+        self.recalled = true;
         self.give_up_all(&closed_by_the_program(), now);
         self.transfers.stop_all(None, &mut self.effects.descriptors);
         self.effects.exports.revoke_the_programs(&mut self.effects.descriptors);
@@ -279,6 +284,7 @@ impl State {
         self.give_up_all(&error, now);
         self.settle(now);
         self.waits.keys().collect::<Vec<_>>().into_iter().for_each(|ticket| self.declare_unfenced(ticket, &error));
+        self.mail.orphan(|key| self.peers.contains_key(key));
         self.peers.clear();
         self.by_link.clear();
         self.by_incarnation.clear();

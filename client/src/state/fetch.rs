@@ -33,7 +33,7 @@ impl State {
 
     /// Starts the fetches that a peer's requests and messages are ready for.
     pub(super) fn fetch_requests(&mut self, key: PeerKey) {
-        while let Some(peer) = self.peers.get_mut(key)
+        while let Some(peer) = self.peers.get_mut(key).filter(|_| !self.recalled)
             && let Some((id, far)) = peer.conversation.next_fetch()
         {
             let incarnation = peer.identity.incarnation;
@@ -93,6 +93,7 @@ impl State {
         let outcome = self.outcome_of(ended.target, ended.status);
         match ended.owner {
             Errand::Part(ticket) => self.on_part_ended(ticket, ended, outcome, now),
+            Errand::Request(..) if self.recalled => {}
             Errand::Request(key, id) => {
                 let body = outcome.ok().map(|()| Body::Pooled(ended.memory));
                 self.update(key, |peer, effects| peer.conversation.request_fetched(id, body, effects));

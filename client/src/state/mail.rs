@@ -70,6 +70,14 @@ impl Mail {
         self.receives.iter().position(|(waiting, _)| *waiting == ticket).and_then(|at| self.receives.remove(at));
     }
 
+    /// Counts what these peers have left unmatched as the gone peers'.
+    pub fn orphan(&mut self, is_going: impl Fn(PeerKey) -> bool) {
+        self.unmatched
+            .iter()
+            .filter(|(from, ..)| is_going(*from))
+            .for_each(|(.., letter)| self.of_the_gone.add(letter));
+    }
+
     fn receiver(&self, key: PeerKey, letter: &Letter) -> Option<usize> {
         self.receives.iter().position(|(_, pattern)| pattern.matches(key, letter))
     }
@@ -138,9 +146,7 @@ impl State {
 
     /// What a peer that has gone had sent is still delivered. Then those who wait for it alone are told.
     pub(super) fn close_mail(&mut self, key: PeerKey, identity: &Arc<Identity>, last: impl Iterator<Item = Letter>) {
-        for (_, _, letter) in self.mail.unmatched.iter().filter(|(from, ..)| *from == key) {
-            self.mail.of_the_gone.add(letter);
-        }
+        self.mail.orphan(|from| from == key);
         last.for_each(|letter| self.sort(key, identity.clone(), letter, VecDeque::push_back));
         let (theirs, others) =
             std::mem::take(&mut self.mail.receives).into_iter().partition(|(_, it)| it.peer == Some(key));

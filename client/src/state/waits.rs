@@ -110,11 +110,8 @@ impl State {
 
     pub(super) fn set_alarm(&mut self, ticket: Ticket, time: Micros) {
         let Some(wait) = self.waits.get_mut(ticket) else { return };
-        self.deadlines.remove(&(std::mem::replace(&mut wait.alarm, time), ticket));
-        if time != NEVER {
-            self.deadlines.insert((time, ticket));
-            self.wake_driver_by(time);
-        }
+        self.deadlines.set(ticket, std::mem::replace(&mut wait.alarm, time), time);
+        self.wake_driver_by(time);
     }
 
     pub(super) fn pending(&mut self, ticket: Ticket) -> Option<&mut Wait> {
@@ -227,11 +224,9 @@ impl State {
 
     pub(super) fn expire(&mut self, now: Micros) {
         self.settle(now);
-        while let Some(&(alarm, ticket)) = self.deadlines.first()
-            && alarm <= now
-        {
-            self.deadlines.pop_first();
-            let Some(wait) = self.waits.get(ticket) else { continue };
+        while let Some(ticket) = self.deadlines.due(now, self.waits.iter().map(|(ticket, wait)| (ticket, wait.alarm))) {
+            self.set_alarm(ticket, NEVER);
+            let wait = &self.waits[ticket];
             let timed_out = || {
                 let message = format!("timed out after {:?}: {}", wait.timeout, self.holdup(&wait.goal));
                 Error::new(ErrorKind::Timeout, message)

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use futures::future::join_all;
-use laneway::ErrorKind::{LimitExceeded, OutOfRange};
+use laneway::ErrorKind::{LimitExceeded, OutOfRange, PeerGone};
 use laneway::{Buffer, MAX_BODY};
 use laneway_crds::Transport;
 use laneway_tests::wait;
@@ -135,4 +135,13 @@ async fn a_large_reply_given_just_before_close_arrives() {
     next_request(&pair.ps).await.reply(&answer).unwrap();
     pair.ps.close();
     assert!(*call.await.unwrap() == *answer);
+}
+
+#[tokio::test]
+async fn closing_while_large_requests_are_fetched_tells_their_caller_that_the_peer_has_gone() {
+    let (pair, body) = (Pair::patient("").await, noise(0, 32 << 20));
+    let calls = [(); 8].map(|()| pair.to_ps.call(0, &body));
+    let _held = next_request(&pair.ps).await;
+    pair.ps.close();
+    join_all(calls).await.into_iter().for_each(|result| drop(fails(result, PeerGone, true, "ps-0")));
 }

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use futures::future::join_all;
-use laneway::ErrorKind::{PeerGone, Timeout};
+use laneway::ErrorKind::{Cancelled, PeerGone, Timeout};
 use laneway::{Member, Message, Operation};
 use laneway_tests::dev::Dev;
 use laneway_tests::wait;
@@ -145,4 +145,13 @@ async fn messages_arrive_once_and_in_order_through_rebuilds_epochs_and_agent_kil
     let lens: Vec<_> = (0..60).map(|number| [0, 50, 5000, 9, 200_000][number % 5]).collect();
     pair.through_faults(async |round| assert_in_order(&pair, round * lens.len(), &lens).await).await;
     assert_no_more(&pair.ps).await;
+}
+
+#[tokio::test]
+async fn a_message_that_had_arrived_can_be_taken_after_closing() {
+    let pair = Pair::patient("").await;
+    pair.to_ps.send(1, b"kept").await.unwrap();
+    pair.ps.close();
+    assert_eq!(pair.ps.recv(1).await.unwrap().body(), b"kept");
+    fails(pair.ps.recv(1).await, Cancelled, false, "closed");
 }

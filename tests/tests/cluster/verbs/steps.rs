@@ -178,6 +178,8 @@ async fn lanes_spread_over_both_rails(job: &Job) {
         assert_eq!(a.device, b.device, "a lane of {set} joins two subnets");
         assert_ne!(a.device, lanes[&(set.clone(), 1 - index)].ends[0].1.device, "the lanes of {set} share a rail");
     }
+    let status = Outcome::of(&mut job.cluster.laneway(&["status", "-o", "json"])).await.json();
+    assert_eq!(status[0]["multiRailLaneSets"], lanes.len() / RAILS, "{status}");
     for rail in 0..RAILS {
         carries_traffic(job, rail).await;
     }
