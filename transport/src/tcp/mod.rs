@@ -4,6 +4,7 @@
 mod door;
 mod outgoing;
 mod record;
+mod stage;
 mod wire;
 
 use std::ops::Range;
@@ -25,7 +26,7 @@ const READ_BUFFER: usize = 32 * 1024;
 
 /// A call can wait behind a whole window on each lane. With the smaller one, a sender waits for acknowledgements.
 const PACE: Pace =
-    Pace { chunk_bytes: 256 << 10, window_bytes: 2 << 20, window_beside_calls: 512 << 10, window_chunks: 256 };
+    Pace { chunk_bytes: 256 << 10, window_bytes: 2 << 20, window_beside_calls: 256 << 10, window_chunks: 256 };
 
 struct Entry {
     id: WireId,
@@ -198,14 +199,13 @@ impl provider::Wires for Wires {
             let read = entry.wire.read(&mut self.buffer, |outcome| completions.push(Completion { wire, outcome }));
             match read {
                 Err(fault) => self.fail(index, fault),
-                Ok(landing) if landing || entry.wire.has_output() => {
-                    completions.push(Completion { wire, outcome: Outcome::Progress });
+                Ok(moving) => {
+                    completions.extend(moving.then_some(Completion { wire, outcome: Outcome::Progress }));
                     // The peer's reads and writes are answered here.
                     if !entry.blocked && entry.wire.has_output() {
                         self.post(index, |_| {});
                     }
                 }
-                Ok(_) => {}
             }
         }
         completions.append(&mut self.pending);

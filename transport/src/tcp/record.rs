@@ -18,6 +18,8 @@ pub enum Kind {
     /// Asks for bytes of an export, which `Data` brings. The word is the key.
     Read = 5,
     Data = 6,
+    /// The address is how many bytes of the connection have been read.
+    Taken = 7,
 }
 
 #[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
@@ -36,7 +38,7 @@ impl Record {
 
     pub fn kind(&self) -> Option<Kind> {
         use Kind::*;
-        [Message, Frame, Write, Written, Read, Data].into_iter().find(|&kind| kind as u32 == self.kind.get())
+        [Message, Frame, Write, Written, Read, Data, Taken].into_iter().find(|&kind| kind as u32 == self.kind.get())
     }
 
     pub fn len(&self) -> u32 {

@@ -21,8 +21,11 @@ use crate::exposed::Exposed;
 use crate::frame::{Frame, MAX_FRAME};
 use crate::provider::{Chunk, Fault, Outcome, Write};
 
-/// Reads of one socket before the next has its turn.
-const READS: usize = 4;
+/// The most reads of one socket, and the bytes after which they stop, before the next has its turn.
+const READS: usize = 16;
+const READ_BYTES: u64 = 1 << 20;
+/// The peer is told how much has been read each time that has grown by this.
+const TAKEN_EVERY: u64 = 512 << 10;
 
 /// A record whose header has arrived.
 #[derive(Debug)]
@@ -40,6 +43,9 @@ pub struct Wire {
     landing: Option<Landing>,
     /// The start of a header or frame that the last read cut.
     carried: Vec<u8>,
+    /// How many bytes have been read, and of how many the peer has been told.
+    taken: u64,
+    told: u64,
     /// Our chunks, oldest first: where a read goes, or `None` for a write.
     chunks: VecDeque<Option<Bytes>>,
     pub(super) exposed: Exposed,
@@ -53,10 +59,11 @@ impl Wire {
     pub fn new(stream: TcpStream, region: Arc<Region>) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
+
         // A fence resets the connection: the other end hears at once, and nothing lingers.
         rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
         let (outgoing, landing, carried, chunks, exposed) = Default::default();
-        Ok(Self { stream, region, outgoing, landing, carried, chunks, exposed })
+        Ok(Self { stream, region, outgoing, landing, carried, taken: 0, told: 0, chunks, exposed })
     }
 
     pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) {
@@ -66,6 +73,7 @@ impl Wire {
 
     #[expect(clippy::cast_possible_truncation, reason = "a frame is short")]
     pub(super) fn send(&mut self, frame: &Frame) {
+        self.outgoing.on_frame();
         let mut buffer = [0; MAX_FRAME];
         let bytes = frame.encode(&mut buffer);
         self.outgoing.copy(Record::new(Kind::Frame, 0, bytes.len() as u32, 0).as_bytes());
@@ -93,14 +101,16 @@ impl Wire {
         !self.outgoing.is_empty()
     }
 
-    /// Makes one system call. False if more is left to send.
+    /// False if more is left to send.
     pub(super) fn flush(&mut self) -> bool {
         self.outgoing.flush(&self.stream, &self.region);
         self.outgoing.is_empty()
     }
 
-    /// Reads a bounded amount, and reports every record that this completes. True if a body is still arriving.
+    /// Reads a bounded amount, and reports every record that this completes. True if a body is still arriving, or
+    /// there are reads or writes to answer.
     pub(super) fn read(&mut self, buffer: &mut [u8], mut report: impl FnMut(Outcome)) -> Result<bool, Fault> {
+        let enough = self.taken + READ_BYTES;
         for _ in 0..READS {
             let carried = self.carried.len();
             buffer[..carried].copy_from_slice(&self.carried);
@@ -119,16 +129,23 @@ impl Wire {
                 (Ok(0), None) => return Err(broke("closed the connection")),
                 (Ok(read), _) => read,
             };
+            self.taken += read as u64;
             let placed = self.landing.as_mut().map_or(0, |landing| landing.rest.advance(read));
             let filled = carried + read - placed;
             let rest = self.parse(&buffer[..filled], &mut report)?;
             self.carried.clear();
             self.carried.extend_from_slice(rest);
-            if filled < buffer.len() {
+            if filled < buffer.len() || self.taken >= enough {
                 break;
             }
         }
-        Ok(self.landing.is_some())
+        let moving = self.landing.is_some() || self.has_output();
+        // Where it can, this shares a packet with an answer.
+        if self.taken - self.told >= if self.has_output() { TAKEN_EVERY / 2 } else { TAKEN_EVERY } {
+            self.told = self.taken;
+            self.outgoing.copy(Record::new(Kind::Taken, self.taken, 0, 0).as_bytes());
+        }
+        Ok(moving)
     }
 
     /// Gives back the bytes that make no whole header or frame.
@@ -179,6 +196,7 @@ impl Wire {
                 (Kind::Written, Some(None)) => report(transferred),
                 _ => return Err(broke("answered a chunk that was not asked for")),
             },
+            Some(Kind::Taken) => self.outgoing.on_taken(record.address.get()),
             Some(Kind::Frame) | None => return Err(broke("sent a malformed record")),
         }
         Ok(())
@@ -252,7 +270,7 @@ mod tests {
     #[test]
     fn records_keep_their_bytes() {
         use Kind::*;
-        for (kind, code) in [Message, Frame, Write, Written, Read, Data].into_iter().zip(1..) {
+        for (kind, code) in [Message, Frame, Write, Written, Read, Data, Taken].into_iter().zip(1..) {
             assert_eq!(
                 Record::new(kind, 7, 8, 9).as_bytes(),
                 [code, 0, 0, 0, 8, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0]
@@ -272,7 +290,7 @@ mod tests {
     proptest::proptest! {
         #[test]
         fn any_records_are_placed_in_the_inbox_or_fail_the_wire(
-            records in proptest::collection::vec((0..8_u32, 0..80_u32, 0..65_u32, 0..4_u32, 0..100_usize), 1..8),
+            records in proptest::collection::vec((0..9_u32, 0..80_u32, 0..65_u32, 0..4_u32, 0..100_usize), 1..8),
         ) {
             let sizes = SlotSizes { request: 64, response: 64 };
             let region = Arc::new(Region::create(Geometry { slots: 1, outgoing: sizes, incoming: sizes }).unwrap().0);
@@ -318,6 +336,38 @@ mod tests {
         assert_eq!(mine.shared().unwrap().view(6..13), [1, 2, 2, 2, 2, 2, 1]);
         let theirs = theirs.shared().unwrap();
         assert_eq!((theirs.view(99..101), theirs.view(300_099..300_101)), (&[2, 1][..], &[1, 2][..]));
+    }
+
+    #[test]
+    fn a_long_run_is_staged_and_keeps_its_bytes_though_the_reader_lags_and_the_source_is_refilled() {
+        let ((mut from, mut to), mine, theirs) = (pair(), block(0), block(0));
+        let (key, mut buffer) = (to.exposed.open(&theirs, 0..1 << 20, true), vec![0; 1000]);
+        let (source, mut lens) = (mine.shared().unwrap(), (0..).map(|step| 100_000 + step * 7919 % 100_000));
+        for round in 0..60_u8 {
+            let chunks = [0, 1, 2, 3, 4].map(|index| (index * 200_000, lens.next().unwrap()));
+            // Each goes several times, which is more than the stage holds. Only the last time has the right bytes.
+            for byte in [!round, !round, !round, round] {
+                source.fill(0..1 << 20, |bytes| bytes.fill(byte));
+                for (offset, len) in chunks {
+                    let remote = Key { address: key.address + offset, ..key };
+                    from.transfer(&mine, Chunk { direction: Direction::Write, offset, len, remote });
+                }
+                while !from.flush() {
+                    to.read(&mut buffer, drop).unwrap();
+                }
+            }
+            source.fill(0..1 << 20, |bytes| bytes.fill(!round));
+            exchange(&mut from, &mut to).unwrap();
+            for Bytes { range, .. } in chunks.map(|(offset, len)| Bytes::of(&theirs, offset, len)) {
+                assert!(theirs.shared().unwrap().view(range).iter().all(|&byte| byte == round), "round {round}");
+            }
+        }
+        assert!(from.outgoing.is_staged());
+        for _ in 0..100 {
+            from.send(&Frame::Ping);
+            from.flush();
+        }
+        assert!(!from.outgoing.is_staged());
     }
 
     #[test]
