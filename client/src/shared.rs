@@ -12,7 +12,7 @@ use laneway_ipc::ring::{Bell, Corrupt, Rings};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::blocking::is_nobody;
+use crate::blocking::{SPIN, is_nobody};
 use crate::bulk::pool::Pool;
 use crate::calls::Micros;
 use crate::state::{Local, State, Ticket, Value, micros};
@@ -49,6 +49,9 @@ impl Locked {
     /// Handles what the agent has put in the ring. True if there was anything.
     pub fn pump(&mut self, now: Micros) -> bool {
         let mut any = false;
+        if self.channel.as_ref().is_some_and(|channel| channel.rings.is_asked_to_rest()) {
+            SPIN.rest(Instant::now());
+        }
         while let Some(channel) = &mut self.channel {
             match channel.rings.pop() {
                 Ok(Some(descriptor)) => self.state.on_descriptor(descriptor, now),

@@ -139,6 +139,16 @@ mod tests {
     }
 
     #[test]
+    fn a_purge_takes_only_what_waits_for_room_and_keeps_the_order_of_the_rest() {
+        let (mut member, mut agent) = pair();
+        let entries = ENTRIES as u64;
+        (0..entries + 3).for_each(|call| agent.push(numbered(call)));
+        agent.purge(|descriptor| [numbered(0), numbered(entries + 1)].contains(descriptor));
+        let next = || agent.flush().and_then(|_| member.pop()).unwrap();
+        assert!(std::iter::from_fn(next).eq((0..=entries).chain([entries + 2]).map(numbered)));
+    }
+
+    #[test]
     fn scribbling_is_a_typed_error() {
         let (member, mut agent) = pair();
         (0..8).for_each(|word| member.word(pair::FIRST_ENTRY + word).store(1, Relaxed));

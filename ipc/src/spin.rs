@@ -71,7 +71,14 @@ impl Spin {
         let debt = if waited > LONG_YIELD { DEBT.get() + LONG_YIELD_DEBT } else { DEBT.get().saturating_sub(1) };
         DEBT.set(debt.min(MOST_DEBT));
         if debt > MOST_DEBT {
-            RESTING_UNTIL.store(millis(before + waited + REST), Ordering::Relaxed);
+            self.rest(before + waited);
+        }
+    }
+
+    /// Stops the process from spinning for a while, if it has few cores.
+    pub fn rest(self, now: Instant) {
+        if self.yields {
+            RESTING_UNTIL.store(millis(now + REST), Ordering::Relaxed);
         }
     }
 }

@@ -15,8 +15,8 @@ use crate::Histogram;
 use crate::exports::Exports;
 use crate::frame::Generation;
 pub use crate::lane::Timing;
-use crate::link::Link;
 pub use crate::link::LinkSetup;
+use crate::link::{CALLS_EXPECTED, Link};
 use crate::provider::{Completion, Fault, Holdings, LaneId, Outcome, Wires};
 
 /// Every link gets a tick this often. Busy ones get more.
@@ -150,8 +150,10 @@ pub struct Engine<W> {
     next_tick: Instant,
     next_sweep: Instant,
     completions: Vec<Completion>,
-    /// When bulk data last moved.
+    /// When a large body or a chunk last moved, and when a chunk last did while the member was taking turns.
     pub moved: Instant,
+    pub crowded: Option<Instant>,
+    called: Instant,
     leaving: bool,
     expelled: bool,
 }
@@ -167,6 +169,8 @@ impl<W: Wires> Engine<W> {
             next_sweep: now,
             completions: Vec::new(),
             moved: now,
+            crowded: None,
+            called: now,
             leaving: false,
             expelled: false,
         }
@@ -247,6 +251,7 @@ impl<W: Wires> Engine<W> {
         match descriptor {
             _ if self.expelled => {}
             Descriptor::Turn { link, span, slot, turn } => {
+                self.called = now;
                 self.with_link(link, |link, cx| result = link.submit(span, slot, turn, cx));
             }
             Descriptor::Transfer(transfer) => {
@@ -316,6 +321,10 @@ impl<W: Wires> Engine<W> {
         for Completion { wire, outcome } in completions.drain(..) {
             if let Outcome::Transferred { .. } | Outcome::Progress = outcome {
                 self.moved = now;
+                let is_chunk = outcome != Outcome::Progress || self.cx.exports.len() > 0;
+                if is_chunk && now < self.called + CALLS_EXPECTED {
+                    self.crowded = Some(now);
+                }
             }
             self.with_link(wire.link, |link, cx| link.complete(wire.lane, outcome, cx));
         }

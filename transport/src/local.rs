@@ -18,7 +18,7 @@ use crate::provider::{self, Chunk, Completion, Fault, Holdings, InboxKey, Key, O
 
 /// A call can wait behind a whole window, which a core copies in about a tenth of a millisecond.
 const PACE: Pace =
-    Pace { chunk_bytes: 1 << 20, window_bytes: 1 << 20, window_beside_calls: 1 << 20, window_chunks: 256 };
+    Pace { chunk_bytes: 1 << 20, window_bytes: 2 << 20, window_beside_calls: 1 << 20, window_chunks: 256 };
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

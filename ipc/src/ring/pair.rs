@@ -15,6 +15,8 @@ const CONSUMED: usize = 0;
 const ASLEEP: usize = 16;
 /// The consumer wants the last word of each turn to hold the time of its push.
 const STAMPS: usize = 17;
+/// The consumer is busy for long, and wants the producer to sleep where it would spin.
+const REST: usize = 18;
 pub(super) const FIRST_ENTRY: usize = 32;
 pub(super) const RING_WORDS: usize = FIRST_ENTRY + ENTRIES * ENTRY_WORDS;
 
@@ -164,6 +166,17 @@ impl Rings {
     /// Has the other side stamp its turns, from its second push on.
     pub fn ask_for_stamps(&self) {
         self.word(self.incoming + STAMPS).store(1, Relaxed);
+    }
+
+    pub fn ask_to_rest(&self) {
+        self.word(self.incoming + REST).store(1, Relaxed);
+    }
+
+    /// Whether the other side has asked since this was last called.
+    #[inline]
+    pub fn is_asked_to_rest(&self) -> bool {
+        let rest = self.word(self.outgoing + REST);
+        rest.load(Relaxed) != 0 && rest.swap(0, Relaxed) != 0
     }
 
     /// How long the turn that was just popped lay in the ring, if the other side says.

@@ -32,7 +32,7 @@ use crate::lane::{Lane, Live, Pulse, Stage};
 use crate::provider::{Fault, LaneId, MAX_LANES, Outcome, WireId, Wires, Write};
 
 /// For this long after a turn, transfers keep the lanes short for the next.
-const CALLS_EXPECTED: Duration = Duration::from_millis(10);
+pub const CALLS_EXPECTED: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug)]
 pub struct LinkSetup {
@@ -345,7 +345,11 @@ impl Link {
                 self.transfers.on_transferred(lane, chunks, cx);
                 return self.pump(cx);
             }
-            (Some(live), Outcome::Progress) => return live.pulse.hear(cx.now),
+            (Some(live), Outcome::Progress) => {
+                // The sender's pings wait behind its data, so it is answered unasked.
+                live.pulse.owes_beat = true;
+                return live.pulse.hear(cx.now);
+            }
             (Some(_), Outcome::Pinned) => {
                 cx.retry_resolves();
                 return self.pump(cx);

@@ -156,11 +156,13 @@ impl Transfers {
         let wire = WireId { link: self.link, lane };
         let (pace, flow) = (cx.wires.pace(wire), &self.flows[lane.index()]);
         let window = if beside_calls { pace.window_beside_calls } else { pace.window_bytes };
+        // With room for two, a lane does not stand still while a chunk is acknowledged.
+        let most = pace.chunk_bytes.min((window / 2).try_into().unwrap_or(u32::MAX));
         if flow.bytes >= window || flow.flying.len() >= pace.window_chunks {
             return false;
         }
-        let stepped = (self.steps.is_multiple_of(FAIR_SHARE) && self.step(BEHIND_BODIES, wire, pace.chunk_bytes, cx))
-            || self.step(FRONT, wire, pace.chunk_bytes, cx);
+        let stepped = (self.steps.is_multiple_of(FAIR_SHARE) && self.step(BEHIND_BODIES, wire, most, cx))
+            || self.step(FRONT, wire, most, cx);
         self.steps += u64::from(stepped);
         stepped
     }

@@ -98,14 +98,18 @@ impl Loop {
             self.wake(seat);
         }
 
-        let (mut busy, mut crowding, mut sockets) = (false, false, false);
+        let (mut busy, mut sockets) = (false, false);
         self.awake.retain(|&seat| {
             let Some(member) = &mut self.members[usize::from(seat)] else { return false };
             let worked = member.step(now);
             member.awake = worked || spin.goes_on(member.active.max(member.engine.moved), now) || !member.doze(now);
             if member.awake {
-                // A transfer can keep the worker busy for seconds, while a member that has news needs its core.
-                crowding |= member.active == now && now < member.engine.moved + spin.limit;
+                // A transfer can keep the worker busy for seconds. One who yields to it then waits out a whole time
+                // slice, while a sleeper that is woken gets the core at once.
+                if spin.yields && member.engine.crowded == Some(now) {
+                    spin.rest(now);
+                    member.rings.ask_to_rest();
+                }
                 (busy, sockets) = (busy || worked, sockets || member.engine.wires().has_sockets());
             } else if let alarm = member.deadline(now)
                 && (alarm != member.alarm || alarm.is_some_and(|time| time <= now))
@@ -119,7 +123,7 @@ impl Loop {
         if self.awake.is_empty() {
             return self.sleep(now);
         }
-        if !busy || crowding {
+        if !busy {
             spin.relax();
         }
         if !busy && !sockets && !spin.yields {
