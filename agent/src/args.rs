@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long, value_name = "N", env = "LANEWAY_WORKERS")]
     pub workers: Option<NonZeroU8>,
     /// Pin a worker to each of these processors, such as 2,50. A member gets one on the NUMA node that it is near
-    #[arg(long, value_name = "CPUS", value_delimiter = ',', conflicts_with = "workers")]
+    #[arg(long, value_name = "CPUS", env = "LANEWAY_WORKER_CPUS", value_delimiter = ',', conflicts_with = "workers")]
     pub worker_cpus: Vec<usize>,
     /// Time the stages of every call, for the metric laneway_stage_seconds
     #[arg(long, env = "LANEWAY_PROFILE", value_parser = clap::builder::BoolishValueParser::new())]

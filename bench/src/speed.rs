@@ -14,7 +14,7 @@ pub mod streams;
 
 use crate::report::Row;
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 7;
 
 #[derive(Clone, Copy)]
 enum Unit {
@@ -29,7 +29,7 @@ enum Unit {
 
 #[derive(Clone, Copy)]
 enum Target {
-    /// Of our median to the peer's.
+    /// For the median of the rounds' ratios.
     AtLeast(f64),
     AtMost(f64),
     /// Ours may take this many microseconds longer.
@@ -66,13 +66,16 @@ impl Comparison<'_> {
             Unit::Gigabytes => (1e-9, "GB/s"),
             Unit::Megabytes => (1e-6, "MB/s"),
         };
-        let [(ours, our_text), (theirs, their_text)] = samples.map(|mut samples| {
-            samples.sort_by(f64::total_cmp);
-            let [least, median, most] = [0, rounds / 2, rounds - 1].map(|index| samples[index] * scale);
+        // A virtual machine's speed jumps as its cores move. Two medians could come from either side of a jump.
+        let paired = |compare: fn(f64, f64) -> f64| {
+            spread(samples[0].iter().zip(&samples[1]).map(|(&ours, &theirs)| compare(ours, theirs)))[1]
+        };
+        let (ratio, more) = (paired(|ours, theirs| ours / theirs), paired(|ours, theirs| ours - theirs) * scale);
+        let [our_text, their_text] = samples.map(|samples| {
+            let [least, median, most] = spread(samples.into_iter().map(|sample| sample * scale));
             let digits = if median < 10.0 { 2 } else { 1 };
-            (median, format!("{median:.digits$} {unit} ({least:.digits$} to {most:.digits$})"))
+            format!("{median:.digits$} {unit} ({least:.digits$} to {most:.digits$})")
         });
-        let ratio = ours / theirs;
         let (outcome, target, met, lead) = match self.target {
             Target::AtLeast(least) => {
                 (format!("{ratio:.2}×"), format!("At least {least}×"), ratio >= least, Some([ratio, least]))
@@ -80,9 +83,7 @@ impl Comparison<'_> {
             Target::AtMost(most) => {
                 (format!("{ratio:.2}×"), format!("At most {most}×"), ratio <= most, Some([1.0 / ratio, 1.0 / most]))
             }
-            Target::Plus(most) => {
-                (format!("{:+.1} µs", ours - theirs), format!("At most +{most} µs"), ours - theirs <= most, None)
-            }
+            Target::Plus(most) => (format!("{more:+.1} µs"), format!("At most +{most} µs"), more <= most, None),
         };
         let row = Row::new(
             format!("{}, against {}", self.what, self.against),
@@ -90,4 +91,11 @@ impl Comparison<'_> {
         );
         Ok(Row { settings, lead, ..row.target(target, met) })
     }
+}
+
+/// The least, the median and the most.
+fn spread(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    [0, values.len() / 2, values.len() - 1].map(|index| values[index])
 }

@@ -26,7 +26,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     transport: String,
     /// Serve one run after another, until this process is ended
-    #[arg(long, conflicts_with_all = ["tests", "sizes", "in_flight", "duration", "output"])]
+    #[arg(long, conflicts_with_all = ["tests", "sizes", "in_flight", "buffers", "duration", "output"])]
     serve: bool,
     /// Measure against rank 0 of this role, which runs with --serve
     #[arg(long, value_name = "ROLE")]
@@ -37,6 +37,9 @@ pub struct Args {
     /// Operations in flight [default: 1 for call; else 128, or as many as fit in 64Mi]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536))]
     in_flight: Option<u32>,
+    /// Ranges of memory that reads and writes take turns on; perftest has 1 [default: one for each in flight]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536))]
+    buffers: Option<u32>,
     /// The sizes to measure, up to 1Gi
     #[arg(long, value_delimiter = ',', default_value = "64,1Ki,4Ki,64Ki,1Mi,8Mi", value_parser = size)]
     sizes: Vec<usize>,
@@ -62,7 +65,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let me = laneway::join(&args.transport).wait()?.with_timeout(PATIENCE);
     let Some(role) = &args.peer else { return server::serve(&me) };
     let peer = me.peer(role, 0).wait()?.with_timeout(PATIENCE);
-    let bench = Bench::start(me, peer, args.duration)?;
+    let bench = Bench::start(me, peer, args.duration, args.buffers.map_or(usize::MAX, |count| count as usize))?;
 
     // It is drawn only on a terminal, and only between measurements.
     let style = ProgressStyle::with_template("{msg:20} {wide_bar} {pos}/{len}")?;

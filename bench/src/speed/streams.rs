@@ -14,7 +14,7 @@ use crate::report::Row;
 
 const MIB: usize = 1 << 20;
 /// Bandwidth on a shared machine swings by half from one second to the next.
-const BANDWIDTH_ROUNDS: usize = 11;
+const BANDWIDTH_ROUNDS: usize = 15;
 const UCX_TCP: &str = "UCX_TLS=tcp UCX_NET_DEVICES=lo";
 const UCX_TUNED_TCP: &str = "UCX_TLS=tcp UCX_NET_DEVICES=lo UCX_TCP_TX_SEG_SIZE=256K UCX_TCP_RX_SEG_SIZE=256K";
 
@@ -26,7 +26,7 @@ pub async fn tcp_messages() -> anyhow::Result<Vec<Row>> {
         unit: MillionsASecond,
         target: AtLeast(5.0),
     };
-    let ours = async || job.rate("--tests send --sizes 64 --in-flight 1024").await;
+    let ours = async || job.rate("--tests send --sizes 64 --in-flight 4096").await;
     Ok(vec![comparison.run(ROUNDS, ours, async || ucx(UCX_TCP, "-t tag_bw -s 64 -n 150000", 1.0).await).await?])
 }
 
@@ -35,9 +35,10 @@ pub async fn tcp_bulk() -> anyhow::Result<Vec<Row>> {
     for (test, peer, target) in [("write", "ucp_put_bw", 1.0), ("read", "ucp_get", 2.5)] {
         for (how, variables) in [("at its defaults", UCX_TCP), ("tuned", UCX_TUNED_TCP)] {
             let (what, against) = (&format!("`Tcp` 1 MiB {test}"), &format!("UCX `{peer}` {how}"));
-            let ours =
-                async || job.bandwidth(&format!("--tests {test} --sizes 1Mi --in-flight 2 --duration 500ms")).await;
-            let theirs = async || ucx(variables, &format!("-t {peer} -s {MIB} -n 2000 -w 100"), MIB as f64).await;
+            let ours = async || {
+                job.bandwidth(&format!("--tests {test} --sizes 1Mi --in-flight 32 --buffers 1 --duration 300ms")).await
+            };
+            let theirs = async || ucx(variables, &format!("-t {peer} -s {MIB} -O 32 -n 1000 -w 100"), MIB as f64).await;
             rows.push(
                 Comparison { what, against, unit: Gigabytes, target: AtLeast(target) }
                     .run(BANDWIDTH_ROUNDS, ours, theirs)
@@ -52,9 +53,13 @@ pub async fn scattered() -> anyhow::Result<Vec<Row>> {
     let job = Job::serving("Tcp", "lanes: 1").await?;
     let what = "`Tcp` `write_many` of 4,096 scattered 32 KiB pages";
     let comparison = Comparison { what, against: "one write of 128 MiB", unit: Gigabytes, target: AtLeast(0.9) };
-    let ours = async || job.bandwidth("--tests write_many --sizes 32Ki --in-flight 1").await;
+    let ours = async || job.bandwidth("--tests write_many --sizes 32Ki --in-flight 1 --duration 500ms").await;
     Ok(vec![
-        comparison.run(ROUNDS, ours, async || job.bandwidth("--tests write --sizes 128Mi --in-flight 1").await).await?,
+        comparison
+            .run(BANDWIDTH_ROUNDS, ours, async || {
+                job.bandwidth("--tests write --sizes 128Mi --in-flight 1 --duration 500ms").await
+            })
+            .await?,
     ])
 }
 

@@ -68,14 +68,16 @@ pub struct Bench {
     me: Member,
     peer: Peer,
     duration: Duration,
+    /// The most ranges of memory that a measurement's transfers take turns on.
+    buffers: usize,
 }
 
 impl Bench {
     /// Returns once a lane is up and the peer answers.
-    pub fn start(me: Member, peer: Peer, duration: Duration) -> anyhow::Result<Self> {
+    pub fn start(me: Member, peer: Peer, duration: Duration, buffers: usize) -> anyhow::Result<Self> {
         let hint = || format!("{peer} does not answer as `laneway bench --serve` does");
         ensure!(*peer.call(ECHO, b"bench").wait().with_context(hint)? == *b"bench", hint());
-        Ok(Self { me, peer, duration })
+        Ok(Self { me, peer, duration, buffers })
     }
 
     pub fn measure(&self, test: Test, size: usize, in_flight: Option<usize>) -> anyhow::Result<Row> {
@@ -153,8 +155,9 @@ impl Bench {
     }
 
     fn reads(&self, size: usize, depth: usize) -> anyhow::Result<Run> {
-        let (theirs, ours) = (Pattern::random(size * depth), Pattern::random(size * depth));
-        let (run, buffer) = self.transfers(size, theirs, ours, |handle, part, at| self.me.read(handle, part, at))?;
+        let [theirs, ours] = self.patterns(size, depth);
+        let (run, buffer) =
+            self.transfers(size, depth, [theirs, ours], |handle, part, at| self.me.read(handle, part, at))?;
         self.order(&Order::Check(theirs))?.wait()?;
         theirs.check(&buffer).map(|()| run)
     }
@@ -175,24 +178,28 @@ impl Bench {
         depth: usize,
         write: impl Fn(&[u8], Buffer, u64) -> Operation<Buffer>,
     ) -> anyhow::Result<Run> {
-        let (theirs, ours) = (Pattern::random(size * depth), Pattern::random(size * depth));
-        let (run, _) = self.transfers(size, theirs, ours, write)?;
+        let [theirs, ours] = self.patterns(size, depth);
+        let (run, _) = self.transfers(size, depth, [theirs, ours], write)?;
         self.order(&Order::Check(ours))?.wait()?;
         Ok(run)
     }
 
-    /// Moves data between an export of `theirs` and a buffer of `ours`. Each operation in flight has its own part.
+    fn patterns(&self, size: usize, depth: usize) -> [Pattern; 2] {
+        [(); 2].map(|()| Pattern::random(size * depth.min(self.buffers)))
+    }
+
+    /// Moves data between an export of `theirs` and a buffer of `ours`, a part of `size` bytes at a time.
     fn transfers(
         &self,
         size: usize,
-        theirs: Pattern,
-        ours: Pattern,
+        depth: usize,
+        [theirs, ours]: [Pattern; 2],
         transfer: impl Fn(&[u8], Buffer, u64) -> Operation<Buffer>,
     ) -> anyhow::Result<(Run, Buffer)> {
         let handle = self.order(&Order::Export(theirs))?.wait()?.to_vec();
-        let (buffer, depth) = (self.me.alloc(ours.len)?, ours.len / size);
-        let start = |_: u64, part: usize| {
-            let offset = part * size;
+        let (buffer, parts) = (self.me.alloc(ours.len)?, ours.len / size);
+        let start = |_: u64, place: usize| {
+            let offset = place % parts * size;
             transfer(&handle, buffer.slice(offset..offset + size), offset as u64)
         };
         pipeline(depth, self.warm_up(), start, |_, _| true)?;

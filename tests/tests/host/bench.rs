@@ -45,7 +45,7 @@ async fn one_server_serves_a_sweep_with_relaxed_ordering_and_one_without() {
         Ok(())
     })
     .await;
-    let table = Outcome::of(&mut sweep()).await.success();
+    let table = Outcome::of(sweep().args(["--buffers", "3"])).await.success();
     let first_words: Vec<_> = table.lines().filter_map(|line| line.split_whitespace().next()).collect();
     assert_eq!(
         first_words,

@@ -109,3 +109,17 @@ async fn an_agent_times_each_stage_of_a_call_only_if_asked_to() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_worker_stays_on_the_processor_that_it_is_given() {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let cpu = (0..rustix::thread::CpuSet::MAX_CPU).rfind(|&cpu| allowed.is_set(cpu)).unwrap().to_string();
+    let pair =
+        Pair::on(Dev::start_with(&crate::job(1, ""), None, |dev| _ = dev.env("LANEWAY_WORKER_CPUS", &cpu)).await).await;
+    echo(&pair.ps);
+    assert_echoes(&pair.to_ps).await;
+    let tasks = std::fs::read_dir(format!("/proc/{}/task", pair.dev.agent_pid(TRAINER).as_raw_pid())).unwrap();
+    let mut statuses = tasks.filter_map(|task| std::fs::read_to_string(task.ok()?.path().join("status")).ok());
+    let worker = statuses.find(|status| status.starts_with("Name:\tworker0\n")).unwrap();
+    assert!(worker.contains(&format!("Cpus_allowed_list:\t{cpu}\n")), "{worker}");
+}
