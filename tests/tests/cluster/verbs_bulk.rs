@@ -7,6 +7,7 @@
 mod cancel;
 pub mod churn;
 mod disorder;
+mod huge_pages;
 mod late;
 mod member;
 mod pair;
@@ -61,7 +62,9 @@ async fn bulk_data_arrives_whole_and_never_touches_memory_that_was_given_back() 
         if pair.has_windows() {
             steps!(
                 &pair,
+                huge_pages::a_block_gets_them_where_the_node_allows_and_a_peer_reads_it,
                 disorder::a_read_that_succeeds_has_all_its_bytes,
+                rails::a_slow_rail_carries_less_than_a_quick_one,
                 rails::both_rails_carry_a_transfer_and_it_survives_losing_one,
                 rails::weights_arrive_whole_while_the_link_flaps,
             );

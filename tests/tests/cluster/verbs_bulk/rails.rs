@@ -11,7 +11,7 @@ use laneway_tests::guests::RAILS;
 use laneway_tests::wait;
 use tempfile::NamedTempFile;
 
-use super::member::{BLANK, Order, Work, checksum};
+use super::member::{BLANK, OLD, Order, Work, checksum};
 use super::pair::Pair;
 
 const GENERATED: usize = (24 << 20) + 5;
@@ -82,6 +82,22 @@ pub async fn both_rails_carry_a_transfer_and_it_survives_losing_one(pair: &Pair<
     println!("     the rails sent {carried:?} bytes, and the second was lost");
     assert!(carried.iter().all(|bytes| *bytes >= GENERATED as u64 / 6));
     lift_quota(pair).await;
+}
+
+pub async fn a_slow_rail_carries_less_than_a_quick_one(pair: &Pair<'_>) {
+    let Pair { owner, user, .. } = pair;
+    let sent = async || -> [u64; RAILS] { tokio::join!(owner.guest.sent(0), owner.guest.sent(1)).into() };
+    tokio::join!(owner.order(Order::Alloc(GENERATED, OLD)), user.order(Order::Alloc(GENERATED, BLANK)), pair.ready());
+    owner.guest.sh("tc qdisc add dev fab1 root netem limit 100000 rate 1mbps").await;
+    let before = sent().await;
+    user.complete(Work::Read(owner.ask(Order::Export).await)).await;
+    let after = sent().await;
+    owner.guest.sh("tc qdisc del dev fab1 root").await;
+    let [quick, slow] = [0, 1].map(|rail| after[rail] - before[rail]);
+    println!("     the quick rail sent {quick} bytes, and the slow one {slow}");
+    assert!(quick > slow && slow > 512 << 10);
+    assert_eq!(user.look().await, [OLD].into());
+    owner.complete(Work::Revoke).await;
 }
 
 pub async fn weights_arrive_whole_while_the_link_flaps(pair: &Pair<'_>) {
