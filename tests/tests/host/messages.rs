@@ -74,8 +74,9 @@ async fn a_receive_for_one_peer_passes_over_the_others_and_ends_when_that_peer_g
 async fn messages_that_nobody_receives_hold_back_their_sender_but_no_call() {
     let pair = Pair::patient("lanes: 2\n  slotsPerLane: 4").await;
     echo(&pair.ps);
-    // What is on its way is taken in beyond the limit: half the slots, each with up to 256 small messages.
-    for (len, room, on_its_way) in [(8, 1024, 4 * 256), (1 << 20, 16, 4)] {
+    // What overtakes on the other lane is taken in beyond the limit: in the window of the last message to find room,
+    // and in that of the first to find none. A window is half the slots, each with up to 256 small messages.
+    for (len, room, on_its_way) in [(8, 1024, 8 * 256), (1 << 20, 16, 8)] {
         let count = room + on_its_way + 30;
         let body = noise(len, len);
         let mut sends: Vec<_> = (0..count).map(|tag| pair.to_ps.send(tag as u64, &body)).collect();
