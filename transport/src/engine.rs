@@ -15,12 +15,13 @@ use crate::Histogram;
 use crate::exports::Exports;
 use crate::frame::Generation;
 pub use crate::lane::Timing;
+use crate::lane::idle_beat;
 pub use crate::link::LinkSetup;
 use crate::link::{CALLS_EXPECTED, Link};
 use crate::provider::{Completion, Fault, Holdings, LaneId, Outcome, Wires};
 
-/// Every link gets a tick this often. Busy ones get more.
-const SWEEP: Duration = Duration::from_millis(200);
+/// Every link gets this many ticks in an idle beat. Busy ones get more.
+const SWEEPS: u32 = 5;
 
 #[derive(Debug)]
 pub enum Command<Wire> {
@@ -125,6 +126,7 @@ pub(crate) struct Context<W> {
     pub wires: W,
     pub now: Instant,
     pub timing: Timing,
+    pub idle_beat: Duration,
     pub to_member: Vec<Descriptor>,
     pub reports: Vec<Report>,
     pub blocks: BTreeMap<BlockId, Result<Arc<Block>, Unpinnable>>,
@@ -161,8 +163,21 @@ pub struct Engine<W> {
 impl<W: Wires> Engine<W> {
     pub fn new(wires: W, timing: Timing, now: Instant) -> Self {
         let (to_member, reports, blocks, exports, forces, traffic) = Default::default();
+        let idle_beat = idle_beat(0);
         Self {
-            cx: Context { wires, now, timing, to_member, reports, blocks, exports, forces, traffic, spans: 0 },
+            cx: Context {
+                wires,
+                now,
+                timing,
+                idle_beat,
+                to_member,
+                reports,
+                blocks,
+                exports,
+                forces,
+                traffic,
+                spans: 0,
+            },
             links: Vec::new(),
             watched: Vec::new(),
             next_tick: now,
@@ -178,6 +193,15 @@ impl<W: Wires> Engine<W> {
 
     pub fn wires(&mut self) -> &mut W {
         &mut self.cx.wires
+    }
+
+    pub(crate) fn lanes(&self) -> usize {
+        self.links.iter().flatten().map(Link::lanes).sum()
+    }
+
+    /// Paces its idle heartbeats for a thread that has this many lanes in all.
+    pub(crate) fn share_thread(&mut self, lanes: usize) {
+        self.cx.idle_beat = idle_beat(lanes);
     }
 
     /// For the member's ring, in order.
@@ -355,7 +379,7 @@ impl<W: Wires> Engine<W> {
             });
         }
         if now >= self.next_sweep {
-            self.next_sweep = now + SWEEP;
+            self.next_sweep = now + self.cx.idle_beat / SWEEPS;
             for (link, id) in self.links.iter_mut().zip(0..).filter_map(|(link, id)| Some((link.as_mut()?, id))) {
                 if !link.watched && link.tick(&mut self.cx) {
                     link.watched = true;

@@ -10,10 +10,17 @@ use std::time::{Duration, Instant};
 use crate::frame::{Fenced, Generation, Hello};
 use crate::provider::Fault;
 
-/// An idle lane is pinged this often.
-pub const IDLE_BEAT: Duration = Duration::from_secs(1);
+/// An idle lane is pinged this often, unless its worker would then send more than this many pings a second.
+const IDLE_BEAT: Duration = Duration::from_secs(1);
+const IDLE_PINGS: u32 = 256;
+const SLOWEST_BEAT: Duration = Duration::from_secs(8);
 /// Ticks in which another lane must have answered before a silent one is condemned early.
 const WITNESSES: u32 = 3;
+
+/// How often to ping each idle lane, on a worker that has this many.
+pub fn idle_beat(lanes: usize) -> Duration {
+    (Duration::from_secs(lanes as u64) / IDLE_PINGS).clamp(IDLE_BEAT, SLOWEST_BEAT)
+}
 
 /// How long silence is put up with.
 #[derive(Clone, Copy, Debug)]
@@ -132,5 +139,15 @@ impl Pulse {
             return Ok(());
         };
         Err(Fault::passing(format!("no answer for {} ms {remark}", waited.as_millis())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_idle_beat_slows_only_on_a_crowded_worker_and_only_so_far() {
+        assert_eq!([0, 256, 1024, 100_000].map(idle_beat), [1, 1, 4, 8].map(Duration::from_secs));
     }
 }

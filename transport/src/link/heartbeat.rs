@@ -1,6 +1,6 @@
 //! Finds the lanes of a link that have gone silent.
 //!
-//! Pings are quick just after a turn, and slow down to [`IDLE_BEAT`] as the link
+//! Pings are quick just after a turn, and slow down to the idle beat as the link
 //! stays quiet. Silence on one lane is judged quickly only while another lane keeps
 //! answering, so an agent that merely waits for a processor raises no alarm.
 
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use super::Link;
 use crate::engine::Context;
 use crate::frame::Frame;
-use crate::lane::{IDLE_BEAT, Lane};
+use crate::lane::Lane;
 use crate::provider::Wires;
 
 /// The slowest that a healthy lane is taken to be: 100 MB/s.
@@ -25,7 +25,7 @@ impl Link {
     /// Pings and judges the lanes. Tells whether it wants quick ticks.
     pub fn tick<W: Wires>(&mut self, cx: &mut Context<W>) -> bool {
         let (now, timing) = (cx.now, cx.timing);
-        let interval = ((now - self.stirred) / 4).min(IDLE_BEAT).max(timing.tick());
+        let interval = ((now - self.stirred) / 4).min(cx.idle_beat).max(timing.tick());
         let mut witness = false;
         for live in self.lanes.iter_mut().filter_map(Lane::live) {
             witness |= std::mem::take(&mut live.pulse.answered);

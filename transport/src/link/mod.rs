@@ -314,6 +314,10 @@ impl Link {
         }
     }
 
+    pub fn lanes(&self) -> usize {
+        self.lanes.len()
+    }
+
     pub fn transfers(&self) -> usize {
         self.transfers.len()
     }

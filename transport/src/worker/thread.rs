@@ -86,9 +86,16 @@ impl Loop {
     pub fn turn(&mut self) {
         let (now, spin) = (self.recent.take().unwrap_or_else(Instant::now), self.settings.spin);
         if self.mailbox.flag.load(Ordering::Relaxed) && self.mailbox.flag.swap(false, Ordering::Acquire) {
+            let mut recount = false;
             while let Ok((seat, mail)) = self.mail.try_recv() {
+                recount |=
+                    matches!(mail, Mail::Command(Command::Attach { .. } | Command::Detach { .. }) | Mail::Unseat(_));
                 self.open_mail(seat, mail, now);
                 self.wake(seat);
+            }
+            if recount {
+                let lanes = self.members.iter().flatten().map(|member| member.engine.lanes()).sum();
+                self.members.iter_mut().flatten().for_each(|member| member.engine.share_thread(lanes));
             }
         }
         while let Some(&(time, seat)) = self.alarms.first()
