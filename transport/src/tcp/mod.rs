@@ -21,12 +21,9 @@ use crate::frame::Frame;
 use crate::poller::{Poller, Source};
 use crate::provider::{self, Chunk, Completion, Fault, Holdings, InboxKey, Key, Outcome, Pace, Pin, WireId, Write};
 
-/// What one read takes from a socket, besides bytes that go straight to an inbox.
-const READ_BUFFER: usize = 32 * 1024;
-
 /// A call can wait behind a whole window on each lane. With the smaller one, a sender waits for acknowledgements.
 const PACE: Pace =
-    Pace { chunk_bytes: 256 << 10, window_bytes: 2 << 20, window_beside_calls: 256 << 10, window_chunks: 256 };
+    Pace { chunk_bytes: 512 << 10, window_bytes: 2 << 20, window_beside_calls: 256 << 10, window_chunks: 256 };
 
 struct Entry {
     id: WireId,
@@ -123,7 +120,6 @@ impl provider::Wires for Wires {
         if self.entries.len() <= index {
             self.entries.resize_with(index + 1, || None);
         }
-        self.buffer.resize(READ_BUFFER, 0);
         let watched = self.poller.watch(wire.as_fd(), source(index), EventFlags::IN);
         self.entries[index] = Some(Box::new(Entry { id, wire, unflushed: false, blocked: false }));
         self.count += 1;
@@ -195,8 +191,10 @@ impl provider::Wires for Wires {
     fn poll(&mut self, completions: &mut Vec<Completion>) {
         while let Some(index) = self.readable.pop() {
             let Some(Some(entry)) = self.entries.get_mut(index) else { continue };
-            let wire = entry.id;
-            let read = entry.wire.read(&mut self.buffer, |outcome| completions.push(Completion { wire, outcome }));
+            let (wire, ahead) = (entry.id, entry.wire.read_ahead());
+            self.buffer.resize(ahead.max(self.buffer.len()), 0);
+            let read =
+                entry.wire.read(&mut self.buffer[..ahead], |outcome| completions.push(Completion { wire, outcome }));
             match read {
                 Err(fault) => self.fail(index, fault),
                 Ok(moving) => {

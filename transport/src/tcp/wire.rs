@@ -24,6 +24,11 @@ use crate::provider::{Chunk, Fault, Outcome, Write};
 /// The most reads of one socket, and the bytes after which they stop, before the next has its turn.
 const READS: usize = 16;
 const READ_BYTES: u64 = 1 << 20;
+/// What one read takes from a socket besides the body that is landing, and so copies twice. Only a header tells where
+/// the next body goes, so a run of short chunks would cost a read each without the larger.
+const READ_AHEAD: usize = 32 << 10;
+const READ_AHEAD_OF_SHORT: usize = 128 << 10;
+const SHORT_CHUNK: u32 = 64 << 10;
 /// The peer is told how much has been read each time that has grown by this.
 const TAKEN_EVERY: u64 = 512 << 10;
 
@@ -46,6 +51,8 @@ pub struct Wire {
     /// How many bytes have been read, and of how many the peer has been told.
     taken: u64,
     told: u64,
+    /// The last body to arrive was a short chunk.
+    short: bool,
     /// Our chunks, oldest first: where a read goes, or `None` for a write.
     chunks: VecDeque<Option<Bytes>>,
     pub(super) exposed: Exposed,
@@ -63,7 +70,7 @@ impl Wire {
         // A fence resets the connection: the other end hears at once, and nothing lingers.
         rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
         let (outgoing, landing, carried, chunks, exposed) = Default::default();
-        Ok(Self { stream, region, outgoing, landing, carried, taken: 0, told: 0, chunks, exposed })
+        Ok(Self { stream, region, outgoing, landing, carried, taken: 0, told: 0, short: false, chunks, exposed })
     }
 
     pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) {
@@ -105,6 +112,11 @@ impl Wire {
     pub(super) fn flush(&mut self) -> bool {
         self.outgoing.flush(&self.stream, &self.region);
         self.outgoing.is_empty()
+    }
+
+    /// The best size of buffer for the next [`Self::read`].
+    pub(super) fn read_ahead(&self) -> usize {
+        if self.short { READ_AHEAD_OF_SHORT } else { READ_AHEAD }
     }
 
     /// Reads a bounded amount, and reports every record that this completes. True if a body is still arriving, or
@@ -179,7 +191,10 @@ impl Wire {
 
     fn begin(&mut self, record: &Record, report: &mut impl FnMut(Outcome)) -> Result<(), Fault> {
         let (len, transferred) = (record.len(), Outcome::Transferred { chunks: 1 });
-        let mut land = |rest, outcome| self.landing = Some(Landing { rest, outcome });
+        let mut land = |rest: Bytes, outcome| {
+            self.short = rest.block.is_some() && len <= SHORT_CHUNK;
+            self.landing = Some(Landing { rest, outcome });
+        };
         match record.kind() {
             Some(Kind::Message) => {
                 let rest = in_inbox(&self.region, record).ok_or_else(|| broke("wrote outside the inbox"))?;
