@@ -61,6 +61,7 @@ impl Stage {
 
     /// Takes the front of `slices`, and tells how much. They begin at `position` in the connection's stream, of which
     /// the peer has yet to read the last `unread` bytes. The pipe must be empty.
+    #[expect(clippy::cast_possible_truncation, reason = "the remainder is less than the ring")]
     pub fn fill(&mut self, slices: &[IoSlice<'_>], position: u64, unread: u64) -> Result<usize> {
         let start = (position % SIZE as u64) as usize;
         let room = SIZE.saturating_sub(unread.try_into().unwrap_or(SIZE)).min(SIZE - start).min(STEP);
