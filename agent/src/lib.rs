@@ -95,7 +95,15 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         outcome = csi::serve(&args.kubelet_dir, &args.node_name, volumes) => outcome,
         outcome = serve_health(args.health_address, agent.clone()) => outcome,
         () = claim::orphans::sweep(&agent) => Ok(()),
+        () = trim_heap() => Ok(()),
         () = sessions => Ok(()),
+    }
+}
+
+async fn trim_heap() {
+    loop {
+        tokio::time::sleep(Duration::from_secs(30)).await;
+        laneway_transport::heap::trim();
     }
 }
 

@@ -7,6 +7,7 @@ pub mod engine;
 mod exports;
 mod exposed;
 pub mod frame;
+pub mod heap;
 mod histogram;
 mod lane;
 mod link;
