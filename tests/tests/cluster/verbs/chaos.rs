@@ -21,6 +21,8 @@ use crate::verbs_bulk::churn::{self, Churn};
 const LOADERS: usize = 8;
 const KEYS: usize = 16;
 const MEMBERS_OF_A_NODE: u64 = ((SHARDS + LOADERS) / NODES) as u64;
+/// Of faults. It shows whether anything grows with their number.
+const REPORT_EVERY: usize = 10;
 const BLOCK_KIB: u64 = 16 << 10;
 /// The connections to the API server that an agent may keep: one for each lane set end that it writes for.
 const POOLED: usize = 2 * SHARDS * LOADERS / NODES;
@@ -76,18 +78,21 @@ async fn chaos_over_verbs_fails_no_call_repeats_no_update_and_leaks_nothing() {
     let idle = resources(&job.cluster).await;
     job.start(KEYS).await;
     let mut run = Run { job, rng, epoch: Epoch(1), geometry: default_geometry(), survivor };
-    let busy = run.settle().await;
+    let loaded = run.settle().await;
     run.job.churn = Some(Churn::start(&run.job.cluster, TRANSPORT).await);
-    run.settle().await;
+    let busy = run.settle().await;
 
     let mut pauses = BTreeMap::<_, Vec<_>>::new();
-    for (number, fault) in (1..).zip(faults) {
+    for (number, fault) in (1_usize..).zip(faults) {
         print!("fault {number}: {fault:?} ");
         run.inject(fault).await;
         let healed = Instant::now();
         run.job.traffic().await;
         println!("- traffic seen {:.1?} later", healed.elapsed());
         pauses.entry(fault).or_default().push(healed.elapsed());
+        if number % REPORT_EVERY == 0 {
+            println!("node{}: {:?}", survivor + 1, resources(&run.job.cluster).await[survivor]);
+        }
     }
     for (fault, pauses) in &mut pauses {
         pauses.sort();
@@ -103,7 +108,7 @@ async fn chaos_over_verbs_fails_no_call_repeats_no_update_and_leaks_nothing() {
     }
     run.job.ready("the first geometry", |_, lane| lane.epoch == run.epoch).await;
     println!("the agent of node{} lived through every fault, up to epoch {}", survivor + 1, run.epoch);
-    back_at("under load", &run.job.cluster, busy, busy, MEMBERS_OF_A_NODE).await;
+    back_at("under load", &run.job.cluster, loaded, busy, MEMBERS_OF_A_NODE).await;
     run.job.finish().await;
     back_at("with no members", &run.job.cluster, idle, busy, 0).await;
 }
@@ -201,20 +206,23 @@ async fn resources(cluster: &Cluster) -> [Resources; NODES] {
 
 /// Waits until no node holds more than it did at `baseline`. A heap seldom shrinks, so it is held to what it was
 /// when `busy`. Each of `members` may keep one block in its pool, registered on each rail: a body that was on its way
-/// while the slots shrank went through there.
+/// while the slots shrank went through there. It may also have a further completion queue on each rail, with two
+/// descriptors: a lane that was opened while its forerunners filled one queue stays on the next.
 async fn back_at(what: &str, cluster: &Cluster, baseline: [Resources; NODES], busy: [Resources; NODES], members: u64) {
-    let counts = |it: &Resources| [it.qps, it.cqs, it.pds, it.contexts, it.fds, it.regions];
+    let counts = |it: &Resources| [it.qps, it.pds, it.contexts, it.regions];
     let now = wait::until(&format!("resources to be back at their baseline {what}"), async || {
         let now = resources(cluster).await;
         for ((now, baseline), busy) in now.iter().zip(&baseline).zip(&busy) {
             let within = counts(now).into_iter().zip(counts(baseline)).all(|(now, baseline)| now <= baseline);
+            let further = now.cqs.saturating_sub(baseline.cqs);
+            let queues = further <= members * RAILS as u64 && now.fds <= baseline.fds + 2 * further;
             let pools =
                 now.connections <= baseline.connections + POOLED && now.heap_kib <= busy.heap_kib + HEAP_SLACK_KIB;
             let registered = now.mrs.saturating_sub(baseline.mrs);
             let cached = now.blocks <= members
                 && registered <= now.blocks * RAILS as u64
                 && now.pinned_kib <= baseline.pinned_kib + registered * BLOCK_KIB;
-            ensure!(within && pools && cached, "{baseline:?} became {now:?}");
+            ensure!(within && queues && pools && cached, "{baseline:?} became {now:?}");
         }
         Ok(now)
     })
