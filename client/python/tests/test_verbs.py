@@ -10,7 +10,7 @@ GUEST_FAILED = 125
 
 
 def test_in_a_guest(stand_in_path):
-    pytest = [sys.executable, "-m", "pytest", "-m", "guest", "--assert=plain", ROOT / "python/tests"]
+    pytest = [sys.executable, "-m", "pytest", "-m", "guest", "--assert=plain", ROOT / "client/python/tests"]
     command = [ROOT / "tests/lab/rxe-vm", "--", "env", f"LANEWAY_TEST_BIN={BIN}", *pytest]
     environment = os.environ | {"RXE_VM_TIMEOUT": "900", "RXE_VM_MEM": "2048"}
     # The emulated kernel now and then crashes as it boots.

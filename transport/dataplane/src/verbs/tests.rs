@@ -29,7 +29,7 @@ fn the_device_tests_pass_in_a_soft_roce_guest() {
     let expected = String::from_utf8_lossy(&listed.stdout).matches(": test\n").count();
     assert!(expected > 0);
 
-    let guest = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/lab/rxe-vm");
+    let guest = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/lab/rxe-vm");
     let run = || Command::new(guest).arg("--").arg(&this).args(arguments).output().unwrap();
     // 125 means that the guest itself failed, as it now and then does while booting.
     let output = Some(run()).filter(|output| output.status.code() != Some(125)).unwrap_or_else(run);

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import laneway
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 BIN = Path(os.environ.get("LANEWAY_TEST_BIN", ROOT / "target/release"))
 PATIENCE = 120
 SHORT = 0.05

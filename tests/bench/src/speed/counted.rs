@@ -1,5 +1,5 @@
 //! What a small call on `Verbs` costs the two agents, as callgrind counts it. The shipped worker, engine and provider
-//! run over the device of bench/stand-in/verbs.c, whose own instructions are left out.
+//! run over the device of tests/bench/stand-in/verbs.c, whose own instructions are left out.
 
 use std::collections::HashMap;
 use std::net::Ipv4Addr;
@@ -31,7 +31,7 @@ pub async fn measure() -> anyhow::Result<Vec<Row>> {
     let dir = tempfile::tempdir()?;
     let (device, profile) = (dir.path().join("stand-in.so"), dir.path().join("profile"));
     let mut cc = command("cc");
-    Outcome::of(cc.args(["-shared", "-fPIC", "-o"]).arg(&device).arg(repository("bench/stand-in/verbs.c")))
+    Outcome::of(cc.args(["-shared", "-fPIC", "-o"]).arg(&device).arg(repository("tests/bench/stand-in/verbs.c")))
         .await
         .success();
 

@@ -17,13 +17,13 @@ pub async fn measure(python: &Path) -> anyhow::Result<Vec<Row>> {
     let job = Job::serving("Tcp", "lanes: 1").await?;
     let rate = async |test: &str, bytes: u32| -> Run {
         let mut client = command(python);
-        client.arg(repository("bench/python/client.py")).args([test, &bytes.to_string(), SECONDS]);
+        client.arg(repository("tests/bench/python/client.py")).args([test, &bytes.to_string(), SECONDS]);
         client
             .env("LANEWAY_SOCKET", job.dev.socket("client-0"))
             .env("OPENBLAS_NUM_THREADS", "1")
             .env_remove("LOCAL_RANK");
         let rate = Outcome::of(&mut client).await.success().trim().parse()?;
-        Ok((rate, format!("bench/python/client.py {test} {bytes} {SECONDS}")))
+        Ok((rate, format!("tests/bench/python/client.py {test} {bytes} {SECONDS}")))
     };
 
     let call = Comparison {

@@ -1,6 +1,6 @@
 //! Internal to Laneway: each target takes any bytes, and must not panic.
 //!
-//! `tests/fuzz` runs them under libFuzzer, and the tests below under proptest.
+//! `tests/fuzz/run` runs them under libFuzzer, and the tests below under proptest.
 
 mod engine;
 mod input;
@@ -21,8 +21,8 @@ mod tests {
     use super::*;
 
     const TEXTS: [&str; 7] = [
-        include_str!("../../tests/manifests/good/spelled-out.yaml"),
-        include_str!("../../tests/manifests/good/among-others.yaml"),
+        include_str!("../../manifests/good/spelled-out.yaml"),
+        include_str!("../../manifests/good/among-others.yaml"),
         r#"{"default": {"pinnedMemory": "1.5Gi", "devices": {"subnets": ["192.0.2.0/24"]}}, "namespaces": {"a": {}}}"#,
         "0000:3b:00.0",
         "1h2m3.5s",
