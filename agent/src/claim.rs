@@ -14,7 +14,7 @@ use laneway_crds::{
     self as crds, CONTESTED_ANNOTATION, Config, TRANSPORT_LABEL, Transport, TransportMember, TransportMemberSpec,
     member_name, node_label,
 };
-use laneway_ipc::message::{Grant, Join, Phase, Refusal};
+use laneway_ipc::message::{Join, Phase, RankGrant, Refusal};
 use tokio::sync::watch;
 
 use crate::admit::{self, Admission};
@@ -169,9 +169,9 @@ impl Claim {
         &self.object.spec.incarnation
     }
 
-    pub fn grant(&self) -> Grant {
+    pub fn grant(&self) -> RankGrant {
         let spec = &self.object.spec;
-        Grant { transport_uid: spec.transport_uid.clone(), role: spec.role.clone(), rank: spec.rank }
+        RankGrant { transport_uid: spec.transport_uid.clone(), role: spec.role.clone(), rank: spec.rank }
     }
 
     /// The pod counts too, since a member picks its own incarnation and could name another's.

@@ -14,8 +14,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use laneway_crds::{Config, Epoch, Generation, Half, LaneSet, LaneStatus, Provider, Side, TransportMember};
-use laneway_ipc::descriptor::LinkId;
-use laneway_ipc::message::{Identity, Incarnation, PeerRole, Terms, ToMember};
+use laneway_ipc::descriptor::LaneSetId;
+use laneway_ipc::message::{Identity, Incarnation, MemberConfig, PeerRole, ToMember};
 use laneway_ipc::{Geometry, SlotSizes};
 use laneway_transport::engine::{Command, Report};
 use laneway_transport::provider::{Fault, WireId};
@@ -59,7 +59,7 @@ pub enum Progress<W> {
 
 #[derive(Clone, Debug)]
 pub struct Publication {
-    pub link: LinkId,
+    pub lane_set: LaneSetId,
     pub name: String,
     pub uid: String,
     pub side: Side,
@@ -78,7 +78,7 @@ pub enum Action<W> {
     /// Answer with [`Lanes::on_published`].
     Publish(Publication),
     /// The link's region is no longer needed.
-    Release(LinkId),
+    Release(LaneSetId),
 }
 
 /// What all the ends of a member work with.
@@ -125,7 +125,7 @@ pub struct Lanes<W> {
     sets: BTreeMap<Incarnation, Arc<LaneSet>>,
     ends: BTreeMap<Incarnation, End>,
     /// The peer of each link. An id is free again once its end is finished.
-    links: Vec<Option<Incarnation>>,
+    lane_sets: Vec<Option<Incarnation>>,
     timers: BTreeSet<(Instant, Incarnation)>,
 }
 
@@ -146,7 +146,7 @@ impl<W> Lanes<W> {
             roster: Roster::default(),
             sets: BTreeMap::new(),
             ends: BTreeMap::new(),
-            links: Vec::new(),
+            lane_sets: Vec::new(),
             timers: BTreeSet::new(),
         }
     }
@@ -162,13 +162,13 @@ impl<W> Lanes<W> {
         self.cx.actions.pop_front()
     }
 
-    pub fn terms(&self) -> Terms {
+    pub fn member_config(&self) -> MemberConfig {
         let (config, me) = (&self.cx.config, &self.cx.me.role);
         let connected = config.roles.iter().filter(|role| config.connection(me, &role.name).is_some());
         let roles =
             connected.map(|role| PeerRole { name: role.name.clone(), slot_sizes: self.cx.slot_sizes(me, &role.name) });
         let dma_bufs = config.fabric.providers.contains(&Provider::Verbs);
-        Terms { request_timeout: config.request_timeout, roles: roles.collect(), dma_bufs }
+        MemberConfig { request_timeout: config.request_timeout, roles: roles.collect(), dma_bufs }
     }
 
     /// The names of the peers that the member wants, and that are connected on demand, if they may have changed.
@@ -181,13 +181,13 @@ impl<W> Lanes<W> {
     }
 
     /// The geometry that a region for this link must have, if one has been asked for.
-    pub fn awaited_geometry(&self, link: LinkId) -> Option<Geometry> {
-        self.ends.get(&(*self.links.get(link.index())?)?)?.awaited_geometry()
+    pub fn awaited_geometry(&self, lane_set: LaneSetId) -> Option<Geometry> {
+        self.ends.get(&(*self.lane_sets.get(lane_set.index())?)?)?.awaited_geometry()
     }
 
     /// The name of a link's lane set, unless that is being taken down.
-    pub fn running_lane_set(&self, link: LinkId) -> Option<&str> {
-        let peer = (*self.links.get(link.index())?)?;
+    pub fn running_lane_set(&self, lane_set: LaneSetId) -> Option<&str> {
+        let peer = (*self.lane_sets.get(lane_set.index())?)?;
         self.sets.get(&peer).filter(|_| self.ends.get(&peer).is_some_and(End::is_active))?.metadata.name.as_deref()
     }
 
@@ -196,7 +196,7 @@ impl<W> Lanes<W> {
             return;
         }
         (self.cx.epoch, self.cx.config) = (epoch, Arc::new(config));
-        self.cx.act(Action::Tell(ToMember::Terms(self.terms())));
+        self.cx.act(Action::Tell(ToMember::Terms(self.member_config())));
         self.roster.introduce_all(&mut self.cx);
         self.reconcile_all(now);
     }
@@ -229,25 +229,25 @@ impl<W> Lanes<W> {
     }
 
     /// The member's answer to [`ToMember::Attach`].
-    pub fn on_region(&mut self, link: LinkId, outcome: Result<(), String>, now: Instant) {
-        self.with_end(link, now, |end, cx| end.on_region(outcome, now, cx));
+    pub fn on_region(&mut self, lane_set: LaneSetId, outcome: Result<(), String>, now: Instant) {
+        self.with_end(lane_set, now, |end, cx| end.on_region(outcome, now, cx));
     }
 
     pub fn on_progress(&mut self, attempt: Attempt, progress: Progress<W>, now: Instant) {
-        self.with_end(attempt.wire.link, now, |end, cx| end.on_progress(attempt, progress, cx));
+        self.with_end(attempt.wire.lane_set, now, |end, cx| end.on_progress(attempt, progress, cx));
     }
 
     /// `version` is the object's resourceVersion after the write, or `None` if that failed.
-    pub fn on_published(&mut self, link: LinkId, version: Option<&str>, now: Instant) {
-        self.with_end(link, now, |end, _| end.on_published(version, now));
+    pub fn on_published(&mut self, lane_set: LaneSetId, version: Option<&str>, now: Instant) {
+        self.with_end(lane_set, now, |end, _| end.on_published(version, now));
     }
 
     pub fn on_report(&mut self, report: Report, now: Instant) {
         match report {
-            Report::LaneReady { link, .. }
-            | Report::LaneDown { link, .. }
-            | Report::PeerLeft { link }
-            | Report::Detached { link } => self.with_end(link, now, |end, _| end.on_report(report)),
+            Report::LaneReady { lane_set, .. }
+            | Report::LaneDown { lane_set, .. }
+            | Report::PeerLeft { lane_set }
+            | Report::Detached { lane_set } => self.with_end(lane_set, now, |end, _| end.on_report(report)),
             Report::Parted | Report::Expelled { .. } => {}
         }
     }
@@ -265,8 +265,8 @@ impl<W> Lanes<W> {
         due.into_iter().for_each(|peer| self.reconcile(peer, now));
     }
 
-    fn with_end(&mut self, link: LinkId, now: Instant, step: impl FnOnce(&mut End, &mut Context<W>)) {
-        let Some(&Some(peer)) = self.links.get(link.index()) else { return };
+    fn with_end(&mut self, lane_set: LaneSetId, now: Instant, step: impl FnOnce(&mut End, &mut Context<W>)) {
+        let Some(&Some(peer)) = self.lane_sets.get(lane_set.index()) else { return };
         if let Some(end) = self.ends.get_mut(&peer) {
             step(end, &mut self.cx);
         }
@@ -295,20 +295,20 @@ impl<W> Lanes<W> {
             if !end.is_finished() {
                 return self.timers.extend(end.deadline().filter(|&time| time > now).map(|time| (time, peer)));
             }
-            let link = end.link();
-            self.cx.act(Action::Tell(ToMember::Detach { link }));
-            self.cx.act(Action::Release(link));
-            self.links[link.index()] = None;
+            let lane_set = end.lane_set();
+            self.cx.act(Action::Tell(ToMember::Detach { lane_set }));
+            self.cx.act(Action::Release(lane_set));
+            self.lane_sets[lane_set.index()] = None;
             self.ends.remove(&peer);
         }
         if let (Some(set), Some(identity)) = (startable, identity)
             && let Some(side) = end::side_of(set, &self.cx)
         {
-            let index = self.links.iter().position(Option::is_none).unwrap_or(self.links.len());
-            let Ok(link) = index.try_into().map(LinkId) else { return };
-            self.links.resize(self.links.len().max(index + 1), None);
-            self.links[index] = Some(peer);
-            let mut end = End::new(link, set, side, identity, now, &mut self.cx);
+            let index = self.lane_sets.iter().position(Option::is_none).unwrap_or(self.lane_sets.len());
+            let Ok(lane_set) = index.try_into().map(LaneSetId) else { return };
+            self.lane_sets.resize(self.lane_sets.len().max(index + 1), None);
+            self.lane_sets[index] = Some(peer);
+            let mut end = End::new(lane_set, set, side, identity, now, &mut self.cx);
             end.reconcile(set, now, &mut self.cx);
             self.timers.extend(end.deadline().filter(|&time| time > now).map(|time| (time, peer)));
             self.ends.insert(peer, end);

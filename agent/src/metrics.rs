@@ -10,7 +10,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use futures::future::join_all;
 use laneway_crds::Fabric;
-use laneway_ipc::message::Grant;
+use laneway_ipc::message::RankGrant;
 use laneway_transport::engine::Readings;
 use laneway_transport::worker::{Meter, Stage};
 
@@ -63,7 +63,7 @@ impl Metrics {
         &self,
         namespace: &str,
         transport: &str,
-        Grant { role, rank, .. }: &Grant,
+        RankGrant { role, rank, .. }: &RankGrant,
         meter: Meter,
     ) -> Listing<'_> {
         let labels = [("namespace", namespace), ("transport", transport), ("role", role), ("rank", &rank.to_string())];

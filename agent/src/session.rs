@@ -18,10 +18,10 @@ use std::time::{Duration, Instant};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use laneway_crds::{LaneSet, Policy, Transport, TransportMember};
-use laneway_ipc::bulk::Unpinnable;
-use laneway_ipc::descriptor::LinkId;
+use laneway_ipc::bulk::RegistrationError;
+use laneway_ipc::descriptor::LaneSetId;
 use laneway_ipc::message::{Identity, Refusal, ToAgent, ToMember};
-use laneway_ipc::ring::Bell;
+use laneway_ipc::ring::Doorbell;
 use laneway_ipc::{Block, BlockId, BlockKind, Geometry, Region};
 use laneway_transport::Wire;
 use laneway_transport::engine::{Command, Report};
@@ -108,8 +108,8 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
     let me = Identity { role: grant.role.clone(), rank: grant.rank, incarnation: join.incarnation };
     info!(transport = join.transport, incarnation = %me.incarnation, again = join.granted.is_some(), "joined as {me}");
 
-    let Ok((bell, their_bell)) = Bell::pair() else { return warn!("out of file descriptors") };
-    let Some((seat, reports)) = agent.worker_near(&near).and_then(|worker| worker.seat(rings, bell)) else {
+    let Ok((doorbell, their_doorbell)) = Doorbell::pair() else { return warn!("out of file descriptors") };
+    let Some((seat, reports)) = agent.worker_near(&near).and_then(|worker| worker.seat(rings, doorbell)) else {
         return warn!("no worker has room");
     };
     let _listing = agent.metrics.list(&pod.namespace, &join.transport, &grant, seat.meter());
@@ -126,8 +126,8 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
         writes: JoinSet::new(),
         standing: watch::Sender::new(Standing { phase: join.phase, wants: Vec::new(), refused: None }),
     };
-    let fds = [their_bell].into_iter().chain(pidfd_open(getpid(), PidfdFlags::empty()).ok()).collect();
-    session.line.tell(ToMember::Joined { agent: agent.id, grant, terms: session.lanes.terms() }, fds);
+    let fds = [their_doorbell].into_iter().chain(pidfd_open(getpid(), PidfdFlags::empty()).ok()).collect();
+    session.line.tell(ToMember::Joined { agent: agent.id, grant, config: session.lanes.member_config() }, fds);
 
     let standing = session.standing.subscribe();
     let ending = tokio::select! {
@@ -156,11 +156,11 @@ struct Session {
     line: Line,
     seat: Seat,
     reports: UnboundedReceiver<Report>,
-    regions: BTreeMap<LinkId, Offload<Arc<Region>>>,
+    regions: BTreeMap<LaneSetId, Offload<Arc<Region>>>,
     attempts: Attempts,
     api: Api<LaneSet>,
     publishing: Arc<Semaphore>,
-    writes: JoinSet<(LinkId, Option<String>)>,
+    writes: JoinSet<(LaneSetId, Option<String>)>,
     standing: watch::Sender<Standing>,
 }
 
@@ -194,8 +194,8 @@ impl Session {
                 message = self.line.receive() => self.on_message(message?).await?,
                 Some(report) = self.reports.recv() => self.on_report(report)?,
                 Some((attempt, progress)) = self.attempts.next() => self.lanes.on_progress(attempt, progress, Instant::now()),
-                Some(Ok((link, version))) = self.writes.join_next() => {
-                    self.lanes.on_published(link, version.as_deref(), Instant::now());
+                Some(Ok((lane_set, version))) = self.writes.join_next() => {
+                    self.lanes.on_published(lane_set, version.as_deref(), Instant::now());
                 }
                 Some(change) = sets.recv() => match change {
                     Change::Applied(set) => self.lanes.on_lane_set(set, true, Instant::now()),
@@ -268,30 +268,33 @@ impl Session {
             |what: &str| Ending::Refused(Refusal::Unsupported, format!("the agent cut this member off: {what}"));
         match message {
             ToAgent::Join(_) => return Err(broke("it joined twice")),
-            ToAgent::Region { link } => {
+            ToAgent::Region { lane_set } => {
                 let (geometry, fd) = self
                     .lanes
-                    .awaited_geometry(link)
+                    .awaited_geometry(lane_set)
                     .zip(fds.first())
                     .ok_or_else(|| broke("it sent a stray region"))?;
                 let adopted = self.adopt_region(fd, geometry).await;
                 self.lanes.on_region(
-                    link,
-                    adopted.map(|region| drop(self.regions.insert(link, region))),
+                    lane_set,
+                    adopted.map(|region| drop(self.regions.insert(lane_set, region))),
                     Instant::now(),
                 );
             }
-            ToAgent::NoRegion { link, reason } => self.lanes.on_region(link, Err(reason), Instant::now()),
+            ToAgent::NoRegion { lane_set, reason } => self.lanes.on_region(lane_set, Err(reason), Instant::now()),
             ToAgent::AddBlock { id, len, kind } => {
                 let fd = fds.into_iter().next().ok_or_else(|| broke("it sent a block without its memory"))?;
                 let block = self.adopt_block(id, len, kind, fd).await.map_err(|error| {
                     debug!(%error, len, "cannot take a block of memory");
-                    Unpinnable::Errno(error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()))
+                    RegistrationError::Errno(error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()))
                 });
                 self.seat.command(Command::AddBlock { id, block });
             }
             ToAgent::RefusedBlock { id } => {
-                self.seat.command(Command::AddBlock { id, block: Err(Unpinnable::Errno(Errno::DQUOT.raw_os_error())) });
+                self.seat.command(Command::AddBlock {
+                    id,
+                    block: Err(RegistrationError::Errno(Errno::DQUOT.raw_os_error())),
+                });
             }
             ToAgent::DropBlock { id } => {
                 self.allowance.note_return();
@@ -331,9 +334,9 @@ impl Session {
             Report::Expelled { reason } => {
                 return Err(Ending::Refused(Refusal::Unsupported, format!("the agent cut this member off: {reason}")));
             }
-            Report::LaneDown { link, lane, generation, fault } => {
-                if let Some(lane_set) = self.lanes.running_lane_set(*link) {
-                    info!(lane_set, lane = lane.0, generation = generation.0, "fenced a lane: {fault}");
+            Report::LaneDown { lane_set, lane, generation, fault } => {
+                if let Some(name) = self.lanes.running_lane_set(*lane_set) {
+                    info!(lane_set = name, lane = lane.0, generation = generation.0, "fenced a lane: {fault}");
                 }
             }
             other => debug!(?other),
@@ -348,7 +351,7 @@ impl Session {
                 Action::Tell(message) => self.line.tell(message, Vec::new()),
                 Action::Command(command) => self.seat.command(command),
                 Action::Open(opening) => {
-                    if let Some(region) = self.regions.get(&opening.attempt.wire.link) {
+                    if let Some(region) = self.regions.get(&opening.attempt.wire.lane_set) {
                         self.attempts.start(opening, Arc::clone(region));
                     }
                 }
@@ -358,8 +361,8 @@ impl Session {
                     self.writes
                         .spawn(publish(self.api.clone(), self.publishing.clone(), publication).in_current_span());
                 }
-                Action::Release(link) => {
-                    if self.regions.remove(&link).is_some() {
+                Action::Release(lane_set) => {
+                    if self.regions.remove(&lane_set).is_some() {
                         self.allowance.note_return();
                     }
                 }
@@ -373,8 +376,8 @@ impl Session {
 async fn publish(
     api: Api<LaneSet>,
     turns: Arc<Semaphore>,
-    Publication { link, name, uid, side, half }: Publication,
-) -> (LinkId, Option<String>) {
+    Publication { lane_set, name, uid, side, half }: Publication,
+) -> (LaneSetId, Option<String>) {
     let patch = json!([
         {"op": "test", "path": "/metadata/uid", "value": uid},
         {"op": "add", "path": format!("/status/{}", side.field()), "value": half},
@@ -389,5 +392,5 @@ async fn publish(
         Some(401 | 403) => warn!(lane_set = name, %error, "cannot publish"),
         _ => debug!(lane_set = name, %error, "cannot publish"),
     });
-    (link, written.ok().map(|set| set.resource_version().unwrap_or_default()))
+    (lane_set, written.ok().map(|set| set.resource_version().unwrap_or_default()))
 }

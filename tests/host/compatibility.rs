@@ -7,8 +7,8 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use laneway_crds::{FabricNode, LaneSet, Transport, TransportMember};
-use laneway_ipc::bulk::{Direction, Export, Row, Rows, Status, Token, Transfer, TransferId, Unpinnable};
-use laneway_ipc::descriptor::{Descriptor, LinkId, Span, Turn};
+use laneway_ipc::bulk::{Direction, Export, RegistrationError, Segment, Segments, Status, Token, Transfer, TransferId};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
 use laneway_ipc::message::*;
 use laneway_ipc::ring::Rings;
 use laneway_ipc::{BlockId, BlockKind, Cell, Geometry, Near, SharedMemory, SlotIndex, SlotSizes};
@@ -19,7 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-const LINK: LinkId = LinkId(3);
+const LANE_SET: LaneSetId = LaneSetId(3);
 const TOKEN: Token = Token(0x1122_3344_5566);
 const PEER: Incarnation = Incarnation(0xabcd);
 const SIZES: SlotSizes = SlotSizes { request: 1000, response: 5000 };
@@ -33,8 +33,8 @@ const STATUSES: [Status; 8] = {
         OutOfRange,
         ReadOnly,
         NotForUs,
-        LocalMemory(Unpinnable::DmaBuf),
-        RemoteMemory(Unpinnable::Errno(12)),
+        LocalMemory(RegistrationError::DmaBuf),
+        RemoteMemory(RegistrationError::Errno(12)),
     ]
 };
 
@@ -60,7 +60,7 @@ fn assert_golden(name: &str, now: &str) {
 
 #[test]
 fn messages_between_library_and_agent_keep_their_bytes() {
-    let grant = Grant { transport_uid: "uid".into(), role: "ps".into(), rank: 300 };
+    let grant = RankGrant { transport_uid: "uid".into(), role: "ps".into(), rank: 300 };
     let join = |near, granted| {
         ToAgent::Join(Join {
             transport: "job".into(),
@@ -74,8 +74,8 @@ fn messages_between_library_and_agent_keep_their_bytes() {
     let to_agent = [
         join(Some(Near::Numa(1)), None),
         join(Some(Near::Pci { domain: 1, bus: 2, device: 3, function: 4 }), Some(grant.clone())),
-        ToAgent::Region { link: LINK },
-        ToAgent::NoRegion { link: LINK, reason: "no".into() },
+        ToAgent::Region { lane_set: LANE_SET },
+        ToAgent::NoRegion { lane_set: LANE_SET, reason: "no".into() },
         ToAgent::Phase(Phase::Draining),
         ToAgent::Want { peer: PEER, wanted: true },
         ToAgent::AddBlock { id: BlockId(5), len: 1 << 33, kind: BlockKind::DmaBuf },
@@ -83,17 +83,17 @@ fn messages_between_library_and_agent_keep_their_bytes() {
         ToAgent::RefusedBlock { id: BlockId(5) },
     ];
     let roles = vec![PeerRole { name: "ps".into(), slot_sizes: SIZES }];
-    let terms = Terms { request_timeout: Duration::from_millis(1500), roles, dma_bufs: true };
+    let config = MemberConfig { request_timeout: Duration::from_millis(1500), roles, dma_bufs: true };
     let peer = Identity { role: "ps".into(), rank: 7, incarnation: PEER };
     let to_member = [
         ToMember::Waiting("why".into()),
-        ToMember::Joined { agent: 9, grant, terms: terms.clone() },
-        ToMember::Terms(terms),
+        ToMember::Joined { agent: 9, grant, config: config.clone() },
+        ToMember::Terms(config),
         ToMember::Present { peer: peer.clone(), phase: Phase::Ready, on_demand: false },
         ToMember::RosterComplete,
         ToMember::Gone { peer: PEER },
-        ToMember::Attach { link: LINK, peer, geometry: GEOMETRY },
-        ToMember::Detach { link: LINK },
+        ToMember::Attach { lane_set: LANE_SET, peer, geometry: GEOMETRY },
+        ToMember::Detach { lane_set: LANE_SET },
         ToMember::BlockRefused { id: BlockId(5) },
         ToMember::DropIdleBlocks,
     ];
@@ -108,26 +108,35 @@ fn messages_between_library_and_agent_keep_their_bytes() {
 
 #[test]
 fn rings_and_slots_keep_their_layout() {
-    let (span, id, block) = (Span(4), TransferId(6), BlockId(5));
+    let (up_seq, id, block) = (UpSeq(4), TransferId(6), BlockId(5));
     let turns =
         [Turn::Request { len: 70 }, Turn::Response { len: 71 }, Turn::Resume { call: 8 }, Turn::Cancel { call: 9 }];
-    let transfer = |direction, overflow, rows| {
-        Descriptor::Transfer(Transfer { link: LINK, span, id, direction, overflow, token: TOKEN, block, rows })
+    let transfer = |direction, overflow, segments| {
+        Descriptor::Transfer(Transfer {
+            lane_set: LANE_SET,
+            up_seq,
+            id,
+            direction,
+            overflow,
+            token: TOKEN,
+            block,
+            segments,
+        })
     };
     let others = [
-        Descriptor::Up { link: LINK, span },
-        Descriptor::Down { link: LINK },
-        Descriptor::Left { link: LINK },
-        transfer(Direction::Read, true, Rows::One(Row { remote: 7, local: 8, len: 9 })),
-        transfer(Direction::Write, false, Rows::Table { block: BlockId(2), offset: 7, count: 8, reach: 9 }),
-        Descriptor::Stop { link: LINK, id },
+        Descriptor::Up { lane_set: LANE_SET, up_seq },
+        Descriptor::Down { lane_set: LANE_SET },
+        Descriptor::Left { lane_set: LANE_SET },
+        transfer(Direction::Read, true, Segments::One(Segment { remote: 7, local: 8, len: 9 })),
+        transfer(Direction::Write, false, Segments::Table { block: BlockId(2), offset: 7, count: 8, reach: 9 }),
+        Descriptor::Stop { lane_set: LANE_SET, id },
         Descriptor::Export(Export { token: TOKEN, block, offset: 7, len: 8, writable: false, to: Some(PEER) }),
         Descriptor::Revoke(TOKEN),
         Descriptor::Revoked(TOKEN),
         Descriptor::Ask(TOKEN),
     ];
-    let turns = turns.map(|turn| Descriptor::Turn { link: LINK, span, slot: SlotIndex(2), turn });
-    let ends = STATUSES.map(|status| Descriptor::Ended { link: LINK, id, status, touched: true });
+    let turns = turns.map(|turn| Descriptor::Turn { lane_set: LANE_SET, up_seq, slot: SlotIndex(2), turn });
+    let ends = STATUSES.map(|status| Descriptor::Ended { lane_set: LANE_SET, id, status, touched: true });
 
     let (mut member, fd) = Rings::create().unwrap();
     let (memory, mut agent) = (SharedMemory::adopt(fd.as_fd(), 135_168).unwrap(), Rings::adopt(fd.as_fd()).unwrap());

@@ -87,7 +87,7 @@ async fn random_bytes_in_its_rings_get_it_cut_off(dev: &Dev, _: &Traffic) {
             memory.write(entry + 12, &(1 + (u32::from(index) + u32::try_from(seed).unwrap()) % 15).to_le_bytes());
             memory.write(entry, &(u64::from(index) + 1).to_le_bytes());
         }
-        rogue.bell.ring();
+        rogue.doorbell.ring();
         assert!(rogue.socket.refusal().await.contains("cut this member off"));
     }
 }
@@ -142,11 +142,11 @@ async fn wrong_and_unsealed_files_are_refused(dev: &Dev, _: &Traffic) {
     }
 
     let mut socket = Socket::joining(dev, &Rings::create().unwrap().1).await;
-    let (link, geometry) = socket
-        .next(|it| if let ToMember::Attach { link, geometry, .. } = it { Some((link, geometry)) } else { None })
+    let (lane_set, geometry) = socket
+        .next(|it| if let ToMember::Attach { lane_set, geometry, .. } = it { Some((lane_set, geometry)) } else { None })
         .await
         .0;
-    socket.send(&ToAgent::Region { link }, Some(&wrong_files(geometry.region_size() as u64)[0])).await;
+    socket.send(&ToAgent::Region { lane_set }, Some(&wrong_files(geometry.region_size() as u64)[0])).await;
     wait::until("the lanes to say why they are down", async || {
         let lanes = laneway_tests::Outcome::of(&mut dev.laneway(&["lanes", "den"])).await.success();
         anyhow::ensure!(lanes.contains("sealed"), "{lanes}");
@@ -173,7 +173,7 @@ async fn holes_in_its_memory_fault_nobody(dev: &Dev, _: &Traffic) {
     }
     assert!(fs::ftruncate(&rogue.region_fd, 0).is_err());
     punch(&rogue.rings_fd);
-    rogue.bell.ring();
+    rogue.doorbell.ring();
 }
 
 async fn floods_that_it_never_reads_stall_nobody(dev: &Dev, traffic: &Traffic) {
@@ -185,7 +185,7 @@ async fn floods_that_it_never_reads_stall_nobody(dev: &Dev, traffic: &Traffic) {
                 rogue.rings.push(Descriptor::Revoke(Token(fastrand::u64(..))));
             }
             rogue.rings.flush().unwrap();
-            rogue.bell.ring();
+            rogue.doorbell.ring();
             let want = ToAgent::Want { peer: Incarnation(round), wanted: round % 3 != 0 };
             (0..100).for_each(|_| _ = socket::send(rogue.socket.0.as_fd(), &want, &[]));
             tokio::task::yield_now().await;

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use laneway_agent::lanes::{Action, Attempt, Lanes, Opening, Progress, Publication};
 use laneway_crds::{LaneStatus, member_name};
 use laneway_ipc::Region;
-use laneway_ipc::descriptor::LinkId;
+use laneway_ipc::descriptor::LaneSetId;
 use laneway_transport::engine::{Command, Engine, Report, Timing};
 use laneway_transport::provider::{Completion, Fault, Outcome};
 
@@ -22,7 +22,7 @@ pub struct Agent {
     /// `None` once the member has left.
     lanes: Option<Lanes<Qpn>>,
     pub engine: Engine<Device>,
-    pub regions: BTreeMap<LinkId, Arc<Region>>,
+    pub regions: BTreeMap<LaneSetId, Arc<Region>>,
     /// The queue pairs that the engine does not have yet, by their attempts' serials.
     opening: BTreeMap<u64, Qpn>,
     /// What arrived for those.
@@ -147,8 +147,8 @@ impl World {
                 agent.opening.remove(&attempt.serial).into_iter().for_each(|qpn| self.fabric.pair(qpn).region = None);
             }
             Action::Publish(publication) => self.publish(index, publication),
-            Action::Release(link) => {
-                let region = agent.regions.remove(&link);
+            Action::Release(lane_set) => {
+                let region = agent.regions.remove(&lane_set);
                 let mut held = self.fabric.pairs.iter().filter_map(|pair| pair.region.as_ref());
                 let reachable = region.is_some_and(|region| held.any(|held| Arc::ptr_eq(held, &region)));
                 assert!(!reachable, "no late touch: a region was given back while a queue pair could reach it");
@@ -165,7 +165,7 @@ impl World {
         let agent = self.agents.get_mut(&index).unwrap();
         let port = (self.members[index].node, usize::from(route.device == "nic1"));
         let identity = (lane_set_uid, epoch.0, attempt.wire.lane.0, generation.0);
-        let qpn = self.fabric.open(index, port, identity, agent.regions[&attempt.wire.link].clone());
+        let qpn = self.fabric.open(index, port, identity, agent.regions[&attempt.wire.lane_set].clone());
         agent.opening.insert(attempt.serial, qpn);
         let (device, gid) = (Some(route.device), Some(route.gid.to_string()));
         let address = LaneStatus { device, port: Some(1), gid, qpn: Some(qpn), ..LaneStatus::default() };
@@ -185,7 +185,7 @@ impl World {
         });
     }
 
-    fn publish(&mut self, index: usize, Publication { link, name, uid, side, half }: Publication) {
+    fn publish(&mut self, index: usize, Publication { lane_set, name, uid, side, half }: Publication) {
         trace!(
             self,
             "agent {index}: {name} {side:?} {:?}",
@@ -198,7 +198,7 @@ impl World {
             world.api.lane_sets[&name].resource_version()
         };
         self.request(Process::Agent(index), write, move |world, version| {
-            world.control(index, |lanes, now| lanes.on_published(link, version.as_deref(), now));
+            world.control(index, |lanes, now| lanes.on_published(lane_set, version.as_deref(), now));
         });
     }
 

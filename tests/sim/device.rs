@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use laneway_ipc::bulk::Unpinnable;
+use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
 use laneway_transport::frame::{Frame, MAX_FRAME};
 use laneway_transport::provider::{Chunk, Completion, Holdings, InboxKey, Key, Pace, Pin, WireId, Wires, Write};
@@ -87,7 +87,7 @@ impl Wires for Device {
         block: &Arc<Block>,
         range: Range<u64>,
         _: bool,
-    ) -> Result<Option<Key>, Unpinnable> {
+    ) -> Result<Option<Key>, RegistrationError> {
         self.keys += 1;
         let key = Key { address: range.start, key: self.keys, flush: false };
         self.post(id, Work::Expose(key.key, block.clone(), range));

@@ -85,7 +85,7 @@ impl World {
         };
         let (pool, mut tokens, clock) = (Pool::new(None), self.rng.fork(), self.rng.u64(..100 * SECOND));
         let mut state = State::new(Phase::Ready, pool.clone(), Box::new(move || tokens.u64(..)));
-        state.terms.request_timeout = Duration::MAX;
+        state.config.request_timeout = Duration::MAX;
         let (woken, awaited, holding, hoarding) = Default::default();
         self.members.push(Member {
             identity,
@@ -219,8 +219,10 @@ impl World {
                 ToMember::Present { peer, phase, on_demand } => state.on_present(peer, phase, on_demand, now),
                 ToMember::Gone { peer } => state.on_gone(peer),
                 ToMember::RosterComplete => state.on_roster_complete(),
-                ToMember::Attach { link, peer, geometry } => state.on_attach(link, &peer, Region::create(geometry)),
-                ToMember::Detach { link } => state.on_detach(link),
+                ToMember::Attach { lane_set, peer, geometry } => {
+                    state.on_attach(lane_set, &peer, Region::create(geometry))
+                }
+                ToMember::Detach { lane_set } => state.on_detach(lane_set),
                 _ => {}
             });
         });
@@ -232,15 +234,17 @@ impl World {
             world.send(Process::Agent(index), Queue::Commands, 100, move |world| world.command(index, command));
         };
         match message {
-            ToAgent::Region { link } => {
+            ToAgent::Region { lane_set } => {
                 let mut geometry = None::<Geometry>;
-                self.control(index, |lanes, _| geometry = Some(lanes.awaited_geometry(link).expect("a stray region")));
+                self.control(index, |lanes, _| {
+                    geometry = Some(lanes.awaited_geometry(lane_set).expect("a stray region"))
+                });
                 let (Some(geometry), Some(agent)) = (geometry, self.agents.get_mut(&index)) else { return };
-                agent.regions.insert(link, Arc::new(Region::adopt(fds[0].as_fd(), geometry).unwrap()));
-                self.control(index, |lanes, now| lanes.on_region(link, Ok(()), now));
+                agent.regions.insert(lane_set, Arc::new(Region::adopt(fds[0].as_fd(), geometry).unwrap()));
+                self.control(index, |lanes, now| lanes.on_region(lane_set, Ok(()), now));
             }
-            ToAgent::NoRegion { link, reason } => {
-                self.control(index, |lanes, now| lanes.on_region(link, Err(reason), now))
+            ToAgent::NoRegion { lane_set, reason } => {
+                self.control(index, |lanes, now| lanes.on_region(lane_set, Err(reason), now))
             }
             ToAgent::AddBlock { id, len, kind } => {
                 command(

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use kube::ResourceExt;
 use laneway_crds::{Config, Epoch, Generation, Half, LaneSet, LaneState, LaneStatus, Provider, Side};
 use laneway_ipc::Geometry;
-use laneway_ipc::descriptor::LinkId;
+use laneway_ipc::descriptor::LaneSetId;
 use laneway_ipc::message::{Identity, ToMember};
 use laneway_transport::engine::{Command, LinkSetup, Report};
 use laneway_transport::frame::{self, Fingerprint, Pact};
@@ -73,7 +73,7 @@ impl Lane {
     }
 
     /// Gives up this generation's wire, wherever it has got to.
-    fn stop<W>(&mut self, link: LinkId, fault: Fault, cx: &mut Context<W>) {
+    fn stop<W>(&mut self, lane_set: LaneSetId, fault: Fault, cx: &mut Context<W>) {
         match self.stage {
             Stage::Idle => self.spoil(&fault),
             Stage::Opening(attempt) | Stage::Open(attempt) | Stage::Connecting(attempt) => {
@@ -81,7 +81,7 @@ impl Lane {
                 self.spoil(&fault);
             }
             Stage::Wired | Stage::Ready => {
-                cx.act(Action::Command(Command::FailLane { link, lane: self.id, fault }));
+                cx.act(Action::Command(Command::FailLane { lane_set, lane: self.id, fault }));
                 (self.stage, self.route) = (Stage::Fencing, None);
             }
             Stage::Fencing | Stage::Dirty => {}
@@ -108,7 +108,7 @@ enum Course {
 }
 
 pub struct End {
-    link: LinkId,
+    lane_set: LaneSetId,
     uid: String,
     epoch: Epoch,
     side: Side,
@@ -124,7 +124,14 @@ pub struct End {
 }
 
 impl End {
-    pub fn new<W>(link: LinkId, set: &LaneSet, side: Side, peer: &Identity, now: Instant, cx: &mut Context<W>) -> Self {
+    pub fn new<W>(
+        lane_set: LaneSetId,
+        set: &LaneSet,
+        side: Side,
+        peer: &Identity,
+        now: Instant,
+        cx: &mut Context<W>,
+    ) -> Self {
         let (config_digest, fabric_digest) = (cx.config.config_digest(), cx.config.fabric_digest());
         let uid = set.uid().unwrap_or_default();
         let pact = Pact {
@@ -149,12 +156,12 @@ impl End {
             let reason = format!("refused the LaneSet: its {field} is not what this agent makes of the Transport");
             Course::Refused(Fault::permanent(format!("{reason}; is the agent older than the operator?")), None)
         } else {
-            cx.act(Action::Tell(ToMember::Attach { link, peer: peer.clone(), geometry }));
+            cx.act(Action::Tell(ToMember::Attach { lane_set, peer: peer.clone(), geometry }));
             Course::AwaitingRegion
         };
         let count = u8::try_from(lanes.len()).unwrap_or(u8::MAX);
         Self {
-            link,
+            lane_set,
             uid,
             epoch: set.spec.epoch,
             side,
@@ -174,8 +181,8 @@ impl End {
         }
     }
 
-    pub fn link(&self) -> LinkId {
-        self.link
+    pub fn lane_set(&self) -> LaneSetId {
+        self.lane_set
     }
 
     pub fn serves(&self, set: &LaneSet) -> bool {
@@ -217,9 +224,9 @@ impl End {
             Course::Detaching => Course::Detaching,
             Course::Running | Course::Parted => {
                 for lane in self.lanes.iter_mut().filter(|lane| !matches!(lane.stage, Stage::Wired | Stage::Ready)) {
-                    lane.stop(self.link, Fault::passing("the lane set was taken down"), cx);
+                    lane.stop(self.lane_set, Fault::passing("the lane set was taken down"), cx);
                 }
-                cx.act(Action::Command(Command::Detach { link: self.link }));
+                cx.act(Action::Command(Command::Detach { lane_set: self.lane_set }));
                 Course::Detaching
             }
         };
@@ -229,7 +236,7 @@ impl End {
         match (&self.course, outcome) {
             (Course::ClosingUnanswered, _) => self.course = Course::Closed,
             (Course::AwaitingRegion, Ok(())) => {
-                cx.act(Action::Command(Command::Attach { link: self.link, setup: self.setup.clone() }));
+                cx.act(Action::Command(Command::Attach { lane_set: self.lane_set, setup: self.setup.clone() }));
                 self.course = Course::Running;
             }
             (Course::AwaitingRegion, Err(reason)) => {
@@ -254,7 +261,7 @@ impl End {
             }
             Progress::Connected(wire) => {
                 let generation = frame::Generation(lane.status.generation.0);
-                cx.act(Action::Command(Command::AddLane { link: self.link, lane: lane.id, generation, wire }));
+                cx.act(Action::Command(Command::AddLane { lane_set: self.lane_set, lane: lane.id, generation, wire }));
                 lane.stage = Stage::Wired;
             }
             Progress::Failed(fault) => lane.spoil(&fault),
@@ -304,7 +311,7 @@ impl End {
         if generation > lane.status.generation {
             if lane.stage != Stage::Idle {
                 let cause = set.last_error(index).filter(|_| set.spec.lanes[index].attempts > 0);
-                lane.stop(self.link, Fault::passing(cause.unwrap_or("a rebuild was asked for")), cx);
+                lane.stop(self.lane_set, Fault::passing(cause.unwrap_or("a rebuild was asked for")), cx);
             }
             if lane.stage != Stage::Fencing {
                 lane.begin(generation);
@@ -313,7 +320,7 @@ impl End {
         if let Some(Err(reason)) =
             lane.route.as_ref().map(|route| rail::check(&cx.inventory, &self.config.fabric, route))
         {
-            lane.stop(self.link, Fault::passing(reason), cx);
+            lane.stop(self.lane_set, Fault::passing(reason), cx);
         }
         let theirs = set.report(self.side.other(), index).filter(|theirs| {
             theirs.generation == lane.status.generation && theirs.state == LaneState::Connecting && has_address(theirs)
@@ -364,7 +371,7 @@ impl End {
         };
         lane.port = lane.route.as_ref().map(|route| (route.device.clone(), route.port));
         lane.network = lane.route.as_ref().map(Network::of_route);
-        let attempt = Attempt { wire: WireId { link: self.link, lane: lane.id }, serial: cx.next_serial() };
+        let attempt = Attempt { wire: WireId { lane_set: self.lane_set, lane: lane.id }, serial: cx.next_serial() };
         let (generation, route) = (lane.status.generation, lane.route.clone());
         let (lane_set_uid, epoch, peer) = (self.uid.clone(), self.epoch, peer.cloned());
         cx.act(Action::Open(Opening { attempt, lane_set_uid, epoch, generation, provider, route, peer }));
@@ -389,8 +396,8 @@ impl End {
         let settled = self.lanes.iter().all(|lane| matches!(lane.stage, Stage::Ready | Stage::Dirty));
         let stored = (set.half(self.side), set.metadata.resource_version.as_deref());
         if self.publisher.should_write(&half, stored, settled, now) {
-            let (link, name, uid, side) = (self.link, set.name_any(), self.uid.clone(), self.side);
-            cx.act(Action::Publish(Publication { link, name, uid, side, half }));
+            let (lane_set, name, uid, side) = (self.lane_set, set.name_any(), self.uid.clone(), self.side);
+            cx.act(Action::Publish(Publication { lane_set, name, uid, side, half }));
         }
     }
 }

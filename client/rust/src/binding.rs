@@ -11,7 +11,7 @@ use crate::{DeviceBuffer, Error, Export, Member, Memory, Operation, Registered};
 
 /// Cheaper than [`Member::closed`], and takes no lock that a fork may have left held.
 pub fn is_forked(member: &Member) -> bool {
-    member.shared().home.is_forked()
+    member.shared().fork_guard.is_forked()
 }
 
 /// Tells whether the operation succeeded, and leaves its result where it is.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use laneway_ipc::message::{Incarnation, Join, ToAgent, ToMember, VERSIONS, Versions};
-use laneway_ipc::ring::{Bell, Rings};
+use laneway_ipc::ring::{Doorbell, Rings};
 use laneway_ipc::{Region, socket};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
@@ -70,7 +70,7 @@ impl From<io::Error> for Ended {
 enum Stage {
     Greeting,
     Joining(Rings),
-    Joined(Arc<Bell>),
+    Joined(Arc<Doorbell>),
 }
 
 impl Driver {
@@ -154,7 +154,7 @@ impl Driver {
                 let rings = channel.as_ref().map(|channel| &channel.rings);
                 let alarm = match rings {
                     Some(_) if attended => state.alarm.min(now + ATTENTION),
-                    Some(rings) if !rings.doze() => now,
+                    Some(rings) if !rings.arm() => now,
                     _ => state.alarm,
                 };
                 (alarm, state.closed.is_some(), rings.is_some_and(Rings::is_backed_up), !state.outbox.is_empty())
@@ -180,7 +180,7 @@ impl Driver {
             let (busy, wanted) = self.shared.lock(|locked, now| {
                 let busy = locked.pump(now);
                 let wanted = (busy || last.is_some()) && !spin.yields && locked.state.has_sleepers();
-                locked.channel.iter().filter(|_| wanted).for_each(|channel| channel.rings.rouse());
+                locked.channel.iter().filter(|_| wanted).for_each(|channel| channel.rings.disarm());
                 (busy, wanted)
             });
             let now = Instant::now();
@@ -193,15 +193,15 @@ impl Driver {
 
     /// Tells whether the socket has something to read.
     fn sleep(&self, socket: BorrowedFd<'_>, stage: &Stage, sending: bool, until: Option<Instant>) -> io::Result<bool> {
-        let bell = match stage {
-            Stage::Joined(bell) => Some(bell),
+        let doorbell = match stage {
+            Stage::Joined(doorbell) => Some(doorbell),
             _ => None,
         };
         let kick = self.shared.kick.as_fd();
         let mut fds = [
             PollFd::from_borrowed_fd(socket, if sending { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN }),
             PollFd::from_borrowed_fd(kick, PollFlags::IN),
-            PollFd::from_borrowed_fd(bell.map_or(kick, AsFd::as_fd), PollFlags::IN),
+            PollFd::from_borrowed_fd(doorbell.map_or(kick, AsFd::as_fd), PollFlags::IN),
         ];
         let timeout = until.map(|until| until.saturating_duration_since(Instant::now()).min(Duration::from_secs(3600)));
         match poll(&mut fds, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref()) {
@@ -212,7 +212,7 @@ impl Driver {
             let _ = rustix::io::read(kick, &mut [0; 8]);
         }
         let readable = !fds[0].revents().difference(PollFlags::OUT).is_empty();
-        if !fds[2].revents().is_empty() && bell.is_some_and(|bell| !bell.silence()) && !readable {
+        if !fds[2].revents().is_empty() && doorbell.is_some_and(|doorbell| !doorbell.drain()) && !readable {
             // The agent is going; its socket will say whether for good.
             std::thread::sleep(Duration::from_millis(1));
         }
@@ -240,26 +240,27 @@ impl Driver {
             let state = &mut locked.state;
             match message {
                 ToMember::Waiting(reason) => state.stalled = reason,
-                ToMember::Joined { grant, terms, .. } => {
-                    let (Stage::Joining(rings), Some(bell)) = (std::mem::replace(stage, Stage::Greeting), fds.pop())
+                ToMember::Joined { grant, config, .. } => {
+                    let (Stage::Joining(rings), Some(doorbell)) =
+                        (std::mem::replace(stage, Stage::Greeting), fds.pop())
                     else {
                         return Err(io::Error::new(Io::InvalidData, "an unexpected answer to the join").into());
                     };
-                    let bell = Arc::new(Bell::from(bell));
-                    *stage = Stage::Joined(bell.clone());
-                    (state.grant, state.terms) = (Some(grant), terms);
+                    let doorbell = Arc::new(Doorbell::from(doorbell));
+                    *stage = Stage::Joined(doorbell.clone());
+                    (state.grant, state.config) = (Some(grant), config);
                     state.on_agent_found();
-                    locked.channel = Some(Channel { rings, bell });
+                    locked.channel = Some(Channel { rings, doorbell });
                 }
                 ToMember::Refused { refusal, reason } => return Err(Ended::Closed(Error::refused(refusal, reason))),
-                ToMember::Terms(terms) => state.terms = terms,
+                ToMember::Terms(config) => state.config = config,
                 ToMember::Present { peer, phase, on_demand } => state.on_present(peer, phase, on_demand, now),
                 ToMember::RosterComplete => state.on_roster_complete(),
                 ToMember::Gone { peer } => state.on_gone(peer),
-                ToMember::Attach { link, peer, .. } => {
-                    region.into_iter().for_each(|region| state.on_attach(link, &peer, region));
+                ToMember::Attach { lane_set, peer, .. } => {
+                    region.into_iter().for_each(|region| state.on_attach(lane_set, &peer, region));
                 }
-                ToMember::Detach { link } => state.on_detach(link),
+                ToMember::Detach { lane_set } => state.on_detach(lane_set),
                 ToMember::BlockRefused { id } => state.on_block_refused(id),
                 ToMember::DropIdleBlocks => state.on_shortage(),
             }

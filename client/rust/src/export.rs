@@ -105,7 +105,7 @@ impl Member {
         range: Range<usize>,
         owner: Option<Box<dyn Send + Sync>>,
     ) -> Result<DeviceBuffer, Error> {
-        if !self.shared().with(|state, _| state.closed.clone().map_or(Ok(state.terms.dma_bufs), Err))? {
+        if !self.shared().with(|state, _| state.closed.clone().map_or(Ok(state.config.dma_bufs), Err))? {
             let message = "cannot register a dma-buf: Tcp and Local cannot reach one, and the Transport does not list Verbs in \
                            fabric.providers. List it, or copy the data to memory from `alloc`";
             return Err(Error::new(ErrorKind::Unsupported, message));

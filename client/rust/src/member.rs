@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use laneway_ipc::message::{Grant, Incarnation, Phase};
+use laneway_ipc::message::{Incarnation, Phase, RankGrant};
 
 use crate::shared::Shared;
 use crate::state::{Goal, Value, closed_by_the_program};
@@ -49,7 +49,7 @@ impl Presence {
     }
 
     fn close(&self) {
-        if self.shared.home.is_forked() {
+        if self.shared.fork_guard.is_forked() {
             // The thread is the parent's, so it can be neither joined nor detached.
             return std::mem::forget(self.driver.try_lock().map(|mut driver| driver.take()));
         }
@@ -75,7 +75,7 @@ impl Drop for Presence {
 #[derive(Clone)]
 pub struct Member {
     presence: Arc<Presence>,
-    pub(crate) grant: Arc<Grant>,
+    pub(crate) grant: Arc<RankGrant>,
     pub(crate) timeout: Option<Duration>,
 }
 

@@ -53,7 +53,7 @@ impl Peer {
 
     fn slot_sizes(&self) -> SlotSizes {
         self.shared.with(|state, _| {
-            let role = state.terms.roles.iter().find(|role| role.name == self.identity.role);
+            let role = state.config.roles.iter().find(|role| role.name == self.identity.role);
             role.map_or(SlotSizes { request: 0, response: 0 }, |role| role.slot_sizes)
         })
     }

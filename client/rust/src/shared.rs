@@ -6,9 +6,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use laneway_ipc::Home;
+use laneway_ipc::ForkGuard;
 use laneway_ipc::message::Phase;
-use laneway_ipc::ring::{Bell, Corrupt, Rings};
+use laneway_ipc::ring::{Corrupt, Doorbell, Rings};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -27,7 +27,7 @@ pub(crate) const ATTENTION: Micros = 1000;
 /// The rings to the present agent.
 pub(crate) struct Channel {
     pub rings: Rings,
-    pub bell: Arc<Bell>,
+    pub doorbell: Arc<Doorbell>,
 }
 
 pub(crate) struct Locked {
@@ -69,13 +69,13 @@ impl Locked {
         now < self.attended + ATTENTION && !self.state.has_sleepers()
     }
 
-    /// Gives the bell if it must be rung.
-    fn flush(&mut self, now: Micros) -> Option<Arc<Bell>> {
+    /// Gives the doorbell if it must be rung.
+    fn flush(&mut self, now: Micros) -> Option<Arc<Doorbell>> {
         self.state.settle(now);
         let descriptors = self.state.descriptors();
         let channel = self.channel.as_mut()?;
         descriptors.for_each(|descriptor| channel.rings.push(descriptor));
-        let flushed = channel.rings.flush().map(|asleep| asleep.then(|| channel.bell.clone()));
+        let flushed = channel.rings.flush().map(|asleep| asleep.then(|| channel.doorbell.clone()));
         if channel.rings.is_backed_up() {
             self.state.wake_driver_by(now + BACKED_UP_POLL);
         }
@@ -94,7 +94,7 @@ pub(crate) struct Shared {
     origin: Instant,
     /// Wakes the driver.
     pub kick: Arc<OwnedFd>,
-    pub home: Home,
+    pub fork_guard: ForkGuard,
     pub pool: Pool,
 }
 
@@ -122,7 +122,7 @@ impl Shared {
         let tokens = || random().expect("it gave the incarnation, and cannot fail later");
         let locked =
             Mutex::new(Locked { state: State::new(phase, pool.clone(), Box::new(tokens)), channel: None, attended: 0 });
-        Ok(Self { locked, origin: Instant::now(), kick, home: Home::here(), pool })
+        Ok(Self { locked, origin: Instant::now(), kick, fork_guard: ForkGuard::here(), pool })
     }
 
     pub fn instant(&self, time: Micros) -> Option<Instant> {
@@ -141,19 +141,19 @@ impl Shared {
 
     /// Runs `step` under the lock, then wakes whoever it gave work to.
     pub fn lock<T>(&self, step: impl FnOnce(&mut Locked, Micros) -> T) -> T {
-        if self.home.is_forked() {
+        if self.fork_guard.is_forked() {
             return step(&mut Locked::forked(), 0);
         }
         // No code of the user's runs under the lock, so only a bug of ours poisons it.
         let mut locked = self.locked.lock().unwrap_or_else(PoisonError::into_inner);
         let now = micros(self.origin.elapsed());
         let result = step(&mut locked, now);
-        let bell = locked.flush(now);
+        let doorbell = locked.flush(now);
         let (kick, wakers) = (std::mem::take(&mut locked.state.kick), std::mem::take(&mut locked.state.wakers));
         drop(locked);
 
-        if let Some(bell) = bell {
-            bell.ring();
+        if let Some(doorbell) = doorbell {
+            doorbell.ring();
         }
         if kick {
             ring(&self.kick);
@@ -182,7 +182,7 @@ impl Shared {
             loop {
                 locked.pump(now);
                 let polled = poll(&mut locked.state, now);
-                if polled.is_ready() || is_nobody(waker) || locked.channel.iter().all(|channel| channel.rings.doze()) {
+                if polled.is_ready() || is_nobody(waker) || locked.channel.iter().all(|channel| channel.rings.arm()) {
                     return polled;
                 }
             }

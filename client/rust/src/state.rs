@@ -15,8 +15,8 @@ use std::task::Waker;
 use std::time::Duration;
 
 use laneway_ipc::BlockId;
-use laneway_ipc::descriptor::{Descriptor, LinkId};
-use laneway_ipc::message::{Grant, Incarnation, Phase, Terms, ToAgent};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId};
+use laneway_ipc::message::{Incarnation, MemberConfig, Phase, RankGrant, ToAgent};
 use slotmap::SlotMap;
 
 use self::alarms::Alarms;
@@ -44,8 +44,8 @@ type Enclosure = Arc<dyn AsFd + Send + Sync>;
 pub struct State {
     pub phase: Phase,
     /// Both are set by the first join.
-    pub grant: Option<Grant>,
-    pub terms: Terms,
+    pub grant: Option<RankGrant>,
+    pub config: MemberConfig,
     contact: Contact,
     /// Why there is no agent, for the errors of those who wait.
     pub stalled: String,
@@ -63,7 +63,7 @@ pub struct State {
 
     peers: SlotMap<PeerKey, PeerState>,
     by_incarnation: BTreeMap<Incarnation, PeerKey>,
-    by_link: BTreeMap<LinkId, PeerKey>,
+    by_link: BTreeMap<LaneSetId, PeerKey>,
     /// Gone is final. Having forgotten a peer's calls, we could not tell a resumed one from a new one.
     gone: BTreeSet<Incarnation>,
     /// The peers with requests waiting, which are served in turn.
@@ -92,7 +92,7 @@ impl State {
         Self {
             phase,
             grant: None,
-            terms: Terms { request_timeout: Duration::ZERO, roles: Vec::new(), dma_bufs: false },
+            config: MemberConfig { request_timeout: Duration::ZERO, roles: Vec::new(), dma_bufs: false },
             contact: Contact::None,
             stalled: "the agent has not answered".into(),
             outbox: VecDeque::new(),
@@ -143,11 +143,13 @@ impl State {
     pub fn on_descriptor(&mut self, descriptor: Descriptor, now: Micros) {
         let Effects { descriptors: out, exports, .. } = &mut self.effects;
         match descriptor {
-            Descriptor::Ended { link, id, status, touched } => self.transfers.on_ended(link, id, status, touched, out),
+            Descriptor::Ended { lane_set, id, status, touched } => {
+                self.transfers.on_ended(lane_set, id, status, touched, out)
+            }
             Descriptor::Revoked(token) => exports.on_revoked(token),
             Descriptor::Ask(token) => exports.on_ask(token, out),
             _ => {
-                if let Some(&key) = descriptor.link().and_then(|link| self.by_link.get(&link)) {
+                if let Some(&key) = descriptor.lane_set().and_then(|lane_set| self.by_link.get(&lane_set)) {
                     self.on_peer_descriptor(key, descriptor, now);
                 }
             }

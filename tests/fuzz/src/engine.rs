@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use laneway_ipc::bulk::{Direction, Export, Row, Rows, Token, Transfer, TransferId, Unpinnable};
-use laneway_ipc::descriptor::{Descriptor, LinkId, Span};
+use laneway_ipc::bulk::{Direction, Export, RegistrationError, Segment, Segments, Token, Transfer, TransferId};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId, UpSeq};
 use laneway_ipc::message::Incarnation;
 use laneway_ipc::{Block, BlockId, Cell, Memory, PROBE_SIZE, SharedMemory, SlotIndex};
 use laneway_transport::engine::{Command, Engine, LinkSetup, Timing};
@@ -16,7 +16,7 @@ use laneway_transport::provider::{
 
 use crate::input::{GEOMETRY, Input};
 
-const LINK: LinkId = LinkId(0);
+const LANE_SET: LaneSetId = LaneSetId(0);
 const BLOCK: usize = 4096;
 const KEY: Key = Key { address: 1 << 20, key: 1, flush: false };
 
@@ -29,7 +29,7 @@ struct Checked {
 
 impl Checked {
     fn complete(&mut self, lane: LaneId, outcome: Outcome) {
-        self.completions.push(Completion { wire: WireId { link: LINK, lane }, outcome });
+        self.completions.push(Completion { wire: WireId { lane_set: LANE_SET, lane }, outcome });
     }
 }
 
@@ -47,7 +47,13 @@ impl Wires for Checked {
         self.chunks[id.lane.index()] += 1;
     }
 
-    fn expose(&mut self, _: WireId, block: &Arc<Block>, range: Range<u64>, _: bool) -> Result<Option<Key>, Unpinnable> {
+    fn expose(
+        &mut self,
+        _: WireId,
+        block: &Arc<Block>,
+        range: Range<u64>,
+        _: bool,
+    ) -> Result<Option<Key>, RegistrationError> {
         assert!(range.start <= range.end && range.end <= block.len);
         Ok(Some(KEY))
     }
@@ -102,16 +108,16 @@ fn connected(now: Instant) -> Engine<Checked> {
         remote: both,
     };
     let setup = LinkSetup { pact, geometry: GEOMETRY, lanes: 2, speaks_first: true, instance: 1 };
-    engine.command(Command::Attach { link: LINK, setup }, now);
+    engine.command(Command::Attach { lane_set: LANE_SET, setup }, now);
     for lane in [0, 1].map(LaneId) {
-        engine.command(Command::AddLane { link: LINK, lane, generation, wire: () }, now);
+        engine.command(Command::AddLane { lane_set: LANE_SET, lane, generation, wire: () }, now);
         let hello = Hello { versions: VERSIONS, pact, lane, generation, instance: 1, inbox: InboxKey::default() };
         engine.wires().complete(lane, Outcome::Frame(Frame::Hello(hello)));
         engine.wires().complete(lane, Outcome::Written { immediate: Cell::Probe.to_word(), len: PROBE_SIZE });
         engine.wires().complete(lane, Outcome::Frame(Frame::View { fenced: Fenced::default(), drained: true }));
     }
     engine.step(now);
-    assert!(engine.descriptors().any(|it| it == Descriptor::Up { link: LINK, span: Span(1) }));
+    assert!(engine.descriptors().any(|it| it == Descriptor::Up { lane_set: LANE_SET, up_seq: UpSeq(1) }));
     engine
 }
 
@@ -144,30 +150,40 @@ pub fn run(bytes: &[u8]) {
         engine.step(now);
         _ = (engine.descriptors().count(), engine.reports().count(), engine.readings());
     }
-    engine.command(Command::Detach { link: LINK }, now);
+    engine.command(Command::Detach { lane_set: LANE_SET }, now);
     engine.step(now);
     assert_eq!(engine.readings().transfers, 0);
 }
 
 fn descriptor(input: &mut Input) -> Descriptor {
-    let (link, span, token) = (LINK, Span(1 + u32::from(input.byte() / 128)), Token((input.byte() % 3).into()));
+    let (lane_set, up_seq, token) =
+        (LANE_SET, UpSeq(1 + u32::from(input.byte() / 128)), Token((input.byte() % 3).into()));
     let (id, block) = (TransferId(input.u32()), BlockId((input.byte() / 128).into()));
     match input.byte() % 8 {
         0 | 1 => {
-            let rows = match input.flag() {
-                true => Rows::Table { block, offset: input.u64(), count: input.u64(), reach: input.u64() },
-                false => Rows::One(Row { remote: input.u64(), local: input.u64(), len: input.u64() }),
+            let segments = match input.flag() {
+                true => Segments::Table { block, offset: input.u64(), count: input.u64(), reach: input.u64() },
+                false => Segments::One(Segment { remote: input.u64(), local: input.u64(), len: input.u64() }),
             };
             let direction = if input.flag() { Direction::Write } else { Direction::Read };
-            Descriptor::Transfer(Transfer { link, span, id, direction, overflow: input.flag(), token, block, rows })
+            Descriptor::Transfer(Transfer {
+                lane_set,
+                up_seq,
+                id,
+                direction,
+                overflow: input.flag(),
+                token,
+                block,
+                segments,
+            })
         }
         2 | 3 => {
             let (offset, len, to) = (input.u64(), input.u64(), input.flag().then(|| Incarnation(input.u64())));
             Descriptor::Export(Export { token, block, offset, len, writable: input.flag(), to })
         }
-        4 => Descriptor::Stop { link, id },
+        4 => Descriptor::Stop { lane_set, id },
         5 => Descriptor::Revoke(token),
-        _ => Descriptor::Turn { link: LinkId(input.u32()), span, slot: SlotIndex(id.0), turn: input.turn() },
+        _ => Descriptor::Turn { lane_set: LaneSetId(input.u32()), up_seq, slot: SlotIndex(id.0), turn: input.turn() },
     }
 }
 

@@ -1,6 +1,6 @@
 //! Reads bytes as choices. One byte gives a small number or an extreme one, since those are where faults are.
 
-use laneway_ipc::bulk::{Status, Unpinnable};
+use laneway_ipc::bulk::{RegistrationError, Status};
 use laneway_ipc::descriptor::Turn;
 use laneway_ipc::{Geometry, SlotSizes};
 
@@ -42,7 +42,7 @@ impl Input<'_> {
 
     pub fn status(&mut self) -> Status {
         use Status::*;
-        let all = [Done, Stopped, Revoked, OutOfRange, ReadOnly, NotForUs, RemoteMemory(Unpinnable::Errno(-1))];
+        let all = [Done, Stopped, Revoked, OutOfRange, ReadOnly, NotForUs, RemoteMemory(RegistrationError::Errno(-1))];
         all[usize::from(self.byte()) % all.len()]
     }
 }

@@ -6,26 +6,26 @@ use std::time::Duration;
 
 use laneway::MAX_BODY;
 use laneway::internal::{Answer, Pattern, Pool, Purpose, Source, State};
-use laneway_ipc::descriptor::{Descriptor, LinkId, Span, Turn};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
 use laneway_ipc::message::{Identity, Incarnation, Phase};
 use laneway_ipc::{Cell, Region, SlotIndex};
 
 use crate::input::{GEOMETRY, Input};
 
-const LINK: LinkId = LinkId(0);
+const LANE_SET: LaneSetId = LaneSetId(0);
 const TIMEOUT: Option<Duration> = Some(Duration::from_secs(1));
 const SECOND: u64 = 1_000_000;
 
 pub fn run(bytes: &[u8]) {
-    let (mut input, mut now, mut span, mut tokens) = (Input(bytes), 0, Span(1), 0..);
+    let (mut input, mut now, mut up_seq, mut tokens) = (Input(bytes), 0, UpSeq(1), 0..);
     let peer = Identity { role: "peer".into(), rank: 0, incarnation: Incarnation(1) };
     let mut state = State::new(Phase::Ready, Pool::new(None), Box::new(move || tokens.next().unwrap()));
     let (region, fd) = Region::create(GEOMETRY).unwrap();
     let cells = Region::adopt(fd.as_fd(), GEOMETRY).unwrap();
     state.on_agent_found();
     state.on_present(peer.clone(), Phase::Ready, false, now);
-    state.on_attach(LINK, &peer, Ok((region, fd)));
-    state.on_descriptor(Descriptor::Up { link: LINK, span }, now);
+    state.on_attach(LANE_SET, &peer, Ok((region, fd)));
+    state.on_descriptor(Descriptor::Up { lane_set: LANE_SET, up_seq }, now);
     let key = state.ready_peers().next().unwrap().0;
 
     let (mut tickets, mut requests, mut transfers) = (Vec::new(), Vec::new(), Vec::new());
@@ -49,7 +49,7 @@ pub fn run(bytes: &[u8]) {
                 };
                 let is_response = matches!(turn, Turn::Response { .. });
                 called[usize::from(!is_response)][slot.index()] = !is_response;
-                state.on_descriptor(Descriptor::Turn { link: LINK, span, slot, turn }, now);
+                state.on_descriptor(Descriptor::Turn { lane_set: LANE_SET, up_seq, slot, turn }, now);
             }
             5 | 6 => {
                 let purpose = if input.flag() { Purpose::Message { tag: 0 } } else { Purpose::Request { op: 0 } };
@@ -66,15 +66,15 @@ pub fn run(bytes: &[u8]) {
             9 => {
                 if let Some(id) = transfers.pop() {
                     state.on_descriptor(
-                        Descriptor::Ended { link: LINK, id, status: input.status(), touched: true },
+                        Descriptor::Ended { lane_set: LANE_SET, id, status: input.status(), touched: true },
                         now,
                     );
                 }
             }
             10 => {
-                (span, called) = (Span(span.0 + 1), Default::default());
-                state.on_descriptor(Descriptor::Down { link: LINK }, now);
-                state.on_descriptor(Descriptor::Up { link: LINK, span }, now);
+                (up_seq, called) = (UpSeq(up_seq.0 + 1), Default::default());
+                state.on_descriptor(Descriptor::Down { lane_set: LANE_SET }, now);
+                state.on_descriptor(Descriptor::Up { lane_set: LANE_SET, up_seq }, now);
             }
             _ => now += u64::from(input.byte()) * SECOND / 100,
         }

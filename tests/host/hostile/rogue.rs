@@ -3,9 +3,9 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::Context;
-use laneway_ipc::descriptor::{Descriptor, LinkId, Span, Turn};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
 use laneway_ipc::message::{Incarnation, Join, Phase, ToAgent, ToMember, VERSIONS, Versions};
-use laneway_ipc::ring::{Bell, Rings};
+use laneway_ipc::ring::{Doorbell, Rings};
 use laneway_ipc::{Region, SlotIndex, socket};
 use laneway_tests::dev::Dev;
 use laneway_tests::wait;
@@ -50,11 +50,11 @@ pub struct Rogue {
     pub socket: Socket,
     pub rings: Rings,
     pub rings_fd: OwnedFd,
-    pub bell: Bell,
+    pub doorbell: Doorbell,
     pub region: Region,
     pub region_fd: OwnedFd,
-    link: LinkId,
-    span: Span,
+    lane_set: LaneSetId,
+    up_seq: UpSeq,
 }
 
 impl Rogue {
@@ -62,21 +62,22 @@ impl Rogue {
     pub async fn connected(dev: &Dev) -> Self {
         let (mut rings, rings_fd) = Rings::create().unwrap();
         let mut socket = Socket::joining(dev, &rings_fd).await;
-        let bell = socket.next(|it| matches!(it, ToMember::Joined { .. }).then_some(())).await.1.remove(0).into();
-        let attach = |it| if let ToMember::Attach { link, geometry, .. } = it { Some((link, geometry)) } else { None };
-        let (link, geometry) = socket.next(attach).await.0;
+        let doorbell = socket.next(|it| matches!(it, ToMember::Joined { .. }).then_some(())).await.1.remove(0).into();
+        let attach =
+            |it| if let ToMember::Attach { lane_set, geometry, .. } = it { Some((lane_set, geometry)) } else { None };
+        let (lane_set, geometry) = socket.next(attach).await.0;
         let (region, region_fd) = Region::create(geometry).unwrap();
-        socket.send(&ToAgent::Region { link }, Some(&region_fd)).await;
-        let up = |it| if let Descriptor::Up { span, .. } = it { Some(span) } else { None };
-        let span = wait::until("its lanes", async || rings.pop()?.and_then(up).context("they are down")).await;
-        Self { socket, rings, rings_fd, bell, region, region_fd, link, span }
+        socket.send(&ToAgent::Region { lane_set }, Some(&region_fd)).await;
+        let up = |it| if let Descriptor::Up { up_seq, .. } = it { Some(up_seq) } else { None };
+        let up_seq = wait::until("its lanes", async || rings.pop()?.and_then(up).context("they are down")).await;
+        Self { socket, rings, rings_fd, doorbell, region, region_fd, lane_set, up_seq }
     }
 
     /// On slot 0.
     pub fn turn(&mut self, turn: Turn) {
-        self.rings.push(Descriptor::Turn { link: self.link, span: self.span, slot: SlotIndex(0), turn });
+        self.rings.push(Descriptor::Turn { lane_set: self.lane_set, up_seq: self.up_seq, slot: SlotIndex(0), turn });
         self.rings.flush().unwrap();
-        self.bell.ring();
+        self.doorbell.ring();
     }
 
     /// Sends whatever slot 0 holds, and waits for the victim's response.

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use laneway_ipc::bulk::{MAX_BLOCKS, Token, TransferId, Unpinnable};
-use laneway_ipc::descriptor::{Descriptor, LinkId, Span};
+use laneway_ipc::bulk::{MAX_BLOCKS, RegistrationError, Token, TransferId};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId, UpSeq};
 use laneway_ipc::{Block, BlockId};
 
 use crate::Histogram;
@@ -16,8 +16,8 @@ use crate::exports::Exports;
 use crate::frame::Generation;
 pub use crate::lane::Timing;
 use crate::lane::idle_beat;
-pub use crate::link::LinkSetup;
-use crate::link::{CALLS_EXPECTED, Link};
+pub use crate::lane_set::LinkSetup;
+use crate::lane_set::{CALLS_EXPECTED, Link};
 use crate::provider::{Completion, Fault, Holdings, LaneId, Outcome, Wires};
 
 /// Every link gets this many ticks in an idle beat. Busy ones get more.
@@ -27,28 +27,28 @@ const SWEEPS: u32 = 5;
 pub enum Command<Wire> {
     /// The id is free, or has been reported [`Report::Detached`].
     Attach {
-        link: LinkId,
+        lane_set: LaneSetId,
         setup: LinkSetup,
     },
     /// The lane has had no wire, or its last has been reported [`Report::LaneDown`].
     AddLane {
-        link: LinkId,
+        lane_set: LaneSetId,
         lane: LaneId,
         generation: Generation,
         wire: Wire,
     },
     FailLane {
-        link: LinkId,
+        lane_set: LaneSetId,
         lane: LaneId,
         fault: Fault,
     },
     Detach {
-        link: LinkId,
+        lane_set: LaneSetId,
     },
     /// Transfers and exports that name a block wait for this.
     AddBlock {
         id: BlockId,
-        block: Result<Arc<Block>, Unpinnable>,
+        block: Result<Arc<Block>, RegistrationError>,
     },
     DropBlock {
         id: BlockId,
@@ -60,23 +60,23 @@ pub enum Command<Wire> {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Report {
     LaneReady {
-        link: LinkId,
+        lane_set: LaneSetId,
         lane: LaneId,
         generation: Generation,
     },
     /// The lane has been fenced.
     LaneDown {
-        link: LinkId,
+        lane_set: LaneSetId,
         lane: LaneId,
         generation: Generation,
         fault: Fault,
     },
     PeerLeft {
-        link: LinkId,
+        lane_set: LaneSetId,
     },
     /// Nothing touches the link's region any more.
     Detached {
-        link: LinkId,
+        lane_set: LaneSetId,
     },
     /// After [`Command::Leave`]: every peer has heard, or cannot.
     Parted,
@@ -118,7 +118,7 @@ pub struct Readings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Force {
     Export(Token),
-    Transfer(LinkId, TransferId),
+    Transfer(LaneSetId, TransferId),
 }
 
 /// What every link works with.
@@ -129,26 +129,26 @@ pub(crate) struct Context<W> {
     pub idle_beat: Duration,
     pub to_member: Vec<Descriptor>,
     pub reports: Vec<Report>,
-    pub blocks: BTreeMap<BlockId, Result<Arc<Block>, Unpinnable>>,
+    pub blocks: BTreeMap<BlockId, Result<Arc<Block>, RegistrationError>>,
     pub exports: Exports,
     pub forces: BTreeSet<(Instant, Force)>,
     pub traffic: Traffic,
     /// Shared by the links, so that a reused link id never meets an old span.
-    spans: u32,
+    up_seqs: u32,
 }
 
 impl<W> Context<W> {
-    pub fn next_span(&mut self) -> Span {
-        self.spans = self.spans.wrapping_add(1);
-        Span(self.spans)
+    pub fn next_up_seq(&mut self) -> UpSeq {
+        self.up_seqs = self.up_seqs.wrapping_add(1);
+        UpSeq(self.up_seqs)
     }
 }
 
 pub struct Engine<W> {
     cx: Context<W>,
-    links: Vec<Option<Link>>,
+    lane_sets: Vec<Option<Link>>,
     /// The links that want quick ticks.
-    watched: Vec<LinkId>,
+    watched: Vec<LaneSetId>,
     next_tick: Instant,
     next_sweep: Instant,
     completions: Vec<Completion>,
@@ -176,9 +176,9 @@ impl<W: Wires> Engine<W> {
                 exports,
                 forces,
                 traffic,
-                spans: 0,
+                up_seqs: 0,
             },
-            links: Vec::new(),
+            lane_sets: Vec::new(),
             watched: Vec::new(),
             next_tick: now,
             next_sweep: now,
@@ -196,7 +196,7 @@ impl<W: Wires> Engine<W> {
     }
 
     pub(crate) fn lanes(&self) -> usize {
-        self.links.iter().flatten().map(Link::lanes).sum()
+        self.lane_sets.iter().flatten().map(Link::lanes).sum()
     }
 
     /// Paces its idle heartbeats for a thread that has this many lanes in all.
@@ -214,16 +214,16 @@ impl<W: Wires> Engine<W> {
     }
 
     /// Runs `step` on a link, if it is there, and keeps an eye on it afterwards.
-    fn with_link(&mut self, id: LinkId, step: impl FnOnce(&mut Link, &mut Context<W>)) {
-        let Some(place) = self.links.get_mut(id.index()) else { return };
-        let Some(link) = place else { return };
-        step(link, &mut self.cx);
-        if link.is_detached() {
+    fn with_link(&mut self, id: LaneSetId, step: impl FnOnce(&mut Link, &mut Context<W>)) {
+        let Some(place) = self.lane_sets.get_mut(id.index()) else { return };
+        let Some(lane_set) = place else { return };
+        step(lane_set, &mut self.cx);
+        if lane_set.is_detached() {
             *place = None;
             self.watched.retain(|&watched| watched != id);
-            self.cx.reports.push(Report::Detached { link: id });
-        } else if !link.watched && link.is_stirring(self.cx.now) {
-            link.watched = true;
+            self.cx.reports.push(Report::Detached { lane_set: id });
+        } else if !lane_set.watched && lane_set.is_stirring(self.cx.now) {
+            lane_set.watched = true;
             if self.watched.is_empty() {
                 self.next_tick = self.cx.now + self.cx.timing.tick();
             }
@@ -234,17 +234,20 @@ impl<W: Wires> Engine<W> {
     pub fn command(&mut self, command: Command<W::Wire>, now: Instant) {
         self.cx.now = now;
         match command {
-            Command::Attach { link, setup } => {
-                if self.links.len() <= link.index() {
-                    self.links.resize_with(link.index() + 1, || None);
+            Command::Attach { lane_set, setup } => {
+                if self.lane_sets.len() <= lane_set.index() {
+                    self.lane_sets.resize_with(lane_set.index() + 1, || None);
                 }
-                self.links[link.index()].get_or_insert_with(|| Link::new(link, setup, Span(self.cx.spans), now));
+                self.lane_sets[lane_set.index()]
+                    .get_or_insert_with(|| Link::new(lane_set, setup, UpSeq(self.cx.up_seqs), now));
             }
-            Command::AddLane { link, lane, generation, wire } => {
-                self.with_link(link, |link, cx| link.add_lane(lane, generation, wire, cx));
+            Command::AddLane { lane_set, lane, generation, wire } => {
+                self.with_link(lane_set, |lane_set, cx| lane_set.add_lane(lane, generation, wire, cx));
             }
-            Command::FailLane { link, lane, fault } => self.with_link(link, |link, cx| link.fail(lane, fault, cx)),
-            Command::Detach { link } => self.with_link(link, Link::detach),
+            Command::FailLane { lane_set, lane, fault } => {
+                self.with_link(lane_set, |lane_set, cx| lane_set.fail(lane, fault, cx))
+            }
+            Command::Detach { lane_set } => self.with_link(lane_set, Link::detach),
             Command::AddBlock { .. } if self.cx.blocks.len() >= MAX_BLOCKS => {
                 self.expel(format!("it has more than {MAX_BLOCKS} blocks of memory"));
             }
@@ -254,7 +257,10 @@ impl<W: Wires> Engine<W> {
             Command::AddBlock { id, block } => {
                 self.cx.blocks.insert(id, block);
                 self.cx.retry_resolves();
-                (0..).map(LinkId).take(self.links.len()).for_each(|link| self.with_link(link, Link::pump));
+                (0..)
+                    .map(LaneSetId)
+                    .take(self.lane_sets.len())
+                    .for_each(|lane_set| self.with_link(lane_set, Link::pump));
             }
             Command::DropBlock { id } => {
                 if let Some(Ok(block)) = self.cx.blocks.remove(&id) {
@@ -263,7 +269,7 @@ impl<W: Wires> Engine<W> {
             }
             Command::Leave => {
                 self.leaving = true;
-                self.links.iter_mut().flatten().for_each(|link| link.leave(&mut self.cx));
+                self.lane_sets.iter_mut().flatten().for_each(|lane_set| lane_set.leave(&mut self.cx));
             }
         }
     }
@@ -274,14 +280,14 @@ impl<W: Wires> Engine<W> {
         let mut result = Ok(());
         match descriptor {
             _ if self.expelled => {}
-            Descriptor::Turn { link, span, slot, turn } => {
+            Descriptor::Turn { lane_set, up_seq, slot, turn } => {
                 self.called = now;
-                self.with_link(link, |link, cx| result = link.submit(span, slot, turn, cx));
+                self.with_link(lane_set, |lane_set, cx| result = lane_set.submit(up_seq, slot, turn, cx));
             }
             Descriptor::Transfer(transfer) => {
-                self.with_link(transfer.link, |link, cx| result = link.transfer(transfer, cx))
+                self.with_link(transfer.lane_set, |lane_set, cx| result = lane_set.transfer(transfer, cx))
             }
-            Descriptor::Stop { link, id } => self.with_link(link, |link, cx| link.stop(id, cx)),
+            Descriptor::Stop { lane_set, id } => self.with_link(lane_set, |lane_set, cx| lane_set.stop(id, cx)),
             Descriptor::Export(export) => result = self.cx.export(export),
             Descriptor::Revoke(token) => self.cx.revoke(token),
             _ => result = Err("it sent a descriptor that only an agent may send".into()),
@@ -308,7 +314,7 @@ impl<W: Wires> Engine<W> {
             blocks: self.cx.blocks.len() as u64,
             block_bytes: self.cx.blocks.values().flatten().fold(0, |sum, block| block.len.saturating_add(sum)),
             exports: self.cx.exports.len() as u64,
-            transfers: self.links.iter().flatten().map(|link| link.transfers() as u64).sum(),
+            transfers: self.lane_sets.iter().flatten().map(|lane_set| lane_set.transfers() as u64).sum(),
         }
     }
 
@@ -333,7 +339,7 @@ impl<W: Wires> Engine<W> {
         if busy || is_due {
             self.cx.wires.flush();
         }
-        if self.leaving && self.links.iter().flatten().all(Link::has_parted) {
+        if self.leaving && self.lane_sets.iter().flatten().all(Link::has_parted) {
             self.leaving = false;
             self.cx.reports.push(Report::Parted);
         }
@@ -350,7 +356,7 @@ impl<W: Wires> Engine<W> {
                     self.crowded = Some(now);
                 }
             }
-            self.with_link(wire.link, |link, cx| link.complete(wire.lane, outcome, cx));
+            self.with_link(wire.lane_set, |lane_set, cx| lane_set.complete(wire.lane, outcome, cx));
         }
         self.completions = completions;
     }
@@ -361,11 +367,11 @@ impl<W: Wires> Engine<W> {
         {
             self.cx.forces.pop_first();
             match force {
-                Force::Transfer(link, id) => self.with_link(link, |link, cx| link.force(id, cx)),
+                Force::Transfer(lane_set, id) => self.with_link(lane_set, |lane_set, cx| lane_set.force(id, cx)),
                 Force::Export(token) => {
                     for wire in self.cx.force_export(token) {
                         let fault = Fault::passing("fenced to revoke an export that the other end did not give back");
-                        self.with_link(wire.link, |link, cx| link.fail(wire.lane, fault, cx));
+                        self.with_link(wire.lane_set, |lane_set, cx| lane_set.fail(wire.lane, fault, cx));
                     }
                 }
             }
@@ -373,17 +379,19 @@ impl<W: Wires> Engine<W> {
         if !self.watched.is_empty() && now >= self.next_tick {
             self.next_tick = now + self.cx.timing.tick();
             self.watched.retain(|id| {
-                let Some(link) = &mut self.links[id.index()] else { return false };
-                link.watched = link.tick(&mut self.cx);
-                link.watched
+                let Some(lane_set) = &mut self.lane_sets[id.index()] else { return false };
+                lane_set.watched = lane_set.tick(&mut self.cx);
+                lane_set.watched
             });
         }
         if now >= self.next_sweep {
             self.next_sweep = now + self.cx.idle_beat / SWEEPS;
-            for (link, id) in self.links.iter_mut().zip(0..).filter_map(|(link, id)| Some((link.as_mut()?, id))) {
-                if !link.watched && link.tick(&mut self.cx) {
-                    link.watched = true;
-                    self.watched.push(LinkId(id));
+            for (lane_set, id) in
+                self.lane_sets.iter_mut().zip(0..).filter_map(|(lane_set, id)| Some((lane_set.as_mut()?, id)))
+            {
+                if !lane_set.watched && lane_set.tick(&mut self.cx) {
+                    lane_set.watched = true;
+                    self.watched.push(LaneSetId(id));
                 }
             }
         }
@@ -391,7 +399,7 @@ impl<W: Wires> Engine<W> {
 
     /// When [`Self::step`] must be called even if nothing happens.
     pub fn deadline(&self) -> Option<Instant> {
-        let tick = match (self.watched.is_empty(), self.links.is_empty()) {
+        let tick = match (self.watched.is_empty(), self.lane_sets.is_empty()) {
             (false, _) => Some(self.next_tick.min(self.next_sweep)),
             (true, false) => Some(self.next_sweep),
             (true, true) => None,

@@ -10,7 +10,7 @@ pub mod frame;
 pub mod heap;
 mod histogram;
 mod lane;
-mod link;
+mod lane_set;
 pub mod local;
 mod poller;
 pub mod provider;

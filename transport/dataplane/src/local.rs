@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use laneway_ipc::bulk::{Direction, Unpinnable};
+use laneway_ipc::bulk::{Direction, RegistrationError};
 use laneway_ipc::{Block, BlockId, Region};
 
 use crate::exposed::Exposed;
@@ -233,7 +233,7 @@ impl provider::Wires for Wires {
         block: &Arc<Block>,
         range: Range<u64>,
         writable: bool,
-    ) -> Result<Option<Key>, Unpinnable> {
+    ) -> Result<Option<Key>, RegistrationError> {
         Ok(self.entries.get(&id).map(|entry| entry.wire.with_own(|end| end.exposed.open(block, range, writable))))
     }
 
@@ -288,13 +288,13 @@ impl provider::Wires for Wires {
 
 #[cfg(test)]
 mod tests {
-    use laneway_ipc::descriptor::LinkId;
+    use laneway_ipc::descriptor::LaneSetId;
     use laneway_ipc::{Geometry, Memory, SharedMemory, SlotSizes};
 
     use super::*;
     use crate::provider::{LaneId, Wires as _};
 
-    const ID: WireId = WireId { link: LinkId(0), lane: LaneId(0) };
+    const ID: WireId = WireId { lane_set: LaneSetId(0), lane: LaneId(0) };
 
     fn connected() -> [Wires; 2] {
         let sizes = SlotSizes { request: 64, response: 64 };
@@ -351,6 +351,6 @@ mod tests {
     fn a_dma_buf_is_refused() {
         let memory = Memory::DmaBuf(SharedMemory::create("test", 4096).unwrap().1);
         let gpu = Arc::new(Block { id: BlockId(0), len: 4096, memory });
-        assert_eq!(connected()[0].pin(ID, &gpu, 0), Pin::Refused(Unpinnable::DmaBuf));
+        assert_eq!(connected()[0].pin(ID, &gpu, 0), Pin::Refused(RegistrationError::DmaBuf));
     }
 }

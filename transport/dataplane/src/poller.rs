@@ -9,7 +9,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 /// Which of a member's file descriptors is ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
-    Bell,
+    Doorbell,
     /// A socket, by its wire's index.
     Tcp(u32),
     /// A completion channel, by a number of the provider's choosing.
@@ -27,7 +27,7 @@ pub(crate) struct Poller {
 impl Poller {
     fn token(&self, source: Source) -> EventData {
         let (kind, index) = match source {
-            Source::Bell => (1, 0),
+            Source::Doorbell => (1, 0),
             Source::Tcp(index) => (2, index),
             #[cfg(feature = "verbs")]
             Source::Verbs(index) => (3, index),
@@ -52,7 +52,7 @@ impl Poller {
     #[expect(clippy::cast_possible_truncation, reason = "takes the fields of a token")]
     pub fn source(token: u64) -> Option<(u16, Source)> {
         let source = match (token >> 32) as u16 {
-            1 => Source::Bell,
+            1 => Source::Doorbell,
             2 => Source::Tcp(token as u32),
             #[cfg(feature = "verbs")]
             3 => Source::Verbs(token as u32),

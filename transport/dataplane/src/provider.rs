@@ -7,8 +7,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use laneway_ipc::bulk::{Direction, Unpinnable};
-use laneway_ipc::descriptor::LinkId;
+use laneway_ipc::bulk::{Direction, RegistrationError};
+use laneway_ipc::descriptor::LaneSetId;
 use laneway_ipc::{Block, BlockId};
 use serde::{Deserialize, Serialize};
 
@@ -31,14 +31,14 @@ impl LaneId {
 /// after [`Outcome::Fenced`] for the last.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WireId {
-    pub link: LinkId,
+    pub lane_set: LaneSetId,
     pub lane: LaneId,
 }
 
 impl WireId {
     /// Small and dense enough to index a table.
     pub fn index(self) -> usize {
-        self.link.index() * MAX_LANES + self.lane.index()
+        self.lane_set.index() * MAX_LANES + self.lane.index()
     }
 }
 
@@ -76,13 +76,13 @@ pub enum Pin {
     Piece(Range<u64>),
     /// It is being registered, and [`Outcome::Pinned`] will follow.
     Pending,
-    Refused(Unpinnable),
+    Refused(RegistrationError),
 }
 
 impl Pin {
     /// For a provider that copies with the processor.
     pub(crate) fn if_mapped(block: &Block) -> Self {
-        block.shared().map_or(Self::Refused(Unpinnable::DmaBuf), |_| Self::Piece(0..block.len))
+        block.shared().map_or(Self::Refused(RegistrationError::DmaBuf), |_| Self::Piece(0..block.len))
     }
 }
 
@@ -211,7 +211,7 @@ pub trait Wires {
         block: &Arc<Block>,
         range: Range<u64>,
         writable: bool,
-    ) -> Result<Option<Key>, Unpinnable>;
+    ) -> Result<Option<Key>, RegistrationError>;
 
     /// Takes a key from a peer that may still be using it. If this gives true,
     /// [`Outcome::Invalidated`] follows, unless the wire is stuck. If false, only a fence can do it.

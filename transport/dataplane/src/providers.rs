@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use laneway_ipc::bulk::Unpinnable;
+use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
 use rustix::event::epoll::EventFlags;
 
@@ -92,7 +92,7 @@ impl Providers {
 
     pub fn ready(&mut self, source: Source, flags: EventFlags) {
         match source {
-            Source::Bell => {}
+            Source::Doorbell => {}
             Source::Tcp(index) => self.tcp.ready(index as usize, flags),
             #[cfg(feature = "verbs")]
             Source::Verbs(channel) => self.verbs.readable(channel),
@@ -163,7 +163,7 @@ impl provider::Wires for Providers {
         block: &Arc<Block>,
         range: Range<u64>,
         writable: bool,
-    ) -> Result<Option<Key>, Unpinnable> {
+    ) -> Result<Option<Key>, RegistrationError> {
         forward!(self.expose(id, block, range, writable))
     }
 

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::BlockId;
-use crate::descriptor::{LinkId, Span};
+use crate::descriptor::{LaneSetId, UpSeq};
 use crate::message::Incarnation;
 
 /// The most transfers that a member may have given to one link.
@@ -41,13 +41,13 @@ pub enum Direction {
 /// `len` bytes, at an offset in the export and at one in the local block.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
-pub struct Row {
+pub struct Segment {
     pub remote: u64,
     pub local: u64,
     pub len: u64,
 }
 
-impl Row {
+impl Segment {
     /// Takes up to `len` bytes off the front.
     pub fn split_off(&mut self, len: u64) -> Self {
         let front = Self { len: len.min(self.len), ..*self };
@@ -57,9 +57,9 @@ impl Row {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Rows {
+pub enum Segments {
     /// It may be empty, which only checks the export.
-    One(Row),
+    One(Segment),
     /// `count` rows in a block, none of them empty. None ends beyond `reach` in the
     /// export, so that a transfer which does not fit is refused before anything moves.
     Table { block: BlockId, offset: u64, count: u64, reach: u64 },
@@ -67,21 +67,21 @@ pub enum Rows {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transfer {
-    pub link: LinkId,
+    pub lane_set: LaneSetId,
     /// Any span of this link's. A transfer outlives them; this only tells the link from an earlier one of its id.
-    pub span: Span,
+    pub up_seq: UpSeq,
     pub id: TransferId,
     pub direction: Direction,
     /// It fetches a body that did not fit its slot.
     pub overflow: bool,
     pub token: Token,
     pub block: BlockId,
-    pub rows: Rows,
+    pub segments: Segments,
 }
 
 /// Why a lane cannot reach a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Unpinnable {
+pub enum RegistrationError {
     /// Its provider or device takes no dma-buf.
     DmaBuf,
     Errno(i32),
@@ -97,6 +97,6 @@ pub enum Status {
     OutOfRange,
     ReadOnly,
     NotForUs,
-    LocalMemory(Unpinnable),
-    RemoteMemory(Unpinnable),
+    LocalMemory(RegistrationError),
+    RemoteMemory(RegistrationError),
 }

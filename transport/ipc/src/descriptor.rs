@@ -5,7 +5,7 @@
 //! takes its turn with a response. The agents enforce this order, which bounds
 //! every queue on the way and keeps a cell still while its reader has it.
 //!
-//! Turns belong to a [`Span`]: the time from one Up to the next Down. At each Up
+//! Turns belong to a [`UpSeq`]: the time from one Up to the next Down. At each Up
 //! all slots are idle again, and a turn of an earlier span is dropped.
 
 mod words;
@@ -17,9 +17,9 @@ use crate::bulk::{Export, Status, Token, Transfer, TransferId};
 
 /// Names a member's end of a lane set between the member and its agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct LinkId(pub u32);
+pub struct LaneSetId(pub u32);
 
-impl LinkId {
+impl LaneSetId {
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
@@ -28,7 +28,7 @@ impl LinkId {
 
 /// Counts the times that a link has come up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Span(pub u32);
+pub struct UpSeq(pub u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
@@ -45,20 +45,20 @@ pub enum Turn {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Descriptor {
     /// From the member, a turn to take; from the agent, one that the peer took.
-    Turn { link: LinkId, span: Span, slot: SlotIndex, turn: Turn },
+    Turn { lane_set: LaneSetId, up_seq: UpSeq, slot: SlotIndex, turn: Turn },
     /// From the agent: slots may move.
-    Up { link: LinkId, span: Span },
+    Up { lane_set: LaneSetId, up_seq: UpSeq },
     /// From the agent: no slot moves until the next Up.
-    Down { link: LinkId },
+    Down { lane_set: LaneSetId },
     /// From the agent: the peer has left, and all that it sent has been delivered.
-    Left { link: LinkId },
+    Left { lane_set: LaneSetId },
 
     /// From the member. The agent ends it with [`Self::Ended`], unless the link is detached first.
     Transfer(Transfer),
     /// From the member: end a transfer early, by force if need be.
-    Stop { link: LinkId, id: TransferId },
+    Stop { lane_set: LaneSetId, id: TransferId },
     /// From the agent: nothing touches the transfer's memory any more. `touched` if any of it moved.
-    Ended { link: LinkId, id: TransferId, status: Status, touched: bool },
+    Ended { lane_set: LaneSetId, id: TransferId, status: Status, touched: bool },
     /// From the member.
     Export(Export),
     /// From the member: end an export, by force if need be. It also answers an [`Self::Ask`] with no.
@@ -72,15 +72,15 @@ pub enum Descriptor {
 impl Descriptor {
     /// The link that it is about, if any.
     #[inline]
-    pub fn link(&self) -> Option<LinkId> {
+    pub fn lane_set(&self) -> Option<LaneSetId> {
         match *self {
-            Self::Turn { link, .. }
-            | Self::Up { link, .. }
-            | Self::Down { link }
-            | Self::Left { link }
-            | Self::Transfer(Transfer { link, .. })
-            | Self::Stop { link, .. }
-            | Self::Ended { link, .. } => Some(link),
+            Self::Turn { lane_set, .. }
+            | Self::Up { lane_set, .. }
+            | Self::Down { lane_set }
+            | Self::Left { lane_set }
+            | Self::Transfer(Transfer { lane_set, .. })
+            | Self::Stop { lane_set, .. }
+            | Self::Ended { lane_set, .. } => Some(lane_set),
             Self::Export(_) | Self::Revoke(_) | Self::Revoked(_) | Self::Ask(_) => None,
         }
     }

@@ -8,7 +8,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 /// The process in which something was made.
 #[derive(Clone, Copy, Debug)]
-pub struct Home {
+pub struct ForkGuard {
     pid: i32,
     /// `None` on a kernel that cannot wipe a page at a fork, which is then asked each time.
     cached: Option<&'static AtomicI32>,
@@ -28,12 +28,12 @@ fn wiped_at_fork() -> Option<&'static AtomicI32> {
     }
 }
 
-impl Home {
+impl ForkGuard {
     pub fn here() -> Self {
         static CACHED: OnceLock<Option<&'static AtomicI32>> = OnceLock::new();
-        let home = Self { pid: pid(), cached: *CACHED.get_or_init(wiped_at_fork) };
-        home.cached.inspect(|cached| cached.store(home.pid, Ordering::Relaxed));
-        home
+        let fork_guard = Self { pid: pid(), cached: *CACHED.get_or_init(wiped_at_fork) };
+        fork_guard.cached.inspect(|cached| cached.store(fork_guard.pid, Ordering::Relaxed));
+        fork_guard
     }
 
     /// Whether this process is a fork of that one.

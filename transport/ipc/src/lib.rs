@@ -18,7 +18,7 @@ pub mod socket;
 mod spin;
 
 pub use block::{Block, BlockId, BlockKind, Memory};
-pub use fork::Home;
+pub use fork::ForkGuard;
 pub use geometry::{Cell, Geometry, HEADER_SIZE, PROBE_SIZE, Region, SlotIndex, SlotSizes};
 pub use memory::SharedMemory;
 pub use near::Near;

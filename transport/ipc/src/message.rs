@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::descriptor::LinkId;
+use crate::descriptor::LaneSetId;
 use crate::{BlockId, BlockKind, Geometry, Near, SlotSizes};
 
 /// The range of protocol versions that a program speaks.
@@ -82,11 +82,11 @@ pub struct Join {
     pub near: Option<Near>,
     pub phase: Phase,
     /// What an earlier agent granted, when attaching again.
-    pub granted: Option<Grant>,
+    pub granted: Option<RankGrant>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
+pub struct RankGrant {
     pub transport_uid: String,
     pub role: String,
     pub rank: u32,
@@ -98,11 +98,11 @@ pub enum ToAgent {
     Join(Join),
     /// Answers [`ToMember::Attach`], and comes with the region's memfd.
     Region {
-        link: LinkId,
+        lane_set: LaneSetId,
     },
     /// Answers [`ToMember::Attach`] when the region could not be made.
     NoRegion {
-        link: LinkId,
+        lane_set: LaneSetId,
         reason: String,
     },
     Phase(Phase),
@@ -129,7 +129,7 @@ pub enum ToAgent {
 
 /// What the transport's declaration says to a member. It may change.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct MemberConfig {
     pub request_timeout: Duration,
     /// The roles that this member's role has lane sets with.
     pub roles: Vec<PeerRole>,
@@ -156,19 +156,19 @@ pub enum Refusal {
 pub enum ToMember {
     /// Why the join has not been answered yet.
     Waiting(String),
-    /// Comes with the member's end of the bell and, where the kernel gives one, the agent's pidfd.
+    /// Comes with the member's end of the doorbell and, where the kernel gives one, the agent's pidfd.
     /// `agent` is random for each run of the agent.
     Joined {
         agent: u64,
-        grant: Grant,
-        terms: Terms,
+        grant: RankGrant,
+        config: MemberConfig,
     },
     /// Ends the membership, at the join or later. The member does not try again.
     Refused {
         refusal: Refusal,
         reason: String,
     },
-    Terms(Terms),
+    Terms(MemberConfig),
     /// A peer is there, or has changed.
     Present {
         peer: Identity,
@@ -182,13 +182,13 @@ pub enum ToMember {
     },
     /// Asks for a new region for a peer. It replaces any earlier one.
     Attach {
-        link: LinkId,
+        lane_set: LaneSetId,
         peer: Identity,
         geometry: Geometry,
     },
     /// No lane touches that link's region any more.
     Detach {
-        link: LinkId,
+        lane_set: LaneSetId,
     },
     /// A limit keeps the agent from taking this block, and whatever names it fails.
     BlockRefused {

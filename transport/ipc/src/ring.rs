@@ -7,7 +7,7 @@
 //! outcome is [`Corrupt`].
 //!
 //! A side that is about to sleep raises a flag and looks once more. The other
-//! looks at the flag after it has pushed, and rings the [`Bell`] if it is up.
+//! looks at the flag after it has pushed, and rings the [`Doorbell`] if it is up.
 
 #[cfg(test)]
 mod model;
@@ -45,9 +45,9 @@ impl Rings {
 /// Wakes the other side. It is a socket, not an eventfd, because the other side
 /// cannot make a send with `MSG_DONTWAIT` block.
 #[derive(Debug)]
-pub struct Bell(OwnedFd);
+pub struct Doorbell(OwnedFd);
 
-impl Bell {
+impl Doorbell {
     /// One end, and the other as a descriptor to pass on.
     pub fn pair() -> io::Result<(Self, OwnedFd)> {
         let (mine, theirs) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
@@ -60,7 +60,7 @@ impl Bell {
     }
 
     /// Takes the rings heard so far. False once the other end has closed.
-    pub fn silence(&self) -> bool {
+    pub fn drain(&self) -> bool {
         match net::recv(&self.0, &mut [0; 256], RecvFlags::DONTWAIT) {
             Ok((heard, _)) => heard > 0,
             Err(error) => error == rustix::io::Errno::AGAIN || error == rustix::io::Errno::INTR,
@@ -68,13 +68,13 @@ impl Bell {
     }
 }
 
-impl From<OwnedFd> for Bell {
+impl From<OwnedFd> for Doorbell {
     fn from(fd: OwnedFd) -> Self {
         Self(fd)
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Doorbell {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -88,7 +88,7 @@ mod tests {
 
     use super::*;
     use crate::SlotIndex;
-    use crate::descriptor::{Descriptor, LinkId, Span, Turn};
+    use crate::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
 
     fn pair() -> (Rings, Rings) {
         let (member, fd) = Rings::create().unwrap();
@@ -96,20 +96,20 @@ mod tests {
     }
 
     fn numbered(call: u64) -> Descriptor {
-        Descriptor::Turn { link: LinkId(7), span: Span(2), slot: SlotIndex(3), turn: Turn::Resume { call } }
+        Descriptor::Turn { lane_set: LaneSetId(7), up_seq: UpSeq(2), slot: SlotIndex(3), turn: Turn::Resume { call } }
     }
 
     #[test]
     fn a_sleeping_consumer_gets_every_entry_in_order() {
         const COUNT: u64 = 200_000;
         let (mut member, mut agent) = pair();
-        let (bell, other) = Bell::pair().unwrap();
+        let (doorbell, other) = Doorbell::pair().unwrap();
         let consumer = std::thread::spawn(move || {
-            let bell = Bell::from(other);
+            let doorbell = Doorbell::from(other);
             for call in 0..COUNT {
-                while agent.doze() {
-                    poll(&mut [PollFd::new(&bell, PollFlags::IN)], None).unwrap();
-                    bell.silence();
+                while agent.arm() {
+                    poll(&mut [PollFd::new(&doorbell, PollFlags::IN)], None).unwrap();
+                    doorbell.drain();
                 }
                 assert_eq!(agent.pop(), Ok(Some(numbered(call))));
             }
@@ -118,7 +118,7 @@ mod tests {
         while !calls.is_empty() || member.is_backed_up() {
             calls.by_ref().take(3).for_each(|call| member.push(numbered(call)));
             if member.flush().unwrap() {
-                bell.ring();
+                doorbell.ring();
             }
         }
         consumer.join().unwrap();
@@ -129,9 +129,9 @@ mod tests {
         let (mut member, mut agent) = pair();
         member.push(numbered(0));
         assert_eq!(member.flush(), Ok(false));
-        assert!(!agent.doze());
+        assert!(!agent.arm());
         agent.pop().unwrap();
-        assert!(agent.doze());
+        assert!(agent.arm());
         for wanted in [true, false] {
             member.push(numbered(1));
             assert_eq!(member.flush(), Ok(wanted));

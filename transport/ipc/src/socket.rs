@@ -90,7 +90,7 @@ mod tests {
 
     use super::*;
     use crate::SharedMemory;
-    use crate::descriptor::LinkId;
+    use crate::descriptor::LaneSetId;
     use crate::message::ToAgent;
 
     fn pair() -> (OwnedFd, OwnedFd) {
@@ -102,10 +102,10 @@ mod tests {
         let (member, agent) = pair();
         let (memory, fd) = SharedMemory::create("test", 4096).unwrap();
         memory.write(0, b"slot");
-        send(member.as_fd(), &ToAgent::Region { link: LinkId(4) }, &[fd.as_fd()]).unwrap();
+        send(member.as_fd(), &ToAgent::Region { lane_set: LaneSetId(4) }, &[fd.as_fd()]).unwrap();
 
         let (message, fds) = receive::<ToAgent>(agent.as_fd()).unwrap();
-        assert_eq!(message, ToAgent::Region { link: LinkId(4) });
+        assert_eq!(message, ToAgent::Region { lane_set: LaneSetId(4) });
         assert_eq!(SharedMemory::adopt(fds[0].as_fd(), 4096).unwrap().view(0..4), b"slot");
     }
 

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use laneway_ipc::bulk::MAX_BLOCKS;
-use laneway_ipc::{Block, BlockId, BlockKind, Home, Memory, SharedMemory};
+use laneway_ipc::{Block, BlockId, BlockKind, ForkGuard, Memory, SharedMemory};
 
 use crate::{Error, ErrorKind};
 
@@ -74,7 +74,7 @@ struct Blocks {
 struct Inner {
     blocks: Mutex<Blocks>,
     /// A forked child leaves the lock alone.
-    home: Home,
+    fork_guard: ForkGuard,
     changed: AtomicBool,
     /// Called when the agent has something to learn. Without it, no pages are allocated ahead.
     notify: Option<Box<dyn Fn() + Send + Sync>>,
@@ -106,7 +106,12 @@ fn exhausted(what: String) -> Error {
 
 impl Pool {
     pub fn new(notify: Option<Box<dyn Fn() + Send + Sync>>) -> Self {
-        Self(Arc::new(Inner { blocks: Mutex::default(), home: Home::here(), changed: AtomicBool::new(false), notify }))
+        Self(Arc::new(Inner {
+            blocks: Mutex::default(),
+            fork_guard: ForkGuard::here(),
+            changed: AtomicBool::new(false),
+            notify,
+        }))
     }
 
     fn lock(&self) -> MutexGuard<'_, Blocks> {
@@ -162,7 +167,7 @@ impl Pool {
     }
 
     pub fn alloc(&self, len: usize) -> Result<Extent, Error> {
-        if self.0.home.is_forked() {
+        if self.0.fork_guard.is_forked() {
             return Err(Error::forked());
         }
         if len > LARGEST {
@@ -277,7 +282,7 @@ impl Blocks {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.pool.0.home.is_forked() {
+        if self.pool.0.fork_guard.is_forked() {
             return;
         }
         let mut blocks = self.pool.lock();

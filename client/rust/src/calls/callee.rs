@@ -10,7 +10,7 @@ use laneway_ipc::{Cell, SlotIndex};
 
 use super::body::room;
 use super::header::{Header, Kind};
-use super::link::{Link, Parcel};
+use super::lane_set::{Link, Parcel};
 use super::skew::Skew;
 use super::tags::{Letter, Post, Sequence};
 use super::{Body, CallId, Effects, Far, Micros};
@@ -173,11 +173,11 @@ impl Callee {
         }
     }
 
-    pub fn on_request<T>(&mut self, link: &Link, slot: SlotIndex, len: u32, now: Micros, effects: &mut Effects<T>) {
+    pub fn on_request<T>(&mut self, lane_set: &Link, slot: SlotIndex, len: u32, now: Micros, effects: &mut Effects<T>) {
         if slot.index() >= self.slots.len() {
             return;
         }
-        let (header, body) = link.unload(Cell::Request(slot), len).unwrap_or_default();
+        let (header, body) = lane_set.unload(Cell::Request(slot), len).unwrap_or_default();
         let id = CallId(header.call.get());
         while let Some((&first, _)) = self.calls.first_key_value()
             && first.0 < header.floor.get()
@@ -189,7 +189,7 @@ impl Callee {
             let stage = self.admit(id, &header, body, now);
             self.calls.insert(id, Served { stage, slot: None, owed: false });
         }
-        self.on_resume(link, slot, id, effects);
+        self.on_resume(lane_set, slot, id, effects);
     }
 
     fn admit(&mut self, id: CallId, header: &Header, body: Body, now: Micros) -> Stage {
@@ -257,75 +257,80 @@ impl Callee {
         }
     }
 
-    pub fn on_fetched<T>(&mut self, link: Option<&Link>, id: CallId, body: Option<Body>, effects: &mut Effects<T>) {
+    pub fn on_fetched<T>(&mut self, lane_set: Option<&Link>, id: CallId, body: Option<Body>, effects: &mut Effects<T>) {
         let Some(&Served { stage: Stage::Far(arrival, _), .. }) = self.calls.get(&id) else { return };
         match body {
             Some(body) => {
                 let stage = self.accept(id, arrival, body);
-                self.set_stage(link, id, stage, effects);
+                self.set_stage(lane_set, id, stage, effects);
             }
-            None => self.give_up(link, id, Kind::Unfetched, effects),
+            None => self.give_up(lane_set, id, Kind::Unfetched, effects),
         }
     }
 
     fn set_stage<T>(
         &mut self,
-        link: Option<&Link>,
+        lane_set: Option<&Link>,
         id: CallId,
         stage: Stage,
         effects: &mut Effects<T>,
     ) -> Option<Stage> {
         let served = self.calls.get_mut(&id)?;
         let before = std::mem::replace(&mut served.stage, stage);
-        respond(link, id, served, effects);
+        respond(lane_set, id, served, effects);
         Some(before)
     }
 
-    fn give_up<T>(&mut self, link: Option<&Link>, id: CallId, kind: Kind, effects: &mut Effects<T>) {
-        self.set_stage(link, id, Stage::bare(kind), effects)
+    fn give_up<T>(&mut self, lane_set: Option<&Link>, id: CallId, kind: Kind, effects: &mut Effects<T>) {
+        self.set_stage(lane_set, id, Stage::bare(kind), effects)
             .into_iter()
             .for_each(|before| self.vacate_stage(id, &before));
     }
 
-    pub fn on_resume<T>(&mut self, link: &Link, slot: SlotIndex, id: CallId, effects: &mut Effects<T>) {
+    pub fn on_resume<T>(&mut self, lane_set: &Link, slot: SlotIndex, id: CallId, effects: &mut Effects<T>) {
         if slot.index() >= self.slots.len() {
             return;
         }
         self.vacate(slot, id);
         let Some(served) = self.calls.get_mut(&id) else {
             let mut missing = Served { stage: Stage::bare(Kind::Missing), slot: Some(slot), owed: true };
-            return respond(Some(link), id, &mut missing, effects);
+            return respond(Some(lane_set), id, &mut missing, effects);
         };
         if let Some(before) = served.slot.replace(slot) {
             self.slots[before.index()] = None;
         }
         self.slots[slot.index()] = Some(id);
         served.owed = true;
-        respond(Some(link), id, served, effects);
+        respond(Some(lane_set), id, served, effects);
     }
 
-    pub fn on_cancel<T>(&mut self, link: &Link, id: CallId, effects: &mut Effects<T>) {
+    pub fn on_cancel<T>(&mut self, lane_set: &Link, id: CallId, effects: &mut Effects<T>) {
         let kind = match self.calls.get(&id).map(|served| &served.stage) {
             Some(Stage::Far(..) | Stage::Queued(_)) => Kind::Expired,
             Some(Stage::Running { reading: false, writing: false }) => Kind::Abandoned,
             _ => return,
         };
-        self.give_up(Some(link), id, kind, effects);
+        self.give_up(Some(lane_set), id, kind, effects);
     }
 
-    pub fn take_letter<T>(&mut self, link: Option<&Link>, effects: &mut Effects<T>) -> Option<Letter> {
+    pub fn take_letter<T>(&mut self, lane_set: Option<&Link>, effects: &mut Effects<T>) -> Option<Letter> {
         let letter = self.letters.take()?;
-        letter.unanswered.and_then(|id| self.set_stage(link, id, Stage::bare(Kind::Reply), effects));
+        letter.unanswered.and_then(|id| self.set_stage(lane_set, id, Stage::bare(Kind::Reply), effects));
         Some(letter)
     }
 
-    pub fn next_request<T>(&mut self, link: Option<&Link>, now: Micros, effects: &mut Effects<T>) -> Option<Incoming> {
+    pub fn next_request<T>(
+        &mut self,
+        lane_set: Option<&Link>,
+        now: Micros,
+        effects: &mut Effects<T>,
+    ) -> Option<Incoming> {
         loop {
             let id = self.queue.pop_front()?;
             let served = self.calls.get_mut(&id)?;
             match std::mem::replace(&mut served.stage, Stage::bare(Kind::Expired)) {
                 Stage::Queued(mut incoming) if now < incoming.deadline => {
-                    let reading = link.is_some_and(|link| link.may_lend(&incoming.body, self.lent));
+                    let reading = lane_set.is_some_and(|lane_set| lane_set.may_lend(&incoming.body, self.lent));
                     if !reading {
                         incoming.body.leave_cell();
                     }
@@ -333,24 +338,24 @@ impl Callee {
                     served.stage = Stage::Running { reading, writing: false };
                     return Some(incoming);
                 }
-                _ => respond(link, id, served, effects),
+                _ => respond(lane_set, id, served, effects),
             }
         }
     }
 
-    pub fn reserve(&mut self, link: Option<&Link>, id: CallId, len: usize, pool: &Pool) -> Result<Body, Error> {
-        if let Some(link) = link
+    pub fn reserve(&mut self, lane_set: Option<&Link>, id: CallId, len: usize, pool: &Pool) -> Result<Body, Error> {
+        if let Some(lane_set) = lane_set
             && let Some(Served { stage: Stage::Running { writing, .. }, slot: Some(slot), .. }) =
                 self.calls.get_mut(&id)
-            && let Some(place) = link.place(Cell::Response(*slot), len)
+            && let Some(place) = lane_set.place(Cell::Response(*slot), len)
         {
             *writing = true;
-            return Ok(Body::InCell(link.region.clone(), place));
+            return Ok(Body::InCell(lane_set.region.clone(), place));
         }
         if len <= 4096 { Ok(Body::Owned(vec![0; len])) } else { room(pool, len).map(Body::Pooled) }
     }
 
-    pub fn answer<T>(&mut self, link: Option<&Link>, id: CallId, answer: Answer, effects: &mut Effects<T>) {
+    pub fn answer<T>(&mut self, lane_set: Option<&Link>, id: CallId, answer: Answer, effects: &mut Effects<T>) {
         let Some(&Served { stage: Stage::Running { reading, .. }, .. }) = self.calls.get(&id) else { return };
         self.lent -= u32::from(reading);
         let (kind, code, body) = match answer {
@@ -359,26 +364,26 @@ impl Callee {
             Answer::TooLarge => (Kind::TooLarge, 0, Body::default()),
             Answer::Dropped => (Kind::Dropped, 0, Body::default()),
         };
-        self.set_stage(link, id, Stage::Answered { kind, code, parcel: body.into() }, effects);
+        self.set_stage(lane_set, id, Stage::Answered { kind, code, parcel: body.into() }, effects);
     }
 }
 
 /// Takes our turn, if the call is answered and the turn is ours.
-fn respond<T>(link: Option<&Link>, id: CallId, served: &mut Served, effects: &mut Effects<T>) {
-    let (Some(link), Some(slot), true) = (link, served.slot, served.owed) else { return };
+fn respond<T>(lane_set: Option<&Link>, id: CallId, served: &mut Served, effects: &mut Effects<T>) {
+    let (Some(lane_set), Some(slot), true) = (lane_set, served.slot, served.owed) else { return };
     let Stage::Answered { kind, code, parcel } = &mut served.stage else { return };
-    let limit = link.region.geometry.incoming.response as usize;
+    let limit = lane_set.region.geometry.incoming.response as usize;
     if *kind == Kind::Failed && parcel.body.len() > limit {
         parcel.body = Body::Owned(parcel.body[..limit].to_vec());
     }
-    match link.load(Cell::Response(slot), Header::new(id, *kind, *code), parcel, effects) {
+    match lane_set.load(Cell::Response(slot), Header::new(id, *kind, *code), parcel, effects) {
         Ok(len) => {
             served.owed = false;
-            link.take_turn(slot, Turn::Response { len }, effects);
+            lane_set.take_turn(slot, Turn::Response { len }, effects);
         }
         Err(_) => {
             served.stage = Stage::bare(Kind::TooLarge);
-            respond(Some(link), id, served, effects);
+            respond(Some(lane_set), id, served, effects);
         }
     }
 }

@@ -11,7 +11,7 @@ use laneway_ipc::{Cell, SlotIndex};
 
 use super::body::{join_into, total_len};
 use super::header::{Header, Kind};
-use super::link::{Link, Parcel};
+use super::lane_set::{Link, Parcel};
 use super::{Body, CallId, Delivery, Effects, Micros, NEVER, Order, Purpose, Source, bundle};
 use crate::{Error, ErrorKind};
 
@@ -72,8 +72,8 @@ impl<T> Call<T> {
     }
 }
 
-fn bundle_room(link: Option<&Link>) -> usize {
-    link.map_or(usize::MAX, |link| link.region.geometry.outgoing.request as usize).min(bundle::MOST_BYTES)
+fn bundle_room(lane_set: Option<&Link>) -> usize {
+    lane_set.map_or(usize::MAX, |lane_set| lane_set.region.geometry.outgoing.request as usize).min(bundle::MOST_BYTES)
 }
 
 #[derive(Debug)]
@@ -163,7 +163,7 @@ impl<T> Caller<T> {
 
     pub fn call(
         &mut self,
-        link: Option<&Link>,
+        lane_set: Option<&Link>,
         ticket: T,
         order: Order<'_>,
         now: Micros,
@@ -176,23 +176,25 @@ impl<T> Caller<T> {
         if let (Purpose::Message { tag }, Source::Parts(parts)) = (order.purpose, &order.body)
             && self.holds_messages_back()
             && total_len(parts) <= bundle::LARGEST_PART
-            && bundle::packed_len(total_len(parts)) <= bundle_room(link)
+            && bundle::packed_len(total_len(parts)) <= bundle_room(lane_set)
         {
-            return self.add_to_bundle(link, ticket, tag, parts);
+            return self.add_to_bundle(lane_set, ticket, tag, parts);
         }
         let body = match order.body {
             Source::Whole(body) => body,
             // With a slot at hand, the one copy goes straight into it.
-            Source::Parts(parts) => match link.and_then(|link| self.cell_at_hand(link, role, total_len(parts))) {
-                Some(mut body) => {
-                    body.fill(|place| join_into(parts, place));
-                    body
+            Source::Parts(parts) => {
+                match lane_set.and_then(|lane_set| self.cell_at_hand(lane_set, role, total_len(parts))) {
+                    Some(mut body) => {
+                        body.fill(|place| join_into(parts, place));
+                        body
+                    }
+                    None => Body::Owned(parts.concat()),
                 }
-                None => Body::Owned(parts.concat()),
-            },
+            }
         };
         let id = self.add(Some(ticket), role, order.deadline, body);
-        link.into_iter().for_each(|link| self.seat_waiting(link, now, effects));
+        lane_set.into_iter().for_each(|lane_set| self.seat_waiting(lane_set, now, effects));
         id
     }
 
@@ -200,11 +202,11 @@ impl<T> Caller<T> {
         !(self.held.is_empty() && self.window_admits(self.next_number))
     }
 
-    fn add_to_bundle(&mut self, link: Option<&Link>, ticket: T, tag: u64, parts: &[&[u8]]) -> CallId {
+    fn add_to_bundle(&mut self, lane_set: Option<&Link>, ticket: T, tag: u64, parts: &[&[u8]]) -> CallId {
         let has_room = |call: &Call<T>| {
             call.number().is_none()
                 && (1..bundle::MOST_PARTS).contains(&call.riders.len())
-                && call.parcel.body.len() + bundle::packed_len(total_len(parts)) <= bundle_room(link)
+                && call.parcel.body.len() + bundle::packed_len(total_len(parts)) <= bundle_room(lane_set)
         };
         let open = self.held.last().copied().filter(|id| self.calls.get(id).is_some_and(has_room));
         let id =
@@ -216,11 +218,11 @@ impl<T> Caller<T> {
         id
     }
 
-    fn cell_at_hand(&self, link: &Link, role: Role, len: usize) -> Option<Body> {
+    fn cell_at_hand(&self, lane_set: &Link, role: Role, len: usize) -> Option<Body> {
         let held_back = matches!(role, Role::Message { .. }) && self.holds_messages_back();
         let is_next = self.waiting.is_empty() && self.receipts.is_empty() && self.may_call() && !held_back;
-        let slot = self.free.last().filter(|_| link.span.is_some() && is_next)?;
-        Some(Body::InCell(link.region.clone(), link.place(Cell::Request(*slot), len)?))
+        let slot = self.free.last().filter(|_| lane_set.up_seq.is_some() && is_next)?;
+        Some(Body::InCell(lane_set.region.clone(), lane_set.place(Cell::Request(*slot), len)?))
     }
 
     fn add(&mut self, ticket: Option<T>, role: Role, deadline: Micros, body: Body) -> CallId {
@@ -261,17 +263,17 @@ impl<T> Caller<T> {
     }
 
     /// At an Up: takes a turn for every call that has a slot, or can get one.
-    pub fn resume(&mut self, link: &Link, now: Micros, effects: &mut Effects<T>) {
-        for slot in (0..link.region.geometry.slots).map(SlotIndex) {
+    pub fn resume(&mut self, lane_set: &Link, now: Micros, effects: &mut Effects<T>) {
+        for slot in (0..lane_set.region.geometry.slots).map(SlotIndex) {
             if let Some(id) = self.slots[slot.index()] {
-                self.take_turn(link, slot, id, now, effects);
+                self.take_turn(lane_set, slot, id, now, effects);
             }
         }
-        self.seat_waiting(link, now, effects);
+        self.seat_waiting(lane_set, now, effects);
     }
 
-    fn seat_waiting(&mut self, link: &Link, now: Micros, effects: &mut Effects<T>) {
-        if link.span.is_none() {
+    fn seat_waiting(&mut self, lane_set: &Link, now: Micros, effects: &mut Effects<T>) {
+        if lane_set.up_seq.is_none() {
             return;
         }
         while let Some(&id) = self.held.first()
@@ -288,19 +290,19 @@ impl<T> Caller<T> {
         {
             self.free.pop();
             self.slots[slot.index()] = Some(id);
-            self.take_turn(link, slot, id, now, effects);
+            self.take_turn(lane_set, slot, id, now, effects);
         }
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "a message carries the low bits of its number")]
-    fn take_turn(&mut self, link: &Link, slot: SlotIndex, id: CallId, now: Micros, effects: &mut Effects<T>) {
+    fn take_turn(&mut self, lane_set: &Link, slot: SlotIndex, id: CallId, now: Micros, effects: &mut Effects<T>) {
         let floor = self.calls.keys().next().into_iter().chain(self.fetching.first()).min().map_or(id, |&id| id);
         let Some(call) = self.calls.get_mut(&id) else { return };
         call.slot = Some(slot);
         if call.sent {
-            link.take_turn(slot, Turn::Resume { call: id.0 }, effects);
+            lane_set.take_turn(slot, Turn::Resume { call: id.0 }, effects);
             if call.cancelled {
-                link.take_turn(slot, Turn::Cancel { call: id.0 }, effects);
+                lane_set.take_turn(slot, Turn::Cancel { call: id.0 }, effects);
             }
             return;
         }
@@ -313,36 +315,36 @@ impl<T> Caller<T> {
         };
         let (floor, sent_at, deadline, word) = (floor.0.into(), now.into(), call.deadline.into(), word.into());
         let header = Header { floor, sent_at, deadline, word, ..Header::new(id, kind, code) };
-        match link.load(Cell::Request(slot), header, &mut call.parcel, effects) {
+        match lane_set.load(Cell::Request(slot), header, &mut call.parcel, effects) {
             Ok(len) => {
                 (call.sent, call.cancelled) = (true, false);
-                link.take_turn(slot, Turn::Request { len }, effects);
+                lane_set.take_turn(slot, Turn::Request { len }, effects);
             }
             Err(error) if call.number().is_some() => {
                 effects.finished.extend(call.hollow().map(|ticket| (ticket, Err(error.clone()))));
-                self.take_turn(link, slot, id, now, effects);
+                self.take_turn(lane_set, slot, id, now, effects);
             }
             Err(error) => self.finish(slot, Err(error), effects),
         }
     }
 
-    pub fn on_response(&mut self, link: &Link, slot: SlotIndex, len: u32, now: Micros, effects: &mut Effects<T>) {
+    pub fn on_response(&mut self, lane_set: &Link, slot: SlotIndex, len: u32, now: Micros, effects: &mut Effects<T>) {
         let Some(&Some(id)) = self.slots.get(slot.index()) else { return };
         let Some(call) = self.calls.get_mut(&id) else { return };
-        let (header, mut body) = link.unload(Cell::Response(slot), len).unwrap_or_default();
+        let (header, mut body) = lane_set.unload(Cell::Response(slot), len).unwrap_or_default();
         let (kind, wanted) = (header.kind().filter(|_| header.call.get() == id.0), call.ticket.is_some());
 
         if kind == Some(Kind::Missing) && call.must_arrive() {
             call.sent = false;
-            self.take_turn(link, slot, id, now, effects);
+            self.take_turn(lane_set, slot, id, now, effects);
         } else if let (Some(Kind::Reply), Some(far)) = (kind, header.far()) {
             self.fetching.insert(id);
             self.finish(slot, Ok(Delivery::Far(id, far)), effects);
             if !wanted {
-                self.fetched(Some(link), id, now, effects);
+                self.fetched(Some(lane_set), id, now, effects);
             }
         } else if kind == Some(Kind::Reply) {
-            let lend = wanted && link.may_lend(&body, self.lent);
+            let lend = wanted && lane_set.may_lend(&body, self.lent);
             if !lend {
                 body.leave_cell();
             }
@@ -351,7 +353,7 @@ impl<T> Caller<T> {
             let error = self.failure(kind, header.code.get(), &body);
             self.finish(slot, Err(error), effects);
         }
-        self.seat_waiting(link, now, effects);
+        self.seat_waiting(lane_set, now, effects);
     }
 
     fn failure(&self, kind: Option<Kind>, code: u32, body: &[u8]) -> Error {
@@ -392,19 +394,19 @@ impl<T> Caller<T> {
         effects.finished.extend(call.ticket.map(|ticket| (ticket, result)));
     }
 
-    pub fn release(&mut self, link: &Link, slot: SlotIndex, now: Micros, effects: &mut Effects<T>) {
+    pub fn release(&mut self, lane_set: &Link, slot: SlotIndex, now: Micros, effects: &mut Effects<T>) {
         self.lent -= 1;
         self.free.push(slot);
-        self.seat_waiting(link, now, effects);
+        self.seat_waiting(lane_set, now, effects);
     }
 
-    pub fn fetched(&mut self, link: Option<&Link>, call: CallId, now: Micros, effects: &mut Effects<T>) {
+    pub fn fetched(&mut self, lane_set: Option<&Link>, call: CallId, now: Micros, effects: &mut Effects<T>) {
         self.fetching.remove(&call);
         self.add(None, Role::Receipt { call }, NEVER, Body::default());
-        link.into_iter().for_each(|link| self.seat_waiting(link, now, effects));
+        lane_set.into_iter().for_each(|lane_set| self.seat_waiting(lane_set, now, effects));
     }
 
-    pub fn abandon(&mut self, link: Option<&Link>, id: CallId, ticket: &T, effects: &mut Effects<T>) -> bool
+    pub fn abandon(&mut self, lane_set: Option<&Link>, id: CallId, ticket: &T, effects: &mut Effects<T>) -> bool
     where
         T: PartialEq,
     {
@@ -424,8 +426,8 @@ impl<T> Caller<T> {
             return true;
         }
         call.cancelled = call.hollow().count() > 0 && sent;
-        match (link, call.slot) {
-            (Some(link), Some(slot)) => link.take_turn(slot, Turn::Cancel { call: id.0 }, effects),
+        match (lane_set, call.slot) {
+            (Some(lane_set), Some(slot)) => lane_set.take_turn(slot, Turn::Cancel { call: id.0 }, effects),
             (_, None) if call.number().is_none() => self.withdraw(id),
             _ => {}
         }

@@ -15,7 +15,7 @@ mod bundle;
 mod callee;
 mod caller;
 mod header;
-mod link;
+mod lane_set;
 mod skew;
 mod tags;
 #[cfg(test)]
@@ -25,7 +25,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use laneway_ipc::bulk::Token;
-use laneway_ipc::descriptor::{Descriptor, LinkId, Turn};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn};
 use laneway_ipc::message::{Identity, Incarnation};
 use laneway_ipc::{Region, SlotIndex};
 
@@ -33,7 +33,7 @@ pub use self::body::Body;
 use self::callee::Callee;
 pub use self::callee::{Answer, Incoming};
 use self::caller::Caller;
-use self::link::Link;
+use self::lane_set::Link;
 pub use self::tags::Letter;
 use crate::Error;
 use crate::bulk::exports::Exports;
@@ -100,35 +100,40 @@ impl<T> Effects<T> {
 #[derive(Debug)]
 pub struct Conversation<T> {
     peer: Incarnation,
-    link: Option<Link>,
+    lane_set: Option<Link>,
     caller: Caller<T>,
     callee: Callee,
 }
 
 impl<T> Conversation<T> {
     pub fn new(peer: &Identity) -> Self {
-        Self { peer: peer.incarnation, link: None, caller: Caller::new(peer.to_string()), callee: Callee::default() }
+        Self {
+            peer: peer.incarnation,
+            lane_set: None,
+            caller: Caller::new(peer.to_string()),
+            callee: Callee::default(),
+        }
     }
 
-    pub fn link(&self) -> Option<LinkId> {
-        self.link.as_ref().map(|link| link.id)
+    pub fn lane_set(&self) -> Option<LaneSetId> {
+        self.lane_set.as_ref().map(|lane_set| lane_set.id)
     }
 
     pub fn is_up(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| link.span.is_some())
+        self.lane_set.as_ref().is_some_and(|lane_set| lane_set.up_seq.is_some())
     }
 
     /// Moves to a new region. Nothing moves in it before the next Up.
-    pub fn attach(&mut self, id: LinkId, region: Arc<Region>) {
+    pub fn attach(&mut self, id: LaneSetId, region: Arc<Region>) {
         self.detach();
         self.caller.attach(region.geometry.slots);
         self.callee.attach(region.geometry.slots);
-        self.link = Some(Link { id, peer: self.peer, region, span: None });
+        self.lane_set = Some(Link { id, peer: self.peer, region, up_seq: None });
     }
 
     /// Lets go of the region, and keeps every call.
     pub fn detach(&mut self) {
-        if self.link.take().is_some() {
+        if self.lane_set.take().is_some() {
             self.caller.detach();
             self.callee.detach();
         }
@@ -136,19 +141,22 @@ impl<T> Conversation<T> {
 
     /// Takes a descriptor from the agent.
     pub fn handle(&mut self, descriptor: Descriptor, now: Micros, effects: &mut Effects<T>) {
-        let Some(link) = self.link.as_mut().filter(|link| Some(link.id) == descriptor.link()) else { return };
+        let Some(lane_set) = self.lane_set.as_mut().filter(|lane_set| Some(lane_set.id) == descriptor.lane_set())
+        else {
+            return;
+        };
         match descriptor {
-            Descriptor::Up { span, .. } => {
-                link.span = Some(span);
+            Descriptor::Up { up_seq, .. } => {
+                lane_set.up_seq = Some(up_seq);
                 self.callee.forget_turns();
-                self.caller.resume(link, now, effects);
+                self.caller.resume(lane_set, now, effects);
             }
-            Descriptor::Down { .. } => link.span = None,
-            Descriptor::Turn { span, slot, turn, .. } if link.span == Some(span) => match turn {
-                Turn::Request { len } => self.callee.on_request(link, slot, len, now, effects),
-                Turn::Resume { call } => self.callee.on_resume(link, slot, CallId(call), effects),
-                Turn::Cancel { call } => self.callee.on_cancel(link, CallId(call), effects),
-                Turn::Response { len } => self.caller.on_response(link, slot, len, now, effects),
+            Descriptor::Down { .. } => lane_set.up_seq = None,
+            Descriptor::Turn { up_seq, slot, turn, .. } if lane_set.up_seq == Some(up_seq) => match turn {
+                Turn::Request { len } => self.callee.on_request(lane_set, slot, len, now, effects),
+                Turn::Resume { call } => self.callee.on_resume(lane_set, slot, CallId(call), effects),
+                Turn::Cancel { call } => self.callee.on_cancel(lane_set, CallId(call), effects),
+                Turn::Response { len } => self.caller.on_response(lane_set, slot, len, now, effects),
             },
             _ => {}
         }
@@ -156,7 +164,7 @@ impl<T> Conversation<T> {
 
     /// Starts a call. It ends in [`Effects::finished`].
     pub fn call(&mut self, ticket: T, order: Order<'_>, now: Micros, effects: &mut Effects<T>) -> CallId {
-        self.caller.call(self.link.as_ref(), ticket, order, now, effects)
+        self.caller.call(self.lane_set.as_ref(), ticket, order, now, effects)
     }
 
     /// Stops waiting for a call and asks the peer to drop it. Tells whether it may have run.
@@ -164,19 +172,19 @@ impl<T> Conversation<T> {
     where
         T: PartialEq,
     {
-        self.caller.abandon(self.link.as_ref(), id, ticket, effects)
+        self.caller.abandon(self.lane_set.as_ref(), id, ticket, effects)
     }
 
     /// Gives back the slot that a reply's body lies in.
     pub fn release(&mut self, body: &Body, slot: SlotIndex, now: Micros, effects: &mut Effects<T>) {
-        if let Some(link) = self.link.as_ref().filter(|link| link.holds(body)) {
-            self.caller.release(link, slot, now, effects);
+        if let Some(lane_set) = self.lane_set.as_ref().filter(|lane_set| lane_set.holds(body)) {
+            self.caller.release(lane_set, slot, now, effects);
         }
     }
 
     /// Lets the peer free a reply that it has kept for us to fetch.
     pub fn reply_fetched(&mut self, id: CallId, now: Micros, effects: &mut Effects<T>) {
-        self.caller.fetched(self.link.as_ref(), id, now, effects);
+        self.caller.fetched(self.lane_set.as_ref(), id, now, effects);
     }
 
     /// Whether any call of this member's waits for a response, even one that was given up.
@@ -210,7 +218,7 @@ impl<T> Conversation<T> {
     }
 
     pub fn request_fetched(&mut self, id: CallId, body: Option<Body>, effects: &mut Effects<T>) {
-        self.callee.on_fetched(self.link.as_ref(), id, body, effects);
+        self.callee.on_fetched(self.lane_set.as_ref(), id, body, effects);
     }
 
     /// The next message in order.
@@ -219,21 +227,21 @@ impl<T> Conversation<T> {
     }
 
     pub fn take_letter(&mut self, effects: &mut Effects<T>) -> Option<Letter> {
-        self.callee.take_letter(self.link.as_ref(), effects)
+        self.callee.take_letter(self.lane_set.as_ref(), effects)
     }
 
     /// The next request that has not expired. [`Self::answer`] must follow.
     pub fn next_request(&mut self, now: Micros, effects: &mut Effects<T>) -> Option<Incoming> {
-        self.callee.next_request(self.link.as_ref(), now, effects)
+        self.callee.next_request(self.lane_set.as_ref(), now, effects)
     }
 
     /// Room for a reply of `len` bytes, in its slot if it can be, to fill and pass to [`Self::answer`].
     pub fn reserve(&mut self, id: CallId, len: usize, pool: &Pool) -> Result<Body, Error> {
-        self.callee.reserve(self.link.as_ref(), id, len, pool)
+        self.callee.reserve(self.lane_set.as_ref(), id, len, pool)
     }
 
     pub fn answer(&mut self, id: CallId, answer: Answer, effects: &mut Effects<T>) {
-        self.callee.answer(self.link.as_ref(), id, answer, effects);
+        self.callee.answer(self.lane_set.as_ref(), id, answer, effects);
     }
 
     /// Refuses every request that arrives from now on.

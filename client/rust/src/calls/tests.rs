@@ -1,4 +1,4 @@
-use laneway_ipc::descriptor::Span;
+use laneway_ipc::descriptor::UpSeq;
 use laneway_ipc::{Cell, Geometry, SlotSizes};
 
 use super::*;
@@ -7,7 +7,7 @@ use crate::ErrorKind;
 /// Two conversations, and a stand-in for the agents between them.
 struct Pair {
     ends: [End; 2],
-    span: u32,
+    up_seq: u32,
     now: Micros,
 }
 
@@ -36,7 +36,7 @@ impl Pair {
             region: region(slots),
             effects: Effects::new(Pool::new(None), tokens()),
         };
-        let mut pair = Self { ends: [end("ps"), end("trainer")], span: 0, now: 0 };
+        let mut pair = Self { ends: [end("ps"), end("trainer")], up_seq: 0, now: 0 };
         pair.attach(CALLER, slots);
         pair.attach(CALLEE, slots);
         pair.recover();
@@ -46,15 +46,15 @@ impl Pair {
     fn attach(&mut self, end: usize, slots: u32) {
         let end = &mut self.ends[end];
         end.region = region(slots);
-        end.conversation.attach(LinkId(0), end.region.clone());
+        end.conversation.attach(LaneSetId(0), end.region.clone());
     }
 
     /// Loses whatever is on its way, and comes Up.
     fn recover(&mut self) {
-        self.span += 1;
+        self.up_seq += 1;
         for end in &mut self.ends {
             end.effects.descriptors.clear();
-            let up = Descriptor::Up { link: LinkId(0), span: Span(self.span) };
+            let up = Descriptor::Up { lane_set: LaneSetId(0), up_seq: UpSeq(self.up_seq) };
             end.conversation.handle(up, self.now, &mut end.effects);
         }
     }

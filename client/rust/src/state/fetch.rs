@@ -1,6 +1,6 @@
 //! The ends of calls and transfers, and fetching the bodies that did not fit their slots.
 
-use laneway_ipc::bulk::{Direction, Status, TransferId, Unpinnable};
+use laneway_ipc::bulk::{Direction, RegistrationError, Status, TransferId};
 use laneway_ipc::message::Incarnation;
 
 use super::peers::peer_gone;
@@ -137,23 +137,23 @@ impl State {
     }
 }
 
-fn unpinnable(whose: &str, why: Unpinnable) -> (ErrorKind, String) {
+fn unpinnable(whose: &str, why: RegistrationError) -> (ErrorKind, String) {
     match why {
-        Unpinnable::DmaBuf => (
+        RegistrationError::DmaBuf => (
             ErrorKind::Unsupported,
             format!(
                 "the lanes cannot reach {whose} dma-buf: that needs the Verbs provider, listed before Tcp and Local, \
                  and a device and kernel that register dma-bufs. Or copy it to memory from `alloc`"
             ),
         ),
-        Unpinnable::Errno(errno) if errno == rustix::io::Errno::DQUOT.raw_os_error() => (
+        RegistrationError::Errno(errno) if errno == rustix::io::Errno::DQUOT.raw_os_error() => (
             ErrorKind::LimitExceeded,
             format!(
                 "{whose} agent cannot pin the memory: the namespace is at its limit on that node, which `laneway \
                  status` shows. Free this buffer and some others, and allocate again"
             ),
         ),
-        Unpinnable::Errno(errno) => {
+        RegistrationError::Errno(errno) => {
             let error = std::io::Error::from_raw_os_error(errno);
             (ErrorKind::LimitExceeded, format!("{whose} agent cannot pin the memory: {error}; its log says more"))
         }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::DerefMut;
 use std::time::Duration;
 
-use laneway_ipc::bulk::{Direction, Row, TransferId};
+use laneway_ipc::bulk::{Direction, Segment, TransferId};
 
 use super::fetch::Errand;
 use super::peers::peer_gone;
@@ -53,7 +53,7 @@ impl std::fmt::Debug for Local {
 pub struct Motion {
     pub target: Target,
     /// They lie within the memory, none is empty, and all end by `reach` in the export.
-    pub rows: VecDeque<Row>,
+    pub segments: VecDeque<Segment>,
     pub reach: u64,
     /// A tag and a body.
     pub notify: Option<(u64, Body)>,
@@ -62,7 +62,7 @@ pub struct Motion {
 impl Motion {
     /// Checks rows of (remote offset, local offset, length) against memory of `size` bytes.
     pub fn new(target: Target, ranges: &[(u64, u64, u64)], size: usize) -> Result<Self, Error> {
-        let mut motion = Self { target, rows: VecDeque::with_capacity(ranges.len()), reach: 0, notify: None };
+        let mut motion = Self { target, segments: VecDeque::with_capacity(ranges.len()), reach: 0, notify: None };
         for (index, &(remote, local, len)) in ranges.iter().enumerate() {
             let fits = local.checked_add(len).is_some_and(|end| end <= size as u64);
             let Some(end) = remote.checked_add(len).filter(|_| fits) else {
@@ -71,7 +71,7 @@ impl Motion {
                 return Err(Error::new(ErrorKind::OutOfRange, message));
             };
             motion.reach = motion.reach.max(end);
-            motion.rows.extend((len > 0).then_some(Row { remote, local, len }));
+            motion.segments.extend((len > 0).then_some(Segment { remote, local, len }));
         }
         Ok(motion)
     }
@@ -81,7 +81,7 @@ pub struct Moving {
     pub target: Target,
     motion: Motion,
     /// The transfers in flight. For ordinary memory, each has the rows that lie end to end in its piece.
-    parts: BTreeMap<TransferId, Vec<Row>>,
+    parts: BTreeMap<TransferId, Vec<Segment>>,
 }
 
 impl Moving {
@@ -91,8 +91,8 @@ impl Moving {
 }
 
 #[expect(clippy::cast_possible_truncation, reason = "the row lies within memory that is mapped")]
-fn span(row: &Row) -> std::ops::Range<usize> {
-    row.local as usize..(row.local + row.len) as usize
+fn up_seq(segment: &Segment) -> std::ops::Range<usize> {
+    segment.local as usize..(segment.local + segment.len) as usize
 }
 
 impl State {
@@ -134,26 +134,26 @@ impl State {
     fn start_parts(&mut self, ticket: Ticket, mut first: bool, now: Micros) {
         while let Some(wait) = self.waits.get_mut(ticket)
             && let (Goal::Transfer(moving), Some(memory)) = (&mut wait.goal, &wait.memory)
-            && (std::mem::take(&mut first) || (!moving.motion.rows.is_empty() && moving.parts.len() < PIECES))
+            && (std::mem::take(&mut first) || (!moving.motion.segments.is_empty() && moving.parts.len() < PIECES))
         {
-            let (Motion { target, rows, reach, .. }, pool) = (&mut moving.motion, &self.effects.pool);
+            let (Motion { target, segments, reach, .. }, pool) = (&mut moving.motion, &self.effects.pool);
             let mut taken = Vec::new();
             let load = match memory {
                 Local::Pooled(extent) => {
-                    Load::new(pool, extent.clone(), std::mem::take(rows).make_contiguous(), *reach)
+                    Load::new(pool, extent.clone(), std::mem::take(segments).make_contiguous(), *reach)
                 }
                 Local::Heap(bytes) => {
                     let (mut packed, mut filled) = (Vec::new(), 0);
-                    while let Some(row) = rows.front_mut().filter(|_| filled < PIECE_BYTES) {
-                        let front = row.split_off(PIECE_BYTES - filled);
-                        rows.pop_front_if(|row| row.len == 0);
-                        packed.push(Row { local: filled, ..front });
+                    while let Some(segment) = segments.front_mut().filter(|_| filled < PIECE_BYTES) {
+                        let front = segment.split_off(PIECE_BYTES - filled);
+                        segments.pop_front_if(|segment| segment.len == 0);
+                        packed.push(Segment { local: filled, ..front });
                         taken.push(front);
                         filled += front.len;
                     }
-                    pool.alloc(packed.last().map_or(0, |row| span(row).end)).and_then(|mut piece| {
+                    pool.alloc(packed.last().map_or(0, |segment| up_seq(segment).end)).and_then(|mut piece| {
                         for (from, to) in taken.iter().zip(&packed).filter(|_| target.direction == Direction::Write) {
-                            piece.bytes_mut()[span(to)].copy_from_slice(&bytes[span(from)]);
+                            piece.bytes_mut()[up_seq(to)].copy_from_slice(&bytes[up_seq(from)]);
                         }
                         Load::new(pool, piece, &packed, *reach)
                     })
@@ -179,19 +179,19 @@ impl State {
         let gone = self.gone.contains(&ended.target.peer);
         let Some(wait) = self.pending(ticket) else { return };
         let Goal::Transfer(moving) = &mut wait.goal else { return };
-        let rows = moving.parts.remove(&ended.id).unwrap_or_default();
+        let segments = moving.parts.remove(&ended.id).unwrap_or_default();
         wait.touched |= ended.touched;
         if let (Ok(()), Some(Local::Heap(bytes)), Direction::Read) =
             (&outcome, &mut wait.memory, ended.target.direction)
         {
             let mut piece = ended.memory.bytes();
-            for place in rows.iter().map(span) {
+            for place in segments.iter().map(up_seq) {
                 bytes[place.clone()].copy_from_slice(piece.split_off(..place.len()).unwrap_or_default());
             }
         }
         drop(ended.memory);
 
-        let (idle, more) = (moving.parts.is_empty(), !moving.motion.rows.is_empty());
+        let (idle, more) = (moving.parts.is_empty(), !moving.motion.segments.is_empty());
         match (outcome, wait.doom.take_if(|_| idle)) {
             (_, Some(doom)) => self.finish(ticket, Err(doom)),
             _ if wait.doom.is_some() => {}

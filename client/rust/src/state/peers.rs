@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use laneway_ipc::Region;
-use laneway_ipc::descriptor::{Descriptor, LinkId};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId};
 use laneway_ipc::message::{Identity, Incarnation, Phase, ToAgent};
 
 use super::mail::Backlog;
@@ -104,8 +104,8 @@ impl State {
     }
 
     pub(super) fn on_peer_descriptor(&mut self, key: PeerKey, descriptor: Descriptor, now: Micros) {
-        if let (Descriptor::Up { link, span }, Some(peer)) = (descriptor, self.peers.get(key)) {
-            self.transfers.on_up(peer.identity.incarnation, link, span, &mut self.effects.descriptors);
+        if let (Descriptor::Up { lane_set, up_seq }, Some(peer)) = (descriptor, self.peers.get(key)) {
+            self.transfers.on_up(peer.identity.incarnation, lane_set, up_seq, &mut self.effects.descriptors);
         }
         match (descriptor, self.peers.get(key)) {
             (Descriptor::Left { .. }, Some(peer)) => self.on_gone(peer.identity.incarnation),
@@ -155,8 +155,8 @@ impl State {
         self.transfers.stop_all(Some(incarnation), &mut self.effects.descriptors);
         let Some(key) = self.by_incarnation.remove(&incarnation) else { return };
         let Some(peer) = self.peers.remove(key) else { return };
-        if let Some(link) = peer.conversation.link() {
-            self.by_link.remove(&link);
+        if let Some(lane_set) = peer.conversation.lane_set() {
+            self.by_link.remove(&lane_set);
         }
         let last = peer.conversation.end(&peer_gone(&peer.identity), &mut self.effects);
         self.close_mail(key, &peer.identity, last);
@@ -170,29 +170,29 @@ impl State {
         missing.collect::<Vec<_>>().into_iter().for_each(|incarnation| self.on_gone(incarnation));
     }
 
-    pub fn on_attach(&mut self, link: LinkId, peer: &Identity, region: std::io::Result<(Region, OwnedFd)>) {
+    pub fn on_attach(&mut self, lane_set: LaneSetId, peer: &Identity, region: std::io::Result<(Region, OwnedFd)>) {
         let reason = match (self.by_incarnation.get(&peer.incarnation), region) {
             (Some(&key), Ok((region, fd))) => {
-                if let Some(before) = self.peers.get(key).and_then(|peer| peer.conversation.link()) {
+                if let Some(before) = self.peers.get(key).and_then(|peer| peer.conversation.lane_set()) {
                     self.by_link.remove(&before);
                 }
-                self.by_link.insert(link, key);
-                self.update(key, |peer, _| peer.conversation.attach(link, Arc::new(region)));
-                return self.tell(ToAgent::Region { link }, Some(Arc::new(fd)));
+                self.by_link.insert(lane_set, key);
+                self.update(key, |peer, _| peer.conversation.attach(lane_set, Arc::new(region)));
+                return self.tell(ToAgent::Region { lane_set }, Some(Arc::new(fd)));
             }
             (None, _) => format!("it was told that {peer} is gone, which is final; restart {peer}"),
             (_, Err(error)) => format!("it cannot allocate its slots: {error}; raise the pod's memory limit"),
         };
-        self.tell(ToAgent::NoRegion { link, reason }, None);
+        self.tell(ToAgent::NoRegion { lane_set, reason }, None);
     }
 
-    pub fn on_detach(&mut self, link: LinkId) {
-        self.transfers.on_fenced(Some(link), &mut self.effects.descriptors);
-        self.drop_region(link);
+    pub fn on_detach(&mut self, lane_set: LaneSetId) {
+        self.transfers.on_fenced(Some(lane_set), &mut self.effects.descriptors);
+        self.drop_region(lane_set);
     }
 
-    fn drop_region(&mut self, link: LinkId) {
-        if let Some(key) = self.by_link.remove(&link) {
+    fn drop_region(&mut self, lane_set: LaneSetId) {
+        if let Some(key) = self.by_link.remove(&lane_set) {
             self.update(key, |peer, _| peer.conversation.detach());
         }
     }
@@ -206,7 +206,7 @@ impl State {
 
     /// When the agent has gone: no link is left, and the next agent must name each peer again.
     pub(super) fn doubt_peers(&mut self) {
-        self.by_link.keys().copied().collect::<Vec<_>>().into_iter().for_each(|link| self.drop_region(link));
+        self.by_link.keys().copied().collect::<Vec<_>>().into_iter().for_each(|lane_set| self.drop_region(lane_set));
         self.peers.values_mut().for_each(|peer| peer.confirmed = false);
     }
 

@@ -79,7 +79,7 @@ pub(super) struct Wait {
 impl State {
     /// Starts an operation. `timeout` defaults to the transport's.
     pub fn start(&mut self, goal: Goal, timeout: Option<Duration>, memory: Option<Local>, now: Micros) -> Ticket {
-        let timeout = timeout.unwrap_or(self.terms.request_timeout);
+        let timeout = timeout.unwrap_or(self.config.request_timeout);
         let deadline = now.saturating_add(micros(timeout));
         let is_condition =
             matches!(goal, Goal::Joined | Goal::Rank { .. } | Goal::Incarnation(_) | Goal::Drained | Goal::Released);
@@ -201,8 +201,8 @@ impl State {
         let met = |condition: bool| condition.then_some(Ok(Value::Nothing));
         match goal {
             Goal::Joined => met(self.grant.is_some()),
-            Goal::Rank { role, .. } if !self.terms.roles.iter().any(|known| known.name == *role) => {
-                let known: Vec<_> = self.terms.roles.iter().map(|role| &role.name).collect();
+            Goal::Rank { role, .. } if !self.config.roles.iter().any(|known| known.name == *role) => {
+                let known: Vec<_> = self.config.roles.iter().map(|role| &role.name).collect();
                 let message = format!(
                     "this member's role is not connected to a role {role:?}, only to {known:?}; \
                      see connectsTo in the Transport"

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use laneway_ipc::descriptor::{Descriptor, LinkId, Turn};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn};
 use laneway_ipc::message::Incarnation;
 use laneway_ipc::{Geometry, Region, SlotIndex, SlotSizes};
 use laneway_tests::{Outcome, command, repository};
@@ -23,7 +23,7 @@ use super::ring;
 use crate::report::Row;
 
 const CALLS: u32 = 20_000;
-const LINK: LinkId = LinkId(0);
+const LANE_SET: LaneSetId = LaneSetId(0);
 /// Each agent pushes one descriptor, and a fence orders that before its look at the member's flag.
 const FENCES: f64 = 2.0;
 
@@ -104,7 +104,7 @@ pub fn make_calls() -> anyhow::Result<()> {
     let (geometry, devices) = (Geometry { slots: 16, outgoing: sizes, incoming: sizes }, Devices::new(drop));
     let end = |side: u64| {
         let (worker, turns) = Worker::new("worker", ring::settings(Duration::from_secs(3600)))?;
-        let ((seat, rings, bell), same) = (ring::seat(&worker)?, Fingerprint::of(""));
+        let ((seat, rings, doorbell), same) = (ring::seat(&worker)?, Fingerprint::of(""));
         let (local, remote) = (Incarnation(side), Incarnation(1 - side));
         let pact = Pact {
             transport_uid: same,
@@ -116,8 +116,8 @@ pub fn make_calls() -> anyhow::Result<()> {
             remote,
         };
         let setup = LinkSetup { pact, geometry, lanes: 2, speaks_first: side == 0, instance: side };
-        seat.command(Command::Attach { link: LINK, setup });
-        anyhow::Ok((turns, rings, (seat, devices.domain(), Arc::new(Region::create(geometry)?.0), bell)))
+        seat.command(Command::Attach { lane_set: LANE_SET, setup });
+        anyhow::Ok((turns, rings, (seat, devices.domain(), Arc::new(Region::create(geometry)?.0), doorbell)))
     };
     let mut ends = [end(0)?, end(1)?];
     for lane in [0, 1].map(LaneId) {
@@ -126,19 +126,19 @@ pub fn make_calls() -> anyhow::Result<()> {
         let addresses = [opened[1].address(), opened[0].address()];
         for ((opened, peer), (.., (seat, ..))) in opened.into_iter().zip(addresses).zip(&ends) {
             let wire = Wire::Verbs(Box::new(opened.connect(&peer)?));
-            seat.command(Command::AddLane { link: LINK, lane, generation: Generation(1), wire });
+            seat.command(Command::AddLane { lane_set: LANE_SET, lane, generation: Generation(1), wire });
         }
     }
     (0..100).for_each(|turn| ends[turn % 2].0.turn());
-    let spans = ends.each_mut().map(|(_, rings, _)| match rings.pop() {
-        Ok(Some(Descriptor::Up { span, .. })) => Some(span),
+    let up_seqs = ends.each_mut().map(|(_, rings, _)| match rings.pop() {
+        Ok(Some(Descriptor::Up { up_seq, .. })) => Some(up_seq),
         _ => None,
     });
 
     for _ in 0..std::env::var("CALLS")?.parse::<u32>()? {
         for (from, what) in [(0, Turn::Request { len: 128 }), (1, Turn::Response { len: 128 })] {
-            let span = spans[from].context("the link did not come up")?;
-            ends[from].1.push(Descriptor::Turn { link: LINK, span, slot: SlotIndex(0), turn: what });
+            let up_seq = up_seqs[from].context("the link did not come up")?;
+            ends[from].1.push(Descriptor::Turn { lane_set: LANE_SET, up_seq, slot: SlotIndex(0), turn: what });
             ends[from].1.flush()?;
             counted_turn(&mut ends[from].0);
             counted_turn(&mut ends[1 - from].0);

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use laneway_ipc::Spin;
 use laneway_ipc::bulk::Token;
 use laneway_ipc::descriptor::Descriptor;
-use laneway_ipc::ring::{Bell, Rings};
+use laneway_ipc::ring::{Doorbell, Rings};
 use laneway_transport::engine::Timing;
 use laneway_transport::worker::{Seat, Settings, Worker, pin_to};
 
@@ -26,9 +26,9 @@ pub fn settings(spin: Duration) -> Settings {
 }
 
 /// A member with no library.
-pub fn seat(worker: &Worker) -> anyhow::Result<(Seat, Rings, Bell)> {
-    let ((rings, memory), (bell, theirs)) = (Rings::create()?, Bell::pair()?);
-    let (seat, _) = worker.seat(Rings::adopt(memory.as_fd())?, bell).context("the worker is full")?;
+pub fn seat(worker: &Worker) -> anyhow::Result<(Seat, Rings, Doorbell)> {
+    let ((rings, memory), (doorbell, theirs)) = (Rings::create()?, Doorbell::pair()?);
+    let (seat, _) = worker.seat(Rings::adopt(memory.as_fd())?, doorbell).context("the worker is full")?;
     Ok((seat, rings, theirs.into()))
 }
 
@@ -45,12 +45,12 @@ fn time(mut trip: impl FnMut(u64) -> anyhow::Result<()> + Send) -> anyhow::Resul
 
 pub async fn measure() -> anyhow::Result<Vec<Row>> {
     let worker = Worker::spawn("worker", settings(Duration::from_micros(100)), Some(1))?;
-    let (_seat, mut rings, bell) = seat(&worker)?;
+    let (_seat, mut rings, doorbell) = seat(&worker)?;
     // The engine answers the revocation of an export that it does not have at once.
     let mut through_the_worker = |number| {
         rings.push(Descriptor::Revoke(Token(number)));
         if rings.flush()? {
-            bell.ring();
+            doorbell.ring();
         }
         while rings.is_empty() {
             spin_loop();

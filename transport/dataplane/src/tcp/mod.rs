@@ -11,7 +11,7 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use laneway_ipc::bulk::Unpinnable;
+use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
 use rustix::event::epoll::EventFlags;
 
@@ -159,7 +159,7 @@ impl provider::Wires for Wires {
         block: &Arc<Block>,
         range: Range<u64>,
         writable: bool,
-    ) -> Result<Option<Key>, Unpinnable> {
+    ) -> Result<Option<Key>, RegistrationError> {
         let entry = self.entries.get_mut(id.index()).and_then(Option::as_mut);
         Ok(entry.map(|entry| entry.wire.exposed.open(block, range, writable)))
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use laneway_ipc::bulk::Direction;
 
 use super::chain::{Operation, Remote};
-use super::memory::{Binding, Segment};
+use super::memory::{Binding, Sge};
 use super::pieces::Piece;
 use crate::frame::Frame;
 use crate::provider::Chunk;
@@ -21,11 +21,11 @@ const UNSIGNALLED_BYTES: u32 = 256 << 10;
 const UNFLUSHED_BYTES: u32 = 1 << 20;
 
 pub(super) enum Request {
-    Message(Operation, Segment),
+    Message(Operation, Sge),
     Frame(Frame),
-    Chunk(Operation, Segment),
+    Chunk(Operation, Sge),
     /// A chunk that the flush behind it answers for.
-    Unflushed(Operation, Segment),
+    Unflushed(Operation, Sge),
     /// Reads the last byte of a run of chunks. That brings writes to memory, and shows that reads were whole.
     Flush {
         last: Remote,
@@ -81,7 +81,7 @@ impl Backlog {
     }
 
     /// `local` must be the chunk's bytes in `piece`. With `flush`, it is reported only when a flush has completed.
-    pub fn push_chunk(&mut self, chunk: Chunk, piece: &Arc<Piece>, local: Segment, flush: bool) {
+    pub fn push_chunk(&mut self, chunk: Chunk, piece: &Arc<Piece>, local: Sge, flush: bool) {
         let Chunk { direction, len, remote, .. } = chunk;
         let first = Remote { address: remote.address, key: remote.key };
         let operation = match direction {
@@ -120,7 +120,7 @@ impl Backlog {
         let ends_run = self.waiting.front().is_none_or(|next| mem::discriminant(next) != mem::discriminant(&request));
         let awaited = match request {
             Request::Message(..) | Request::Frame(_) | Request::Unflushed(..) | Request::Barrier => false,
-            Request::Chunk(_, Segment(bytes)) => {
+            Request::Chunk(_, Sge(bytes)) => {
                 let unsignalled = mem::take(&mut self.unsignalled_bytes).saturating_add(bytes.length);
                 let awaited = ends_run || unsignalled >= UNSIGNALLED_BYTES;
                 self.unsignalled_bytes = if awaited { 0 } else { unsignalled };

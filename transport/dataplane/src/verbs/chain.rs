@@ -8,7 +8,7 @@ use rdma_sys as sys;
 use rdma_sys::{ibv_send_flags, ibv_wr_opcode};
 
 use super::context::done;
-use super::memory::{Binding, Segment};
+use super::memory::{Binding, Sge};
 use super::objects::Qp;
 
 /// A byte of the peer's memory.
@@ -43,15 +43,15 @@ pub(super) enum Operation {
 
 #[derive(Default)]
 pub(super) struct Chain {
-    sends: Vec<(sys::ibv_send_wr, Segment)>,
-    receives: Vec<(sys::ibv_recv_wr, Segment)>,
+    sends: Vec<(sys::ibv_send_wr, Sge)>,
+    receives: Vec<(sys::ibv_recv_wr, Sge)>,
 }
 
 // SAFETY: the pointers in the requests are followed only within one post.
 unsafe impl Send for Chain {}
 
 impl Chain {
-    pub fn send(&mut self, id: u64, operation: Operation, bytes: Segment, signalled: bool) {
+    pub fn send(&mut self, id: u64, operation: Operation, bytes: Sge, signalled: bool) {
         // SAFETY: a request is integers and raw pointers, so zeros are valid.
         let mut request: sys::ibv_send_wr = unsafe { mem::zeroed() };
         request.wr_id = id;
@@ -87,7 +87,7 @@ impl Chain {
         self.sends.push((request, bytes));
     }
 
-    pub fn receive(&mut self, id: u64, buffer: Segment) {
+    pub fn receive(&mut self, id: u64, buffer: Sge) {
         let request = sys::ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: ptr::null_mut(), num_sge: 1 };
         self.receives.push((request, buffer));
     }
@@ -99,7 +99,7 @@ impl Chain {
     /// binding, must last until the request completes or `qp` has stopped.
     pub unsafe fn post_sends(&mut self, qp: &Qp) -> io::Result<()> {
         let mut first = ptr::null_mut();
-        for (request, Segment(bytes)) in self.sends.iter_mut().rev() {
+        for (request, Sge(bytes)) in self.sends.iter_mut().rev() {
             if !(1..=qp.inline).contains(&bytes.length) {
                 request.send_flags &= !ibv_send_flags::IBV_SEND_INLINE.0;
             }
@@ -119,7 +119,7 @@ impl Chain {
     /// buffer until its completion.
     pub unsafe fn post_receives(&mut self, qp: &Qp) -> io::Result<()> {
         let mut first = ptr::null_mut();
-        for (request, Segment(buffer)) in self.receives.iter_mut().rev() {
+        for (request, Sge(buffer)) in self.receives.iter_mut().rev() {
             (request.next, request.sg_list) = (first, buffer);
             first = request;
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use laneway_ipc::bulk::Unpinnable;
+use laneway_ipc::bulk::RegistrationError;
 use rustix::io::Errno;
 
 /// Runs a job on a thread that may block, then wakes the worker.
@@ -32,12 +32,12 @@ impl Errands {
 /// being repeated at once, but soon lapses, since its cause may pass.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Setback {
-    pub why: Unpinnable,
+    pub why: RegistrationError,
     lapses: Instant,
 }
 
 impl Setback {
-    pub fn new(why: Unpinnable) -> Self {
+    pub fn new(why: RegistrationError) -> Self {
         Self { why, lapses: Instant::now() + Duration::from_secs(1) }
     }
 
@@ -46,8 +46,8 @@ impl Setback {
     }
 }
 
-pub(super) fn unpinnable(error: &std::io::Error) -> Unpinnable {
-    Unpinnable::Errno(error.raw_os_error().unwrap_or(Errno::IO.raw_os_error()))
+pub(super) fn unpinnable(error: &std::io::Error) -> RegistrationError {
+    RegistrationError::Errno(error.raw_os_error().unwrap_or(Errno::IO.raw_os_error()))
 }
 
 /// Counts objects until they are destroyed, on whichever thread. Each holds a [`Mark`].

@@ -67,9 +67,9 @@ impl Access {
 
 /// Registered bytes, as a work request names them.
 #[derive(Clone, Copy)]
-pub(super) struct Segment(pub sys::ibv_sge);
+pub(super) struct Sge(pub sys::ibv_sge);
 
-impl Segment {
+impl Sge {
     pub const EMPTY: Self = Self(sys::ibv_sge { addr: 0, length: 0, lkey: 0 });
 }
 
@@ -116,10 +116,10 @@ impl Mr {
     }
 
     /// `None` if the bytes are not all registered.
-    pub fn segment(&self, offset: usize, len: usize) -> Option<Segment> {
+    pub fn sge(&self, offset: usize, len: usize) -> Option<Sge> {
         let length = len.try_into().ok()?;
         (offset.checked_add(len)? <= self.len)
-            .then(|| Segment(sys::ibv_sge { addr: self.address + offset as u64, length, lkey: self.local_key }))
+            .then(|| Sge(sys::ibv_sge { addr: self.address + offset as u64, length, lkey: self.local_key }))
     }
 }
 
@@ -159,7 +159,7 @@ impl Mw {
     }
 
     /// Takes a fresh key, for a bind to bytes of `mr`. The window must be unbound.
-    pub fn next_binding(&mut self, mr: &Mr, Segment(bytes): Segment, writable: bool) -> Binding {
+    pub fn next_binding(&mut self, mr: &Mr, Sge(bytes): Sge, writable: bool) -> Binding {
         // Drivers name the window by this field when a bind is posted, and leave it to us to keep it current.
         // SAFETY: the window is alive, and no verb is using it.
         unsafe { (*self.raw.get()).rkey = self.key };

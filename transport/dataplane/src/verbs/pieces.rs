@@ -6,14 +6,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, Weak, mpsc};
 
-use laneway_ipc::bulk::Unpinnable;
+use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
 use rustix::io::Errno;
 
 use super::domain::Attachment;
 use super::errands::{Errands, Mark, Setback, Tally, unpinnable};
 use super::faults;
-use super::memory::{Access, Mr, Segment};
+use super::memory::{Access, Mr, Sge};
 use super::policy::{Policy, Refusal};
 use crate::provider::{Completion, Outcome, Pin, WireId};
 use crate::route::Usage;
@@ -29,9 +29,9 @@ pub(super) struct Piece {
 
 impl Piece {
     /// Takes an offset in the block. `None` if there are no bytes, or they leave the piece.
-    pub fn segment(&self, offset: u64, len: u64) -> Option<Segment> {
+    pub fn sge(&self, offset: u64, len: u64) -> Option<Sge> {
         let offset = offset.checked_sub(self.range.start).filter(|_| len > 0)?;
-        self.mr.segment(offset.try_into().ok()?, len.try_into().ok()?)
+        self.mr.sge(offset.try_into().ok()?, len.try_into().ok()?)
     }
 
     /// Whether a peer's write may be acknowledged before it is in this memory.
@@ -50,7 +50,7 @@ enum State {
     Refused(Setback),
 }
 
-type Delivery = (Name, Weak<Block>, Result<Piece, Unpinnable>);
+type Delivery = (Name, Weak<Block>, Result<Piece, RegistrationError>);
 
 pub(super) struct Pieces {
     attachment: Arc<Attachment>,
@@ -104,7 +104,7 @@ impl Pieces {
     }
 
     /// `logged` is how the last attempt ended.
-    fn order(&mut self, name: Name, block: &Arc<Block>, logged: Option<Unpinnable>, errands: &Errands) {
+    fn order(&mut self, name: Name, block: &Arc<Block>, logged: Option<RegistrationError>, errands: &Errands) {
         self.states.insert(name, State::Pending(Arc::downgrade(block)));
         self.ordered += 1;
         let range = name.1..block.len.min(name.1.saturating_add(self.piece_bytes));
@@ -168,11 +168,11 @@ fn register(attachment: &Attachment, policy: Policy, block: &Arc<Block>, range: 
 }
 
 /// What the member is told, and what is logged.
-fn explain(device: &str, block: &Block, range: &Range<u64>, refusal: &Refusal) -> (Unpinnable, String) {
+fn explain(device: &str, block: &Block, range: &Range<u64>, refusal: &Refusal) -> (RegistrationError, String) {
     let action = format!("pin {} of a block of {}", faults::size(range.end - range.start), faults::size(block.len));
     match refusal {
         Refusal::Memory(error) if block.shared().is_none() && faults::is_unsupported(error) => (
-            Unpinnable::DmaBuf,
+            RegistrationError::DmaBuf,
             format!(
                 "cannot {action} on {device}: the device, its driver or the kernel takes no dma-buf ({error}): \
                  copy the data through host memory"

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, mpsc};
 
-use laneway_ipc::bulk::Unpinnable;
+use laneway_ipc::bulk::RegistrationError;
 use rustix::io::Errno;
 
 use super::domain::Attachment;
@@ -22,7 +22,7 @@ const RESERVE: usize = 8;
 const SMALLEST_BATCH: u64 = 32;
 const LARGEST_BATCH: u64 = 128;
 
-type Delivery = Result<Vec<Mw>, Unpinnable>;
+type Delivery = Result<Vec<Mw>, RegistrationError>;
 
 pub(super) struct Pool {
     attachment: Arc<Attachment>,
@@ -44,7 +44,7 @@ impl Pool {
     }
 
     /// `Ok(None)` if some are on their way, which `wire` will be told of.
-    pub fn take(&mut self, wire: WireId, errands: &Errands) -> Result<Option<Mw>, Unpinnable> {
+    pub fn take(&mut self, wire: WireId, errands: &Errands) -> Result<Option<Mw>, RegistrationError> {
         let supply = if self.idle.len() <= RESERVE { self.order(errands) } else { Ok(()) };
         if self.idle.is_empty() {
             supply?;
@@ -62,7 +62,7 @@ impl Pool {
     }
 
     /// Sees to it that a batch is on its way.
-    fn order(&mut self, errands: &Errands) -> Result<(), Unpinnable> {
+    fn order(&mut self, errands: &Errands) -> Result<(), RegistrationError> {
         if self.ordered.is_some() {
             return Ok(());
         }

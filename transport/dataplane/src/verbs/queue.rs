@@ -105,10 +105,10 @@ impl Book {
 pub(super) struct Ledger {
     book: Mutex<Book>,
     any_left: AtomicBool,
-    /// Changes with `bell` under the lock, so the bell is readable only while this is set.
+    /// Changes with `doorbell` under the lock, so the doorbell is readable only while this is set.
     alarm: AtomicBool,
     /// Wakes the worker for a fault, since a broken queue sends no notice.
-    bell: OwnedFd,
+    doorbell: OwnedFd,
 }
 
 impl Ledger {
@@ -117,7 +117,7 @@ impl Ledger {
             book: Mutex::new(Book { free: entries, seats: Vec::new(), broken: None }),
             any_left: AtomicBool::new(false),
             alarm: AtomicBool::new(false),
-            bell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+            doorbell: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
         })
     }
 
@@ -126,8 +126,8 @@ impl Ledger {
         std::ptr::from_ref(self).addr()
     }
 
-    pub fn bell(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+    pub fn doorbell(&self) -> BorrowedFd<'_> {
+        self.doorbell.as_fd()
     }
 
     fn rent(&self, entries: u32) -> Option<Tag> {
@@ -209,7 +209,7 @@ impl Ledger {
     fn ring(&self) {
         if !self.alarm.swap(true, Ordering::Relaxed) {
             // Cannot fail: the counter is zero while the alarm is clear.
-            let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+            let _ = rustix::io::write(&self.doorbell, &1u64.to_ne_bytes());
         }
     }
 
@@ -220,7 +220,7 @@ impl Ledger {
         }
         let _book = lock(&self.book);
         self.alarm.store(false, Ordering::Relaxed);
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
         true
     }
 

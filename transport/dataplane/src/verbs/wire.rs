@@ -20,7 +20,7 @@ use super::depths::{self, Places};
 use super::domain::{Attachment, Registration};
 use super::faults;
 use super::keys::Keys;
-use super::memory::{Mr, Segment};
+use super::memory::{Mr, Sge};
 use super::objects::{Depths, Entry, Qp};
 use super::policy::Policy;
 use super::queue::{Share, Work};
@@ -42,8 +42,8 @@ pub(super) struct Resources {
 }
 
 impl Resources {
-    fn buffer(&self, index: usize, len: usize) -> Segment {
-        self.frames_mr.segment(index * MAX_FRAME, len).expect("every request has a buffer")
+    fn buffer(&self, index: usize, len: usize) -> Sge {
+        self.frames_mr.sge(index * MAX_FRAME, len).expect("every request has a buffer")
     }
 }
 
@@ -137,7 +137,7 @@ impl Wire {
     }
 
     pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) -> Option<Outcome> {
-        let bytes = self.0.resources.registration.outbox.segment(offset, len as usize);
+        let bytes = self.0.resources.registration.outbox.sge(offset, len as usize);
         let (Some(bytes), Some(InboxKey { address, key })) = (bytes, self.0.peer) else {
             return self.fail(Fault::permanent("a write lay outside the outbox, or came before the peer's key"));
         };
@@ -225,9 +225,9 @@ impl Inner {
                     (Operation::Send, resources.buffer(buffer, encoded.len()))
                 }
                 Request::Flush { last, .. } => (Operation::Read(last), resources.buffer(buffer, 1)),
-                Request::Barrier => (Operation::Read(Remote { address: 0, key: 0 }), Segment::EMPTY),
-                Request::Bind { binding, fenced } => (Operation::Bind { binding, fenced }, Segment::EMPTY),
-                Request::Invalidate { key } => (Operation::Invalidate { key }, Segment::EMPTY),
+                Request::Barrier => (Operation::Read(Remote { address: 0, key: 0 }), Sge::EMPTY),
+                Request::Bind { binding, fenced } => (Operation::Bind { binding, fenced }, Sge::EMPTY),
+                Request::Invalidate { key } => (Operation::Invalidate { key }, Sge::EMPTY),
             };
             chain.send(Work::Send { frees: ticket.frees }.id(resources.share.tag), operation, bytes, ticket.frees > 0);
         }
@@ -265,7 +265,7 @@ impl Inner {
     /// Posts an empty send to a QP in error, which flushes it after all the others. Says if that worked.
     fn drain(&mut self, chain: &mut Chain) -> bool {
         let resources = &self.resources;
-        chain.send(Work::Send { frees: 0 }.id(resources.share.tag), Operation::Send, Segment::EMPTY, true);
+        chain.send(Work::Send { frees: 0 }.id(resources.share.tag), Operation::Send, Sge::EMPTY, true);
         // SAFETY: the request names no memory.
         unsafe { chain.post_sends(&resources.qp) }.is_ok()
     }

@@ -8,7 +8,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use laneway_ipc::bulk::Unpinnable;
+use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
 use rustix::event::epoll::EventFlags;
 
@@ -47,7 +47,7 @@ impl Watched {
 
     fn unwatch(&self, poller: &Poller) {
         poller.unwatch(self.queue.cq.channel());
-        poller.unwatch(self.queue.ledger.bell());
+        poller.unwatch(self.queue.ledger.doorbell());
     }
 }
 
@@ -208,7 +208,7 @@ impl Wires {
                 // A pass that was begun when this queue was last watched may not have ended.
                 let watched = Watched { queue: Arc::clone(queue), seats: Vec::new(), armed: false, draining: true };
                 let source = Source::Verbs(number.try_into().map_err(std::io::Error::other)?);
-                [queue.cq.channel(), queue.ledger.bell()]
+                [queue.cq.channel(), queue.ledger.doorbell()]
                     .into_iter()
                     .try_for_each(|fd| self.poller.watch(fd, source, EventFlags::IN))
                     .inspect_err(|_| watched.unwatch(&self.poller))?;
@@ -349,7 +349,7 @@ impl provider::Wires for Wires {
         block: &Arc<Block>,
         range: Range<u64>,
         writable: bool,
-    ) -> Result<Option<Key>, Unpinnable> {
+    ) -> Result<Option<Key>, RegistrationError> {
         self.table.bulk(id, &mut self.stores).map_or(Ok(None), |mut bulk| bulk.expose(block.id, range, writable))
     }
 

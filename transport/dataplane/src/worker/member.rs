@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use laneway_ipc::descriptor::Descriptor;
-use laneway_ipc::ring::{Bell, Rings};
+use laneway_ipc::ring::{Doorbell, Rings};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::profile::Profile;
@@ -22,7 +22,7 @@ const MAX_BACKLOG: usize = 1 << 16;
 pub(super) struct Member {
     pub engine: Engine<Providers>,
     pub rings: Rings,
-    pub bell: Bell,
+    pub doorbell: Doorbell,
     pub poller: Poller,
     pub reports: UnboundedSender<Report>,
     pub profile: Option<Box<Profile>>,
@@ -45,11 +45,11 @@ impl Member {
         let completed = self.engine.step(now);
         for descriptor in self.engine.descriptors() {
             // What has not reached the ring counts as lost, which bounds the backlog of a stopped member.
-            if let Descriptor::Down { link } = descriptor {
+            if let Descriptor::Down { lane_set } = descriptor {
                 self.rings.purge(|it| match *it {
-                    Descriptor::Turn { link: of, .. }
-                    | Descriptor::Up { link: of, .. }
-                    | Descriptor::Down { link: of } => of == link,
+                    Descriptor::Turn { lane_set: of, .. }
+                    | Descriptor::Up { lane_set: of, .. }
+                    | Descriptor::Down { lane_set: of } => of == lane_set,
                     _ => false,
                 });
             }
@@ -60,13 +60,13 @@ impl Member {
             self.active = now;
         }
         match self.rings.flush() {
-            Ok(true) => self.bell.ring(),
+            Ok(true) => self.doorbell.ring(),
             Ok(false) => {}
             Err(corrupt) => self.engine.expel(corrupt.to_string()),
         }
         for report in self.engine.reports() {
-            if let Report::Detached { link } = report {
-                self.rings.purge(|it| it.link() == Some(link));
+            if let Report::Detached { lane_set } = report {
+                self.rings.purge(|it| it.lane_set() == Some(lane_set));
             }
             let _ = self.reports.send(report);
         }
@@ -95,12 +95,12 @@ impl Member {
     }
 
     /// Asks to be woken, and looks once more. False if that found work.
-    pub fn doze(&mut self, now: Instant) -> bool {
-        self.rings.doze();
+    pub fn arm(&mut self, now: Instant) -> bool {
+        self.rings.arm();
         self.engine.wires().arm();
         let idle = !self.step(now);
         if !idle {
-            self.rings.rouse();
+            self.rings.disarm();
         }
         idle
     }

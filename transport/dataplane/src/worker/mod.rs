@@ -16,7 +16,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 
 use laneway_ipc::Spin;
-use laneway_ipc::ring::{Bell, Rings};
+use laneway_ipc::ring::{Doorbell, Rings};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -39,7 +39,7 @@ pub struct Settings {
 enum Mail {
     Seat {
         rings: Rings,
-        bell: Bell,
+        doorbell: Doorbell,
         reports: UnboundedSender<Report>,
         lease: Arc<Lease>,
     },
@@ -134,13 +134,13 @@ impl Worker {
     }
 
     /// Starts serving a member. `None` if every seat is taken.
-    pub fn seat(&self, rings: Rings, bell: Bell) -> Option<(Seat, UnboundedReceiver<Report>)> {
+    pub fn seat(&self, rings: Rings, doorbell: Doorbell) -> Option<(Seat, UnboundedReceiver<Report>)> {
         let mut taken = self.0.taken();
         let seat = (0..=u16::MAX).find(|&seat| taken.insert(seat))?;
         drop(taken);
         let lease = Arc::new(Lease { seat, mailbox: self.0.clone() });
         let (reports, receiver) = unbounded_channel();
-        lease.post(Mail::Seat { rings, bell, reports, lease: lease.clone() });
+        lease.post(Mail::Seat { rings, doorbell, reports, lease: lease.clone() });
         Some((Seat(lease), receiver))
     }
 }

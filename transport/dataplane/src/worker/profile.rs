@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use laneway_ipc::descriptor::{Descriptor, LinkId, Turn};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn};
 
 use crate::Histogram;
 
@@ -28,7 +28,7 @@ impl Stage {
 pub type Stages = [Histogram; 4];
 
 /// A link and a slot.
-type Place = (LinkId, u32);
+type Place = (LaneSetId, u32);
 
 #[derive(Default)]
 pub(super) struct Profile {
@@ -45,12 +45,12 @@ impl Profile {
 
     /// `waited` is by the member's own stamp.
     pub fn on_taken(&mut self, descriptor: &Descriptor, waited: Option<Duration>) {
-        let &Descriptor::Turn { link, slot, turn: turn @ (Turn::Request { .. } | Turn::Response { .. }), .. } =
+        let &Descriptor::Turn { lane_set, slot, turn: turn @ (Turn::Request { .. } | Turn::Response { .. }), .. } =
             descriptor
         else {
             return;
         };
-        let (now, place, is_request) = (Instant::now(), (link, slot.0), matches!(turn, Turn::Request { .. }));
+        let (now, place, is_request) = (Instant::now(), (lane_set, slot.0), matches!(turn, Turn::Request { .. }));
         waited.into_iter().for_each(|waited| self.stages[Stage::Ring as usize].record(waited));
         self.taken.push((now, is_request.then_some(place)));
         if !is_request && let Some(delivered) = self.delivered.remove(&place) {
@@ -68,11 +68,11 @@ impl Profile {
 
     pub fn on_delivered(&mut self, descriptor: &Descriptor) {
         match *descriptor {
-            Descriptor::Turn { link, slot, turn: Turn::Request { .. }, .. } => {
-                self.delivered.insert((link, slot.0), Instant::now());
+            Descriptor::Turn { lane_set, slot, turn: Turn::Request { .. }, .. } => {
+                self.delivered.insert((lane_set, slot.0), Instant::now());
             }
-            Descriptor::Turn { link, slot, turn: Turn::Response { .. }, .. } => {
-                let sent = self.sent.remove(&(link, slot.0));
+            Descriptor::Turn { lane_set, slot, turn: Turn::Response { .. }, .. } => {
+                let sent = self.sent.remove(&(lane_set, slot.0));
                 sent.into_iter().for_each(|sent| self.stages[Stage::Wire as usize].record(sent.elapsed()));
             }
             _ => {}

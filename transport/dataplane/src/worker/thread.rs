@@ -1,5 +1,5 @@
 //! The worker's loop. It polls the members that have had work lately, and sleeps when there are none.
-//! An idle member costs nothing until its bell, a wire, mail or its alarm wakes it.
+//! An idle member costs nothing until its doorbell, a wire, mail or its alarm wakes it.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use laneway_ipc::ring::{Bell, Rings};
+use laneway_ipc::ring::{Doorbell, Rings};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use tokio::sync::mpsc::UnboundedSender;
@@ -109,7 +109,7 @@ impl Loop {
         self.awake.retain(|&seat| {
             let Some(member) = &mut self.members[usize::from(seat)] else { return false };
             let worked = member.step(now);
-            member.awake = worked || spin.goes_on(member.active.max(member.engine.moved), now) || !member.doze(now);
+            member.awake = worked || spin.goes_on(member.active.max(member.engine.moved), now) || !member.arm(now);
             if member.awake {
                 // A transfer can keep the worker busy for seconds. One who yields to it then waits out a whole time
                 // slice, while a sleeper that is woken gets the core at once.
@@ -147,7 +147,7 @@ impl Loop {
         if let Some(Some(member)) = self.members.get_mut(usize::from(seat))
             && !std::mem::replace(&mut member.awake, true)
         {
-            member.rings.rouse();
+            member.rings.disarm();
             self.awake.push(seat);
         }
     }
@@ -172,8 +172,8 @@ impl Loop {
                 continue;
             };
             let Some(Some(member)) = self.members.get_mut(usize::from(seat)) else { continue };
-            if source == Source::Bell && !member.bell.silence() {
-                member.poller.unwatch(member.bell.as_fd());
+            if source == Source::Doorbell && !member.doorbell.drain() {
+                member.poller.unwatch(member.doorbell.as_fd());
             }
             member.engine.wires().ready(source, flags);
             self.wake(seat);
@@ -186,8 +186,8 @@ impl Loop {
             self.members.resize_with(index + 1, || None);
         }
         match (mail, &mut self.members[index]) {
-            (Mail::Seat { rings, bell, reports, lease }, _) => {
-                self.members[index] = Some(Box::new(self.seat(rings, bell, reports, lease, now)));
+            (Mail::Seat { rings, doorbell, reports, lease }, _) => {
+                self.members[index] = Some(Box::new(self.seat(rings, doorbell, reports, lease, now)));
                 self.seated += 1;
             }
             (Mail::Command(command), Some(member)) => {
@@ -221,21 +221,21 @@ impl Loop {
     fn seat(
         &self,
         rings: Rings,
-        bell: Bell,
+        doorbell: Doorbell,
         reports: UnboundedSender<Report>,
         lease: Arc<Lease>,
         now: Instant,
     ) -> Member {
         let poller = Poller { epoll: self.epoll.clone(), seat: lease.seat };
         let mut engine = Engine::new(Providers::new(poller.clone(), self.helpers(lease)), self.settings.timing, now);
-        if let Err(error) = poller.watch(bell.as_fd(), Source::Bell, EventFlags::IN) {
+        if let Err(error) = poller.watch(doorbell.as_fd(), Source::Doorbell, EventFlags::IN) {
             engine.expel(format!("its bell cannot be watched: {error}"));
         }
         let profile = self.settings.profile.then(|| {
             rings.ask_for_stamps();
             Box::default()
         });
-        Member { engine, rings, bell, poller, reports, profile, active: now, awake: false, alarm: None }
+        Member { engine, rings, doorbell, poller, reports, profile, active: now, awake: false, alarm: None }
     }
 
     fn helpers(&self, lease: Arc<Lease>) -> Helpers {

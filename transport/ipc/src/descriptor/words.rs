@@ -1,7 +1,7 @@
 //! A descriptor as the words of a ring entry. The first holds its kind, its flags and its link.
 
-use super::{Descriptor, LinkId, Span, Turn};
-use crate::bulk::{Direction, Export, Row, Rows, Status, Token, Transfer, TransferId, Unpinnable};
+use super::{Descriptor, LaneSetId, Turn, UpSeq};
+use crate::bulk::{Direction, Export, RegistrationError, Segment, Segments, Status, Token, Transfer, TransferId};
 use crate::message::Incarnation;
 use crate::{BlockId, SlotIndex};
 
@@ -16,9 +16,9 @@ fn unpack(word: u64) -> (u32, u32) {
     ((word >> 32) as u32, word as u32)
 }
 
-fn words<const N: usize>(kind: u32, flags: [bool; 2], link: LinkId, rest: [u64; N]) -> Words {
+fn words<const N: usize>(kind: u32, flags: [bool; 2], lane_set: LaneSetId, rest: [u64; N]) -> Words {
     let mut words = Words::default();
-    words[0] = pack(kind | u32::from(flags[0]) << 16 | u32::from(flags[1]) << 17, link.0);
+    words[0] = pack(kind | u32::from(flags[0]) << 16 | u32::from(flags[1]) << 17, lane_set.0);
     words[1..=N].copy_from_slice(&rest);
     words
 }
@@ -31,10 +31,10 @@ fn status_word(status: Status) -> u64 {
         Status::OutOfRange => (3, 0),
         Status::ReadOnly => (4, 0),
         Status::NotForUs => (5, 0),
-        Status::LocalMemory(Unpinnable::DmaBuf) => (6, 0),
-        Status::LocalMemory(Unpinnable::Errno(errno)) => (7, errno),
-        Status::RemoteMemory(Unpinnable::DmaBuf) => (8, 0),
-        Status::RemoteMemory(Unpinnable::Errno(errno)) => (9, errno),
+        Status::LocalMemory(RegistrationError::DmaBuf) => (6, 0),
+        Status::LocalMemory(RegistrationError::Errno(errno)) => (7, errno),
+        Status::RemoteMemory(RegistrationError::DmaBuf) => (8, 0),
+        Status::RemoteMemory(RegistrationError::Errno(errno)) => (9, errno),
     };
     pack(code, errno.cast_unsigned())
 }
@@ -48,10 +48,10 @@ fn status(word: u64) -> Option<Status> {
         3 => Status::OutOfRange,
         4 => Status::ReadOnly,
         5 => Status::NotForUs,
-        6 => Status::LocalMemory(Unpinnable::DmaBuf),
-        7 => Status::LocalMemory(Unpinnable::Errno(errno.cast_signed())),
-        8 => Status::RemoteMemory(Unpinnable::DmaBuf),
-        9 => Status::RemoteMemory(Unpinnable::Errno(errno.cast_signed())),
+        6 => Status::LocalMemory(RegistrationError::DmaBuf),
+        7 => Status::LocalMemory(RegistrationError::Errno(errno.cast_signed())),
+        8 => Status::RemoteMemory(RegistrationError::DmaBuf),
+        9 => Status::RemoteMemory(RegistrationError::Errno(errno.cast_signed())),
         _ => return None,
     })
 }
@@ -59,66 +59,68 @@ fn status(word: u64) -> Option<Status> {
 impl Descriptor {
     pub(crate) fn encode(self) -> Words {
         const PLAIN: [bool; 2] = [false; 2];
-        let link = self.link().unwrap_or(LinkId(0));
+        let lane_set = self.lane_set().unwrap_or(LaneSetId(0));
         match self {
-            Self::Turn { span, slot, turn, .. } => {
+            Self::Turn { up_seq, slot, turn, .. } => {
                 let (kind, value) = match turn {
                     Turn::Request { len } => (1, len.into()),
                     Turn::Response { len } => (2, len.into()),
                     Turn::Resume { call } => (3, call),
                     Turn::Cancel { call } => (4, call),
                 };
-                words(kind, PLAIN, link, [pack(span.0, slot.0), value])
+                words(kind, PLAIN, lane_set, [pack(up_seq.0, slot.0), value])
             }
-            Self::Up { span, .. } => words(5, PLAIN, link, [pack(span.0, 0)]),
-            Self::Down { .. } => words(6, PLAIN, link, []),
-            Self::Left { .. } => words(7, PLAIN, link, []),
-            Self::Transfer(Transfer { span, id, direction, overflow, token, block, rows, .. }) => {
-                let (kind, table, [one, two, three]) = match rows {
-                    Rows::One(Row { remote, local, len }) => (8, 0, [remote, local, len]),
-                    Rows::Table { block, offset, count, reach } => (9, block.0, [offset, count, reach]),
+            Self::Up { up_seq, .. } => words(5, PLAIN, lane_set, [pack(up_seq.0, 0)]),
+            Self::Down { .. } => words(6, PLAIN, lane_set, []),
+            Self::Left { .. } => words(7, PLAIN, lane_set, []),
+            Self::Transfer(Transfer { up_seq, id, direction, overflow, token, block, segments, .. }) => {
+                let (kind, table, [one, two, three]) = match segments {
+                    Segments::One(Segment { remote, local, len }) => (8, 0, [remote, local, len]),
+                    Segments::Table { block, offset, count, reach } => (9, block.0, [offset, count, reach]),
                 };
                 let flags = [direction == Direction::Write, overflow];
-                words(kind, flags, link, [pack(span.0, id.0), pack(block.0, table), token.0, one, two, three])
+                words(kind, flags, lane_set, [pack(up_seq.0, id.0), pack(block.0, table), token.0, one, two, three])
             }
-            Self::Stop { id, .. } => words(10, PLAIN, link, [id.0.into()]),
+            Self::Stop { id, .. } => words(10, PLAIN, lane_set, [id.0.into()]),
             Self::Ended { id, status, touched, .. } => {
-                words(11, [touched, false], link, [id.0.into(), status_word(status)])
+                words(11, [touched, false], lane_set, [id.0.into(), status_word(status)])
             }
             Self::Export(Export { token, block, offset, len, writable, to }) => words(
                 12,
                 [writable, to.is_some()],
-                link,
+                lane_set,
                 [token.0, block.0.into(), offset, len, to.map_or(0, |to| to.0)],
             ),
-            Self::Revoke(token) => words(13, PLAIN, link, [token.0]),
-            Self::Revoked(token) => words(14, PLAIN, link, [token.0]),
-            Self::Ask(token) => words(15, PLAIN, link, [token.0]),
+            Self::Revoke(token) => words(13, PLAIN, lane_set, [token.0]),
+            Self::Revoked(token) => words(14, PLAIN, lane_set, [token.0]),
+            Self::Ask(token) => words(15, PLAIN, lane_set, [token.0]),
         }
     }
 
     pub(crate) fn decode(words: Words) -> Option<Self> {
-        let ((head, link), (high, low)) = (unpack(words[0]), unpack(words[1]));
-        let (kind, flags, link) = (head & 0xffff, [head >> 16 & 1 != 0, head >> 17 & 1 != 0], LinkId(link));
-        let turn = |turn| Self::Turn { link, span: Span(high), slot: SlotIndex(low), turn };
+        let ((head, lane_set), (high, low)) = (unpack(words[0]), unpack(words[1]));
+        let (kind, flags, lane_set) = (head & 0xffff, [head >> 16 & 1 != 0, head >> 17 & 1 != 0], LaneSetId(lane_set));
+        let turn = |turn| Self::Turn { lane_set, up_seq: UpSeq(high), slot: SlotIndex(low), turn };
         let (block, table) = unpack(words[2]);
-        let transfer = |rows| {
+        let transfer = |segments| {
             let (direction, overflow) = (if flags[0] { Direction::Write } else { Direction::Read }, flags[1]);
-            let (span, id, token, block) = (Span(high), TransferId(low), Token(words[3]), BlockId(block));
-            Self::Transfer(Transfer { link, span, id, direction, overflow, token, block, rows })
+            let (up_seq, id, token, block) = (UpSeq(high), TransferId(low), Token(words[3]), BlockId(block));
+            Self::Transfer(Transfer { lane_set, up_seq, id, direction, overflow, token, block, segments })
         };
         Some(match kind {
             1 => turn(Turn::Request { len: words[2].try_into().ok()? }),
             2 => turn(Turn::Response { len: words[2].try_into().ok()? }),
             3 => turn(Turn::Resume { call: words[2] }),
             4 => turn(Turn::Cancel { call: words[2] }),
-            5 => Self::Up { link, span: Span(high) },
-            6 => Self::Down { link },
-            7 => Self::Left { link },
-            8 => transfer(Rows::One(Row { remote: words[4], local: words[5], len: words[6] })),
-            9 => transfer(Rows::Table { block: BlockId(table), offset: words[4], count: words[5], reach: words[6] }),
-            10 => Self::Stop { link, id: TransferId(low) },
-            11 => Self::Ended { link, id: TransferId(low), status: status(words[2])?, touched: flags[0] },
+            5 => Self::Up { lane_set, up_seq: UpSeq(high) },
+            6 => Self::Down { lane_set },
+            7 => Self::Left { lane_set },
+            8 => transfer(Segments::One(Segment { remote: words[4], local: words[5], len: words[6] })),
+            9 => {
+                transfer(Segments::Table { block: BlockId(table), offset: words[4], count: words[5], reach: words[6] })
+            }
+            10 => Self::Stop { lane_set, id: TransferId(low) },
+            11 => Self::Ended { lane_set, id: TransferId(low), status: status(words[2])?, touched: flags[0] },
             12 => Self::Export(Export {
                 token: Token(words[1]),
                 block: BlockId(words[2].try_into().ok()?),
@@ -145,7 +147,7 @@ mod tests {
         for (kind, flags) in (0..20).flat_map(|kind| [[true, false], [false, true]].map(|flags| (kind, flags))) {
             for second in [0, 3, pack(7, 12), pack(9, 22)] {
                 let Some(descriptor) =
-                    Descriptor::decode(words(kind, flags, LinkId(5), [pack(1, 2), second, 6, 7, 8, 9]))
+                    Descriptor::decode(words(kind, flags, LaneSetId(5), [pack(1, 2), second, 6, 7, 8, 9]))
                 else {
                     continue;
                 };

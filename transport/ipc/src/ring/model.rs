@@ -42,7 +42,7 @@ fn entry(number: u64) -> Descriptor {
 #[test]
 fn a_consumer_that_goes_to_sleep_is_woken() {
     model(|mut member, agent| {
-        let sleeps = thread::spawn(move || agent.doze());
+        let sleeps = thread::spawn(move || agent.arm());
         member.push(entry(1));
         let wakes = member.flush().unwrap();
         assert!(!sleeps.join().unwrap() || wakes);

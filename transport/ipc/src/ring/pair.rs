@@ -122,7 +122,7 @@ impl Rings {
         if std::mem::replace(&mut self.announced, self.produced) == self.produced {
             return Ok(false);
         }
-        // Pairs with the fence in `doze`: either we see the flag, or they see the entry.
+        // Pairs with the fence in `arm`: either we see the flag, or they see the entry.
         fence(SeqCst);
         self.stamping = self.word(self.outgoing + STAMPS).load(Relaxed) != 0;
         let asleep = self.word(self.outgoing + ASLEEP);
@@ -185,14 +185,14 @@ impl Rings {
     }
 
     /// Asks to be woken by the next entry. False if one is there already.
-    pub fn doze(&self) -> bool {
+    pub fn arm(&self) -> bool {
         self.word(self.incoming + ASLEEP).store(1, Relaxed);
         fence(SeqCst);
         self.is_empty()
     }
 
     /// Withdraws that wish, which spares the other side a system call.
-    pub fn rouse(&self) {
+    pub fn disarm(&self) {
         self.word(self.incoming + ASLEEP).store(0, Relaxed);
     }
 }

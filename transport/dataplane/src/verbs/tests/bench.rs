@@ -6,7 +6,7 @@ use std::process::Command;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use laneway_ipc::descriptor::LinkId;
+use laneway_ipc::descriptor::LaneSetId;
 use laneway_ipc::{Geometry, Region, SlotSizes};
 use rustix::event::{Timespec, epoll};
 
@@ -28,7 +28,7 @@ pub fn shell(script: &str) -> String {
 }
 
 pub fn lane(lane: u8) -> WireId {
-    WireId { link: LinkId(1), lane: LaneId(lane) }
+    WireId { lane_set: LaneSetId(1), lane: LaneId(lane) }
 }
 
 pub fn route() -> Route {

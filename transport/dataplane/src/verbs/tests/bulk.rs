@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use laneway_ipc::bulk::{Direction, Unpinnable};
+use laneway_ipc::bulk::{Direction, RegistrationError};
 use laneway_ipc::{Block, BlockId, Memory, SharedMemory};
 use rustix::io::Errno;
 
@@ -275,7 +275,7 @@ fn when_windows_run_out_auto_gives_the_pieces_key_and_required_refuses() {
         bench
     });
     let refusal = required.b.wires.expose(lane(0), &export, 0..6, false);
-    assert_eq!(refusal, Err(Unpinnable::Errno(Errno::NOSPC.raw_os_error())));
+    assert_eq!(refusal, Err(RegistrationError::Errno(Errno::NOSPC.raw_os_error())));
     let (local, key) = (block(1, &[0; 6]), auto.grant(&export, 0..6, false));
     auto.a.transfer(&local, Direction::Read, 0, 6, key);
     auto.await_chunks(1);
@@ -332,7 +332,7 @@ fn a_device_without_dma_bufs_refuses_one_and_the_wire_goes_on() {
     // The driver refuses before anybody looks at the descriptor.
     let memory = Memory::DmaBuf(SharedMemory::create("test", 4096).unwrap().1);
     let gpu = Arc::new(Block { id: BlockId(2), len: 4096, memory });
-    assert_eq!(bench.b.pin(lane(0), &gpu, 0), Pin::Refused(Unpinnable::DmaBuf));
+    assert_eq!(bench.b.pin(lane(0), &gpu, 0), Pin::Refused(RegistrationError::DmaBuf));
     assert_eq!(bench.b.wires.holdings(), Holdings::default());
     bench.grant(&block(1, b"host"), 0..4, true);
 }
@@ -343,7 +343,7 @@ fn a_block_over_the_memlock_limit_is_refused_only_for_a_while() {
     let mut bench = connected(Usage::Auto);
     let large = block(1, &vec![0; 9 << 20]);
     let refused = with_memlock_limit(8 << 20, || bench.a.pin(lane(0), &large, 0));
-    assert_eq!(refused, Pin::Refused(Unpinnable::Errno(Errno::NOMEM.raw_os_error())));
+    assert_eq!(refused, Pin::Refused(RegistrationError::Errno(Errno::NOMEM.raw_os_error())));
     let deadline = Instant::now() + PATIENCE;
     while bench.a.pin(lane(0), &large, 0) != Pin::Piece(0..large.len) {
         assert!(Instant::now() < deadline, "the refusal never lapsed");

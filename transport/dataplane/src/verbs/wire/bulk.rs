@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use laneway_ipc::BlockId;
-use laneway_ipc::bulk::{Direction, Unpinnable};
+use laneway_ipc::bulk::{Direction, RegistrationError};
 use rustix::io::Errno;
 
 use super::super::backlog::{Duty, Request};
@@ -38,7 +38,7 @@ impl Wire {
 impl Bulk<'_> {
     pub fn transfer(&mut self, block: BlockId, chunk: Chunk) -> Option<Outcome> {
         let piece = self.store.pieces.get(block, chunk.offset);
-        let Some((piece, local)) = piece.and_then(|it| Some((it, it.segment(chunk.offset, chunk.len.into())?))) else {
+        let Some((piece, local)) = piece.and_then(|it| Some((it, it.sge(chunk.offset, chunk.len.into())?))) else {
             return self.wire.fail(Fault::permanent("a chunk lay outside the registered pieces of its block"));
         };
         let flush = match chunk.direction {
@@ -49,10 +49,15 @@ impl Bulk<'_> {
         None
     }
 
-    pub fn expose(&mut self, block: BlockId, range: Range<u64>, writable: bool) -> Result<Option<Key>, Unpinnable> {
+    pub fn expose(
+        &mut self,
+        block: BlockId,
+        range: Range<u64>,
+        writable: bool,
+    ) -> Result<Option<Key>, RegistrationError> {
         let (inner, len) = (&mut *self.wire.0, range.end.saturating_sub(range.start));
         let piece = self.store.pieces.get(block, range.start);
-        let Some((piece, bytes)) = piece.and_then(|it| Some((it, it.segment(range.start, len)?))) else {
+        let Some((piece, bytes)) = piece.and_then(|it| Some((it, it.sge(range.start, len)?))) else {
             return Err(unpinnable(&Errno::INVAL.into()));
         };
         let access = piece.mr.access;

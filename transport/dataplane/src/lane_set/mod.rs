@@ -20,7 +20,7 @@ mod turns;
 use std::time::{Duration, Instant};
 
 use laneway_ipc::bulk::{Transfer, TransferId};
-use laneway_ipc::descriptor::{Descriptor, LinkId, Span, Turn};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
 use laneway_ipc::{Cell, Geometry, PROBE_SIZE, SlotIndex};
 
 use self::transfers::Transfers;
@@ -58,7 +58,7 @@ enum Course {
 
 #[derive(Debug)]
 pub(crate) struct Link {
-    id: LinkId,
+    id: LaneSetId,
     setup: LinkSetup,
     lanes: Vec<Lane>,
     course: Course,
@@ -69,14 +69,14 @@ pub(crate) struct Link {
     drained: bool,
     peer_drained: bool,
     /// Set while Up.
-    span: Option<Span>,
+    up_seq: Option<UpSeq>,
     /// The ready lanes.
     carriers: Vec<LaneId>,
     turns: Turns,
     /// When the member last began a call, and on which lane, by slot.
     called: Vec<(Instant, LaneId)>,
     /// The newest span of the links before this one.
-    born: Span,
+    born: UpSeq,
     transfers: Transfers,
     last_turn: Instant,
     /// When a turn or a chunk last passed, or the link last went Down.
@@ -86,7 +86,7 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub fn new(id: LinkId, setup: LinkSetup, born: Span, now: Instant) -> Self {
+    pub fn new(id: LaneSetId, setup: LinkSetup, born: UpSeq, now: Instant) -> Self {
         Self {
             born,
             transfers: Transfers::new(id, usize::from(setup.lanes).min(MAX_LANES)),
@@ -98,7 +98,7 @@ impl Link {
             fenced: Fenced::default(),
             drained: false,
             peer_drained: false,
-            span: None,
+            up_seq: None,
             carriers: Vec::with_capacity(MAX_LANES),
             turns: Turns::new(setup.geometry.slots),
             called: vec![(now, LaneId(0)); setup.geometry.slots as usize],
@@ -110,7 +110,7 @@ impl Link {
     }
 
     fn wire(&self, lane: LaneId) -> WireId {
-        WireId { link: self.id, lane }
+        WireId { lane_set: self.id, lane }
     }
 
     fn lane_ids(&self) -> impl Iterator<Item = LaneId> + use<> {
@@ -183,8 +183,8 @@ impl Link {
     }
 
     fn go_down<W>(&mut self, cx: &mut Context<W>) {
-        if self.span.take().is_some() {
-            cx.to_member.push(Descriptor::Down { link: self.id });
+        if self.up_seq.take().is_some() {
+            cx.to_member.push(Descriptor::Down { lane_set: self.id });
         }
     }
 
@@ -201,20 +201,20 @@ impl Link {
         let all_said_bye = self.lanes.iter().filter_map(Lane::open).all(|live| live.heard_bye);
         match self.course {
             Course::Running if self.heard_bye && all_said_bye => {
-                (self.course, self.span) = (Course::Parted, None);
+                (self.course, self.up_seq) = (Course::Parted, None);
                 self.broadcast(&Frame::Bye, cx);
-                cx.to_member.push(Descriptor::Left { link: self.id });
-                cx.reports.push(Report::PeerLeft { link: self.id });
+                cx.to_member.push(Descriptor::Left { lane_set: self.id });
+                cx.reports.push(Report::PeerLeft { lane_set: self.id });
             }
             Course::Running => {
                 if !self.drained && self.is_drained() {
                     self.drained = true;
                     self.broadcast(&self.view(), cx);
                 }
-                if self.span.is_none() && self.drained && self.peer_drained {
-                    let span = *self.span.insert(cx.next_span());
+                if self.up_seq.is_none() && self.drained && self.peer_drained {
+                    let up_seq = *self.up_seq.insert(cx.next_up_seq());
                     self.turns.reset();
-                    cx.to_member.push(Descriptor::Up { link: self.id, span });
+                    cx.to_member.push(Descriptor::Up { lane_set: self.id, up_seq });
                 }
                 self.pump(cx);
             }
@@ -229,7 +229,7 @@ impl Link {
     /// link Down, and with it those last turns.
     pub fn leave<W: Wires>(&mut self, cx: &mut Context<W>) {
         if self.course == Course::Running {
-            (self.course, self.span, self.stirred) = (Course::Leaving, None, cx.now);
+            (self.course, self.up_seq, self.stirred) = (Course::Leaving, None, cx.now);
             self.broadcast(&Frame::Bye, cx);
             self.advance(cx);
         }
@@ -244,12 +244,12 @@ impl Link {
     /// Sends a turn of the member's. Fails if the member has broken the rules.
     pub fn submit<W: Wires>(
         &mut self,
-        span: Span,
+        up_seq: UpSeq,
         slot: SlotIndex,
         turn: Turn,
         cx: &mut Context<W>,
     ) -> Result<(), String> {
-        if self.span != Some(span) {
+        if self.up_seq != Some(up_seq) {
             return Ok(());
         }
         match self.turns.take(By::Member, slot, turn) {
@@ -291,7 +291,7 @@ impl Link {
 
     /// Takes a transfer of the member's. Fails if the member has broken the rules.
     pub fn transfer<W: Wires>(&mut self, transfer: Transfer, cx: &mut Context<W>) -> Result<(), String> {
-        if transfer.span.0.wrapping_sub(self.born.0).cast_signed() > 0 {
+        if transfer.up_seq.0.wrapping_sub(self.born.0).cast_signed() > 0 {
             self.transfers.add(transfer)?;
             self.pump(cx);
         }
@@ -323,7 +323,7 @@ impl Link {
     }
 
     pub fn pump<W: Wires>(&mut self, cx: &mut Context<W>) {
-        if self.span.is_some() && self.transfers.pump(&self.carriers, cx.now < self.last_turn + CALLS_EXPECTED, cx) {
+        if self.up_seq.is_some() && self.transfers.pump(&self.carriers, cx.now < self.last_turn + CALLS_EXPECTED, cx) {
             self.stirred = cx.now;
         }
     }
@@ -362,7 +362,7 @@ impl Link {
             (None, Outcome::Fenced) => {
                 if let Lane::Fencing { generation, fault } = std::mem::replace(state, Lane::Absent) {
                     cx.traffic.lanes_fenced += u64::from(self.course == Course::Running);
-                    cx.reports.push(Report::LaneDown { link: self.id, lane, generation, fault });
+                    cx.reports.push(Report::LaneDown { lane_set: self.id, lane, generation, fault });
                 }
                 cx.on_fenced(self.wire(lane));
                 self.transfers.on_fenced(lane, cx);
@@ -377,7 +377,7 @@ impl Link {
 
     fn on_turn<W>(&mut self, lane: LaneId, slot: SlotIndex, turn: Turn, cx: &mut Context<W>) -> Result<(), Fault> {
         // One that was sent before the link went Down is dropped. Its caller will resume it.
-        let Some(span) = self.span else { return Ok(()) };
+        let Some(up_seq) = self.up_seq else { return Ok(()) };
         if let Lane::Live(live) = &mut self.lanes[lane.index()] {
             live.pulse.owes_beat = true;
         }
@@ -387,7 +387,7 @@ impl Link {
                 if let Turn::Response { .. } = turn {
                     cx.traffic.calls.record(cx.now - self.called[slot.index()].0);
                 }
-                cx.to_member.push(Descriptor::Turn { link: self.id, span, slot, turn });
+                cx.to_member.push(Descriptor::Turn { lane_set: self.id, up_seq, slot, turn });
             }
             Ruling::Drop => {}
             Ruling::OutOfOrder => return Err(out_of_order("a turn")),
@@ -470,7 +470,7 @@ impl Link {
         if let Some(live) = self.lanes[lane.index()].live()
             && std::mem::replace(&mut live.stage, Stage::Ready(*theirs)) == Stage::Open
         {
-            cx.reports.push(Report::LaneReady { link: self.id, lane, generation: live.hello.generation });
+            cx.reports.push(Report::LaneReady { lane_set: self.id, lane, generation: live.hello.generation });
             // In order, so that both ends send a slot's turns over the same lane.
             self.carriers.push(lane);
             self.carriers.sort_unstable();

@@ -11,8 +11,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
-use laneway_ipc::bulk::{Direction, MAX_TRANSFERS, Row, Rows, Status, Token, Transfer, TransferId};
-use laneway_ipc::descriptor::{Descriptor, LinkId};
+use laneway_ipc::bulk::{Direction, MAX_TRANSFERS, Segment, Segments, Status, Token, Transfer, TransferId};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId};
 use zerocopy::FromBytes;
 
 use crate::engine::{Context, Force};
@@ -38,7 +38,7 @@ struct Progress {
     /// How far into the export it reaches.
     reach: u64,
     /// What is left of the rows taken so far. The last goes first.
-    rows: Vec<Row>,
+    segments: Vec<Segment>,
     next_row: u64,
     flying: usize,
     touched: bool,
@@ -59,7 +59,7 @@ struct Borrowed {
 #[derive(Debug, Default)]
 struct Flow {
     /// Oldest first.
-    flying: VecDeque<(TransferId, Row)>,
+    flying: VecDeque<(TransferId, Segment)>,
     bytes: u64,
     borrowed: BTreeMap<Token, Borrowed>,
     asking: usize,
@@ -67,7 +67,7 @@ struct Flow {
 
 #[derive(Debug)]
 pub(crate) struct Transfers {
-    link: LinkId,
+    lane_set: LaneSetId,
     all: BTreeMap<TransferId, Progress>,
     /// Those with chunks left to cut.
     queue: BTreeMap<Place, TransferId>,
@@ -79,9 +79,9 @@ pub(crate) struct Transfers {
 }
 
 impl Transfers {
-    pub fn new(link: LinkId, lanes: usize) -> Self {
+    pub fn new(lane_set: LaneSetId, lanes: usize) -> Self {
         let flows = (0..lanes).map(|_| Flow::default()).collect();
-        Self { link, all: BTreeMap::new(), queue: BTreeMap::new(), arrivals: 0, flows, turn: 0, steps: 0 }
+        Self { lane_set, all: BTreeMap::new(), queue: BTreeMap::new(), arrivals: 0, flows, turn: 0, steps: 0 }
     }
 
     pub fn len(&self) -> usize {
@@ -97,9 +97,9 @@ impl Transfers {
         if self.all.len() >= MAX_TRANSFERS || self.all.contains_key(&transfer.id) {
             return Err("it gave one peer too many transfers, or one transfer twice".into());
         }
-        let (reach, rows) = match transfer.rows {
-            Rows::One(row) => (row.remote.saturating_add(row.len), vec![row]),
-            Rows::Table { reach, .. } => (reach, Vec::new()),
+        let (reach, segments) = match transfer.segments {
+            Segments::One(segment) => (segment.remote.saturating_add(segment.len), vec![segment]),
+            Segments::Table { reach, .. } => (reach, Vec::new()),
         };
         self.arrivals += 1;
         let place = (!(transfer.overflow && reach <= URGENT_BODY), self.arrivals);
@@ -107,7 +107,7 @@ impl Transfers {
         let (next_row, flying, touched, ending, force_at) = Default::default();
         self.all.insert(
             transfer.id,
-            Progress { transfer, place, reach, rows, next_row, flying, touched, ending, force_at },
+            Progress { transfer, place, reach, segments, next_row, flying, touched, ending, force_at },
         );
         Ok(())
     }
@@ -115,7 +115,7 @@ impl Transfers {
     pub fn stop<W>(&mut self, id: TransferId, cx: &mut Context<W>) {
         self.end(id, Status::Stopped, cx);
         if let Some(Progress { force_at: force_at @ None, .. }) = self.all.get_mut(&id) {
-            cx.forces.insert((*force_at.insert(cx.now + GRACE), Force::Transfer(self.link, id)));
+            cx.forces.insert((*force_at.insert(cx.now + GRACE), Force::Transfer(self.lane_set, id)));
         }
     }
 
@@ -133,10 +133,10 @@ impl Transfers {
         self.queue.remove(&progress.place);
         if progress.flying == 0 {
             if let Some(time) = progress.force_at {
-                cx.forces.remove(&(time, Force::Transfer(self.link, id)));
+                cx.forces.remove(&(time, Force::Transfer(self.lane_set, id)));
             }
             cx.traffic.slot_overflows += u64::from(progress.transfer.overflow && status == Status::Done);
-            cx.to_member.push(Descriptor::Ended { link: self.link, id, status, touched: progress.touched });
+            cx.to_member.push(Descriptor::Ended { lane_set: self.lane_set, id, status, touched: progress.touched });
             self.all.remove(&id);
         }
     }
@@ -153,7 +153,7 @@ impl Transfers {
 
     /// Takes one step for the first transfer that can take one on this lane.
     fn feed<W: Wires>(&mut self, lane: LaneId, beside_calls: bool, cx: &mut Context<W>) -> bool {
-        let wire = WireId { link: self.link, lane };
+        let wire = WireId { lane_set: self.lane_set, lane };
         let (pace, flow) = (cx.wires.pace(wire), &self.flows[lane.index()]);
         let window = if beside_calls { pace.window_beside_calls } else { pace.window_bytes };
         // With room for two, a lane does not stand still while a chunk is acknowledged.
@@ -188,37 +188,37 @@ impl Transfers {
         let Transfer { token, direction, .. } = progress.transfer;
         let Some(block) = cx.blocks.get(&progress.transfer.block) else { return Ok(false) };
         let block = block.as_ref().map_err(|&why| Status::LocalMemory(why))?;
-        let Some(row) = progress.next_row(cx)? else { return Ok(false) };
-        let within = |start: u64, limit| start.checked_add(row.len).is_some_and(|end| end <= limit);
-        if !within(row.local, block.len) || !within(row.remote, progress.reach) {
+        let Some(segment) = progress.next_row(cx)? else { return Ok(false) };
+        let within = |start: u64, limit| start.checked_add(segment.len).is_some_and(|end| end <= limit);
+        if !within(segment.local, block.len) || !within(segment.remote, progress.reach) {
             return Err(Status::OutOfRange);
         }
 
         // A transfer of one chunk needs a key on one lane only.
         let is_asked = |flow: &Flow| flow.borrowed.get(&token).is_some_and(|borrowed| borrowed.asking);
-        let may_ask = progress.reach - row.remote > most.into() || !self.flows.iter().any(is_asked);
+        let may_ask = progress.reach - segment.remote > most.into() || !self.flows.iter().any(is_asked);
         let flow = &mut self.flows[wire.lane.index()];
-        let Some(grant) = flow.key_for(token, progress, row)? else {
+        let Some(grant) = flow.key_for(token, progress, segment)? else {
             if may_ask && flow.asking < LOOKAHEAD && !is_asked(flow) {
                 flow.borrowed.entry(token).or_default().asking = true;
                 flow.asking += 1;
-                cx.wires.send(wire, &Frame::Resolve { token, offset: row.remote });
+                cx.wires.send(wire, &Frame::Resolve { token, offset: segment.remote });
             }
             return Ok(false);
         };
-        if row.len == 0 {
+        if segment.len == 0 {
             return Err(Status::Done);
         }
-        let piece = match cx.wires.pin(wire, block, row.local) {
+        let piece = match cx.wires.pin(wire, block, segment.local) {
             Pin::Piece(piece) => piece,
             Pin::Pending => return Ok(false),
             Pin::Refused(why) => return Err(Status::LocalMemory(why)),
         };
 
-        let len = (piece.end - row.local).min(grant.end - row.remote).min(row.len);
+        let len = (piece.end - segment.local).min(grant.end - segment.remote).min(segment.len);
         let len = u32::try_from(len).unwrap_or(u32::MAX).min(most);
-        let remote = Key { address: grant.key.address.wrapping_add(row.remote - grant.start), ..grant.key };
-        cx.wires.transfer(wire, block, Chunk { direction, offset: row.local, len, remote });
+        let remote = Key { address: grant.key.address.wrapping_add(segment.remote - grant.start), ..grant.key };
+        cx.wires.transfer(wire, block, Chunk { direction, offset: segment.local, len, remote });
         flow.flying.push_back((id, progress.take(len.into())));
         flow.bytes += u64::from(len);
         flow.borrowed.entry(token).or_default().flying += 1;
@@ -231,17 +231,17 @@ impl Transfers {
     pub fn on_transferred<W: Wires>(&mut self, lane: LaneId, chunks: usize, cx: &mut Context<W>) {
         for _ in 0..chunks {
             let flow = &mut self.flows[lane.index()];
-            let Some((id, row)) = flow.flying.pop_front() else { return };
-            flow.bytes -= row.len;
+            let Some((id, segment)) = flow.flying.pop_front() else { return };
+            flow.bytes -= segment.len;
             let Some(progress) = self.all.get_mut(&id) else { continue };
             let Transfer { token, direction, .. } = progress.transfer;
             *match direction {
                 Direction::Read => &mut cx.traffic.bytes_read,
                 Direction::Write => &mut cx.traffic.bytes_written,
-            } += row.len;
+            } += segment.len;
             progress.flying -= 1;
             flow.borrowed.entry(token).and_modify(|borrowed| borrowed.flying -= 1);
-            flow.release(token, WireId { link: self.link, lane }, cx);
+            flow.release(token, WireId { lane_set: self.lane_set, lane }, cx);
             if progress.flying == 0 && (progress.ending.is_some() || progress.is_all_cut()) {
                 self.end(id, Status::Done, cx);
             }
@@ -249,10 +249,10 @@ impl Transfers {
     }
 
     pub fn on_fenced<W>(&mut self, lane: LaneId, cx: &mut Context<W>) {
-        for (id, row) in std::mem::take(&mut self.flows[lane.index()]).flying.into_iter().rev() {
+        for (id, segment) in std::mem::take(&mut self.flows[lane.index()]).flying.into_iter().rev() {
             let Some(progress) = self.all.get_mut(&id) else { continue };
             progress.flying -= 1;
-            progress.rows.push(row);
+            progress.segments.push(segment);
             match progress.ending {
                 Some(status) => self.end(id, status, cx),
                 None => drop(self.queue.insert(progress.place, id)),
@@ -281,21 +281,23 @@ impl Transfers {
     pub fn on_revoke<W: Wires>(&mut self, lane: LaneId, token: Token, cx: &mut Context<W>) {
         let flow = &mut self.flows[lane.index()];
         flow.borrowed.entry(token).or_default().revoked = true;
-        flow.release(token, WireId { link: self.link, lane }, cx);
+        flow.release(token, WireId { lane_set: self.lane_set, lane }, cx);
     }
 }
 
 impl Flow {
-    /// The key for the start of `row`, if this lane has it and the whole transfer is allowed.
-    fn key_for(&self, token: Token, progress: &Progress, row: Row) -> Result<Option<Grant>, Status> {
+    /// The key for the start of `segment`, if this lane has it and the whole transfer is allowed.
+    fn key_for(&self, token: Token, progress: &Progress, segment: Segment) -> Result<Option<Grant>, Status> {
         let Some(borrowed) = self.borrowed.get(&token) else { return Ok(None) };
         match borrowed.grants.first() {
             _ if borrowed.revoked => Err(Status::Revoked),
             Some(grant) if progress.reach > grant.len => Err(Status::OutOfRange),
             Some(grant) if progress.transfer.direction == Direction::Write && !grant.writable => Err(Status::ReadOnly),
-            _ => {
-                Ok(borrowed.grants.iter().find(|it| row.len == 0 || (it.start..it.end).contains(&row.remote)).copied())
-            }
+            _ => Ok(borrowed
+                .grants
+                .iter()
+                .find(|it| segment.len == 0 || (it.start..it.end).contains(&segment.remote))
+                .copied()),
         }
     }
 
@@ -317,29 +319,31 @@ impl Flow {
 
 impl Progress {
     fn is_all_cut(&self) -> bool {
-        self.rows.is_empty() && !matches!(self.transfer.rows, Rows::Table { count, .. } if self.next_row < count)
+        self.segments.is_empty()
+            && !matches!(self.transfer.segments, Segments::Table { count, .. } if self.next_row < count)
     }
 
     /// `None` while the table's block has not arrived. A row is copied out before it is checked.
-    fn next_row<W>(&mut self, cx: &Context<W>) -> Result<Option<Row>, Status> {
-        if let (true, Rows::Table { block, offset, count, .. }) = (self.rows.is_empty(), self.transfer.rows) {
+    fn next_row<W>(&mut self, cx: &Context<W>) -> Result<Option<Segment>, Status> {
+        if let (true, Segments::Table { block, offset, count, .. }) = (self.segments.is_empty(), self.transfer.segments)
+        {
             let Some(table) = cx.blocks.get(&block) else { return Ok(None) };
             let table = table.as_ref().map_err(|&why| Status::LocalMemory(why))?;
-            let size = size_of::<Row>() as u64;
-            let row = (|| {
+            let size = size_of::<Segment>() as u64;
+            let segment = (|| {
                 let start = offset.checked_add(self.next_row.checked_mul(size)?)?;
                 let end = start.checked_add(size).filter(|&end| end <= table.len && self.next_row < count)?;
-                Row::read_from_bytes(table.shared()?.view(start.try_into().ok()?..end.try_into().ok()?)).ok()
+                Segment::read_from_bytes(table.shared()?.view(start.try_into().ok()?..end.try_into().ok()?)).ok()
             })();
-            self.rows.push(row.filter(|row| row.len > 0).ok_or(Status::OutOfRange)?);
+            self.segments.push(segment.filter(|segment| segment.len > 0).ok_or(Status::OutOfRange)?);
             self.next_row += 1;
         }
-        Ok(self.rows.last().copied())
+        Ok(self.segments.last().copied())
     }
 
-    fn take(&mut self, len: u64) -> Row {
-        let front = self.rows.last_mut().map(|row| row.split_off(len)).unwrap_or_default();
-        self.rows.pop_if(|row| row.len == 0);
+    fn take(&mut self, len: u64) -> Segment {
+        let front = self.segments.last_mut().map(|segment| segment.split_off(len)).unwrap_or_default();
+        self.segments.pop_if(|segment| segment.len == 0);
         (self.flying, self.touched) = (self.flying + 1, true);
         front
     }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use laneway_ipc::descriptor::{Descriptor, LinkId, Span, Turn};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
 use laneway_ipc::message::Incarnation;
 use laneway_ipc::{Cell, HEADER_SIZE, Region, SlotIndex};
 use zerocopy::{FromBytes, IntoBytes};
@@ -34,11 +34,11 @@ impl From<Body> for Parcel {
 
 #[derive(Debug)]
 pub(super) struct Link {
-    pub id: LinkId,
+    pub id: LaneSetId,
     pub peer: Incarnation,
     pub region: Arc<Region>,
     /// Set while the peer is Up.
-    pub span: Option<Span>,
+    pub up_seq: Option<UpSeq>,
 }
 
 impl Link {
@@ -93,8 +93,8 @@ impl Link {
     }
 
     pub fn take_turn<T>(&self, slot: SlotIndex, turn: Turn, effects: &mut Effects<T>) {
-        if let Some(span) = self.span {
-            effects.descriptors.push(Descriptor::Turn { link: self.id, span, slot, turn });
+        if let Some(up_seq) = self.up_seq {
+            effects.descriptors.push(Descriptor::Turn { lane_set: self.id, up_seq, slot, turn });
         }
     }
 
