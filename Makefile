@@ -37,6 +37,7 @@ lint: setup-lint
 	$(VENV)/ruff format --check
 	$(VENV)/ruff check
 	$(VENV)/mypy
+	scripts/module_cycles.py
 	shellcheck $(SCRIPTS)
 	helm lint --strict --quiet charts/laneway
 	@grep -qx 'appVersion: "$(VERSION)"' charts/laneway/Chart.yaml && ! grep -r 'image:' examples | grep -v ':$(VERSION)$$' \
