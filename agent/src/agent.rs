@@ -7,9 +7,9 @@ use std::time::Instant;
 use kube::runtime::watcher;
 use kube::{Api, Client};
 use laneway_crds::{LaneSet, TRANSPORT_LABEL, Transport, TransportMember, node_label};
+use laneway_dataplane::tcp::Listener;
+use laneway_dataplane::worker::Worker;
 use laneway_ipc::message::Incarnation;
-use laneway_transport::tcp::Door;
-use laneway_transport::worker::Worker;
 use tokio::sync::Semaphore;
 
 use crate::feed::Feed;
@@ -52,10 +52,10 @@ pub struct Agent {
     pub publishing: Arc<Semaphore>,
     /// Each with where it is pinned.
     workers: Vec<(Worker, Place)>,
-    door: Option<Door>,
+    listener: Option<Listener>,
     rendezvous: Rendezvous,
     #[cfg(feature = "verbs")]
-    devices: laneway_transport::verbs::Devices,
+    devices: laneway_dataplane::verbs::Devices,
     transports: Mutex<HashMap<(String, String), Weak<TransportFeeds>>>,
     present: Mutex<HashMap<Incarnation, Presence>>,
 }
@@ -70,7 +70,7 @@ impl Agent {
         node_name: String,
         node: Node,
         workers: Vec<(Worker, Place)>,
-        door: Option<Door>,
+        listener: Option<Listener>,
     ) -> Self {
         let own = watcher::Config::default().labels(&node_label(&node_name));
         Self {
@@ -78,7 +78,7 @@ impl Agent {
             #[cfg(feature = "verbs")]
             devices: {
                 let (node, runtime) = (node.clone(), tokio::runtime::Handle::current());
-                laneway_transport::verbs::Devices::new(move |event| {
+                laneway_dataplane::verbs::Devices::new(move |event| {
                     tracing::info!(device = event.device, port = event.port, "{}", event.what);
                     let node = node.clone();
                     runtime.spawn(async move { node.rescan().await });
@@ -95,7 +95,7 @@ impl Agent {
             metrics: Metrics::default(),
             publishing: Arc::new(Semaphore::new(MAX_PUBLISHING)),
             workers,
-            door,
+            listener,
             rendezvous: Rendezvous::default(),
             transports: Mutex::default(),
             present: Mutex::default(),
@@ -113,10 +113,10 @@ impl Agent {
     /// For one member, whose memory gets protection domains of its own.
     pub fn opener(&self) -> Opener {
         Opener {
-            door: self.door.clone(),
+            listener: self.listener.clone(),
             rendezvous: self.rendezvous.clone(),
             #[cfg(feature = "verbs")]
-            domain: self.devices.domain(),
+            devices: laneway_dataplane::verbs::MemberDevices::new(self.devices.clone()),
         }
     }
 

@@ -14,22 +14,21 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use laneway_crds::{Config, Epoch, Generation, Half, LaneSet, LaneStatus, Provider, Side, TransportMember};
+use laneway_dataplane::route::Route;
+use laneway_engine::{Command, ConnectionId, Fault, Report};
 use laneway_ipc::descriptor::LaneSetId;
 use laneway_ipc::message::{Identity, Incarnation, MemberConfig, PeerRole, ToMember};
 use laneway_ipc::{Geometry, SlotSizes};
-use laneway_transport::engine::{Command, Report};
-use laneway_transport::provider::{Fault, WireId};
-use laneway_transport::route::Route;
 
 use self::end::End;
 use self::roster::Roster;
 use crate::node::Inventory;
 use crate::topology::Place;
 
-/// One try at making a lane's wire.
+/// One try at making a lane's connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Attempt {
-    pub wire: WireId,
+    pub connection: ConnectionId,
     /// Never repeats, unlike the link's id and the lane's generation.
     pub serial: u64,
 }
@@ -51,7 +50,7 @@ pub struct Opening {
 /// How far an attempt has got.
 #[derive(Debug)]
 pub enum Progress<W> {
-    /// What to publish. At end b, the wire can receive from now on.
+    /// What to publish. At end b, the connection can receive from now on.
     Opened(LaneStatus),
     Connected(W),
     Failed(Fault),
@@ -234,7 +233,7 @@ impl<W> Lanes<W> {
     }
 
     pub fn on_progress(&mut self, attempt: Attempt, progress: Progress<W>, now: Instant) {
-        self.with_end(attempt.wire.lane_set, now, |end, cx| end.on_progress(attempt, progress, cx));
+        self.with_end(attempt.connection.lane_set, now, |end, cx| end.on_progress(attempt, progress, cx));
     }
 
     /// `version` is the object's resourceVersion after the write, or `None` if that failed.

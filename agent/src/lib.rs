@@ -1,7 +1,7 @@
 //! Internal to Laneway: the node agent.
 //!
 //! As a CSI driver it gives each pod a socket. Each connection is a session, which
-//! claims a rank, follows the member's lane sets and hands their wires to a worker.
+//! claims a rank, follows the member's lane sets and hands their connections to a worker.
 //! Stopping the agent says goodbye to nobody: its members attach to the next one.
 #![forbid(unsafe_code)]
 
@@ -34,9 +34,9 @@ use anyhow::Context;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
-use laneway_transport::engine::Timing;
-use laneway_transport::tcp::Door;
-use laneway_transport::worker::{self, Worker};
+use laneway_dataplane::tcp::Listener;
+use laneway_dataplane::worker::{self, Worker};
+use laneway_engine::Timing;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -69,12 +69,12 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         .await
         .context("cannot find a cluster: set KUBECONFIG, or run in a pod with a service account")?;
 
-    let door = args.tcp_address.map(|ip| open_door(SocketAddr::new(ip, args.tcp_port))).transpose()?;
+    let listener = args.tcp_address.map(|ip| open_listener(SocketAddr::new(ip, args.tcp_port))).transpose()?;
     let settings = node::Settings {
         name: args.node_name.clone(),
         namespace: args.namespace.clone(),
         sysfs: args.sysfs.clone(),
-        tcp_address: door.as_ref().map(|door| door.address().to_string()),
+        tcp_address: listener.as_ref().map(|listener| listener.address().to_string()),
         metrics_address: args.health_address.and_then(|address| match address.ip().is_unspecified() {
             true => Some(SocketAddr::new(args.tcp_address?, address.port())),
             false => Some(address),
@@ -82,7 +82,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         pod: args.pod_name.clone(),
     };
     let node = Node::start(client.clone(), settings);
-    let agent = Arc::new(Agent::new(client, args.node_name.clone(), node, spawn_workers(&args)?, door));
+    let agent = Arc::new(Agent::new(client, args.node_name.clone(), node, spawn_workers(&args)?, listener));
     let (volumes, mut connections) = Volumes::open(&plugin_dir).context("cannot read the volume records")?;
     tracing::info!(node = args.node_name, version = env!("CARGO_PKG_VERSION"), "started");
 
@@ -103,7 +103,7 @@ async fn serve(args: Args) -> anyhow::Result<()> {
 async fn trim_heap() {
     loop {
         tokio::time::sleep(Duration::from_secs(30)).await;
-        laneway_transport::heap::trim();
+        laneway_dataplane::heap::trim();
     }
 }
 
@@ -126,16 +126,16 @@ async fn lock(dir: &Path) -> std::io::Result<()> {
     Ok(())
 }
 
-fn open_door(address: SocketAddr) -> anyhow::Result<Door> {
+fn open_listener(address: SocketAddr) -> anyhow::Result<Listener> {
     anyhow::ensure!(
         !address.ip().is_unspecified(),
         "--tcp-address must be one that other nodes can dial, not {}",
         address.ip()
     );
-    let (door, admit) =
-        Door::open(address).with_context(|| format!("cannot listen on {address} (--tcp-address, --tcp-port)"))?;
+    let (listener, admit) =
+        Listener::bind(address).with_context(|| format!("cannot listen on {address} (--tcp-address, --tcp-port)"))?;
     tokio::spawn(admit);
-    Ok(door)
+    Ok(listener)
 }
 
 fn spawn_workers(args: &Args) -> anyhow::Result<Vec<(Worker, Place)>> {

@@ -10,9 +10,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use futures::future::join_all;
 use laneway_crds::Fabric;
+use laneway_dataplane::worker::{CallStage, StatsHandle};
+use laneway_engine::Stats;
 use laneway_ipc::message::RankGrant;
-use laneway_transport::engine::Readings;
-use laneway_transport::worker::{Meter, Stage};
 
 use self::page::Page;
 use crate::agent::Agent;
@@ -20,7 +20,7 @@ use crate::discover;
 use crate::node::status;
 
 /// A name, its help, and its value.
-type Family = (&'static str, &'static str, fn(&Readings) -> u64);
+type Family = (&'static str, &'static str, fn(&Stats) -> u64);
 
 const FAMILIES: [Family; 14] = [
     ("calls_served_total", "Requests and messages that the member has answered.", |it| it.traffic.calls_served),
@@ -33,10 +33,10 @@ const FAMILIES: [Family; 14] = [
     ("block_bytes", "The size of those blocks.", |it| it.block_bytes),
     ("exports", "Exports, including those of large bodies.", |it| it.exports),
     ("transfers", "Transfers that have not ended.", |it| it.transfers),
-    ("registrations", "Registrations of blocks with RDMA devices.", |it| it.holdings.registrations),
-    ("memory_windows", "Memory windows, in use or idle.", |it| it.holdings.windows),
-    ("memory_windows_in_use", "Memory windows that are not idle.", |it| it.holdings.windows_in_use),
-    ("send_entries", "Chunks, binds and invalidations that have not completed.", |it| it.holdings.send_entries),
+    ("registrations", "Registrations of blocks with RDMA devices.", |it| it.resources.registrations),
+    ("memory_windows", "Memory windows, in use or idle.", |it| it.resources.windows),
+    ("memory_windows_in_use", "Memory windows that are not idle.", |it| it.resources.windows_in_use),
+    ("send_entries", "Chunks, binds and invalidations that have not completed.", |it| it.resources.send_entries),
 ];
 
 type Labels = [(&'static str, String); 4];
@@ -44,7 +44,7 @@ type Labels = [(&'static str, String); 4];
 /// The meters of the node's members, each with its labels, oldest first.
 #[derive(Default)]
 pub struct Metrics {
-    meters: Mutex<BTreeMap<u64, (Labels, Meter)>>,
+    meters: Mutex<BTreeMap<u64, (Labels, StatsHandle)>>,
     next_key: AtomicU64,
 }
 
@@ -55,7 +55,7 @@ pub struct Listing<'a> {
 }
 
 impl Metrics {
-    fn meters(&self) -> MutexGuard<'_, BTreeMap<u64, (Labels, Meter)>> {
+    fn meters(&self) -> MutexGuard<'_, BTreeMap<u64, (Labels, StatsHandle)>> {
         self.meters.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -64,7 +64,7 @@ impl Metrics {
         namespace: &str,
         transport: &str,
         RankGrant { role, rank, .. }: &RankGrant,
-        meter: Meter,
+        meter: StatsHandle,
     ) -> Listing<'_> {
         let labels = [("namespace", namespace), ("transport", transport), ("role", role), ("rank", &rank.to_string())];
         let key = self.next_key.fetch_add(1, Ordering::Relaxed);
@@ -105,7 +105,7 @@ async fn members(page: &mut Page, metrics: &Metrics) {
         FAMILIES.iter().for_each(|(name, help, value)| page.number(name, help, &labels, value(&readings)));
         let help = "From a request or message of the member's until its answer.";
         page.histogram("call_seconds", help, &labels, &readings.traffic.calls);
-        for (histogram, (_, name)) in stages.iter().flatten().zip(Stage::ALL) {
+        for (histogram, (_, name)) in stages.iter().flatten().zip(CallStage::ALL) {
             let labels = [&labels[..], &[("stage", name.into())]].concat();
             page.histogram("stage_seconds", "The time of each stage of a call, with --profile.", &labels, histogram);
         }

@@ -1,4 +1,4 @@
-//! The half of each provider that may block: from an [`Opening`] to a connected wire.
+//! The half of each provider that may block: from an [`Opening`] to a connection.
 
 mod rendezvous;
 
@@ -6,9 +6,9 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpStream};
 use std::sync::Arc;
 
 use laneway_crds::{LaneStatus, Provider};
+use laneway_dataplane::{Connection, tcp};
+use laneway_engine::Fault;
 use laneway_ipc::Region;
-use laneway_transport::provider::Fault;
-use laneway_transport::{Wire, tcp};
 use tokio::sync::oneshot;
 
 pub use self::rendezvous::Rendezvous;
@@ -25,10 +25,10 @@ pub fn parse_gid(text: &str) -> Option<Ipv6Addr> {
 /// What one member's lanes are made with.
 #[derive(Clone)]
 pub struct Opener {
-    pub door: Option<tcp::Door>,
+    pub listener: Option<tcp::Listener>,
     pub rendezvous: Rendezvous,
     #[cfg(feature = "verbs")]
-    pub domain: laneway_transport::verbs::Domain,
+    pub devices: laneway_dataplane::verbs::MemberDevices,
 }
 
 /// What passes between an attempt and its end while it runs.
@@ -40,7 +40,7 @@ pub struct Exchange<F> {
 }
 
 fn incomplete(field: &str) -> Fault {
-    Fault::passing(format!("the other end published no valid {field}"))
+    Fault::transient(format!("the other end published no valid {field}"))
 }
 
 impl Opener {
@@ -49,17 +49,18 @@ impl Opener {
         opening: Opening,
         region: Arc<Region>,
         exchange: Exchange<impl FnOnce(LaneStatus)>,
-    ) -> Result<Offload<Wire>, Fault> {
+    ) -> Result<Offload<Connection>, Fault> {
         match opening.provider {
             Provider::Verbs => self.open_verbs(opening, region, exchange).await,
             Provider::Local => {
-                Ok(Offload::new(Wire::Local(self.rendezvous.meet(region, opening.peer, exchange).await?)))
+                Ok(Offload::new(Connection::Local(self.rendezvous.meet(region, opening.peer, exchange).await?)))
             }
             Provider::Tcp => {
                 let stream = self.open_tcp(opening.peer, exchange).await?;
-                let wire = tcp::Wire::new(stream, region);
-                let wire = wire.map_err(|error| Fault::passing(format!("the connection broke: {error}")))?;
-                Ok(Offload::new(Wire::Tcp(Box::new(wire))))
+                let connection = tcp::Connection::new(stream, region);
+                let connection =
+                    connection.map_err(|error| Fault::transient(format!("the connection broke: {error}")))?;
+                Ok(Offload::new(Connection::Tcp(Box::new(connection))))
             }
         }
     }
@@ -71,15 +72,15 @@ impl Opener {
     ) -> Result<TcpStream, Fault> {
         let Some(peer) = peer else {
             let secret =
-                tcp::Secret::new().map_err(|error| Fault::passing(format!("cannot make a secret: {error}")))?;
+                tcp::Secret::new().map_err(|error| Fault::transient(format!("cannot make a secret: {error}")))?;
             (exchange.opened)(LaneStatus { secret_hash: Some(secret.hash()), ..LaneStatus::default() });
             let address = exchange.answer.await.ok().and_then(|peer| peer.address?.parse::<SocketAddr>().ok());
             return tcp::dial(address.ok_or_else(|| incomplete("address"))?, secret).await;
         };
-        let door =
-            self.door.as_ref().ok_or_else(|| Fault::permanent("this agent was started without --tcp-address"))?;
-        let stream = door.expect(peer.secret_hash.ok_or_else(|| incomplete("secretHash"))?);
-        (exchange.opened)(LaneStatus { address: Some(door.address().to_string()), ..LaneStatus::default() });
+        let listener =
+            self.listener.as_ref().ok_or_else(|| Fault::permanent("this agent was started without --tcp-address"))?;
+        let stream = listener.expect(peer.secret_hash.ok_or_else(|| incomplete("secretHash"))?);
+        (exchange.opened)(LaneStatus { address: Some(listener.address().to_string()), ..LaneStatus::default() });
         stream.await
     }
 
@@ -89,7 +90,7 @@ impl Opener {
         _: Opening,
         _: Arc<Region>,
         _: Exchange<impl FnOnce(LaneStatus)>,
-    ) -> Result<Offload<Wire>, Fault> {
+    ) -> Result<Offload<Connection>, Fault> {
         Err(Fault::permanent("this agent was built without the verbs feature"))
     }
 
@@ -99,29 +100,32 @@ impl Opener {
         opening: Opening,
         region: Arc<Region>,
         exchange: Exchange<impl FnOnce(LaneStatus)>,
-    ) -> Result<Offload<Wire>, Fault> {
-        use laneway_transport::route::QpAddress;
-        use laneway_transport::verbs::Opened;
+    ) -> Result<Offload<Connection>, Fault> {
+        use laneway_dataplane::route::QpAddress;
+        use laneway_dataplane::verbs::UnconnectedQp;
 
         async fn blocking<T: Send + 'static>(
             work: impl FnOnce() -> Result<T, Fault> + Send + 'static,
         ) -> Result<Offload<T>, Fault> {
             tokio::task::spawn_blocking(|| work().map(Offload::new))
                 .await
-                .map_err(|error| Fault::passing(error.to_string()))?
+                .map_err(|error| Fault::transient(error.to_string()))?
         }
-        let connect = async |opened: Offload<Opened>, peer: Option<LaneStatus>| {
+        let connect = async |opened: Offload<UnconnectedQp>, peer: Option<LaneStatus>| {
             let address = peer.and_then(|peer| {
                 let gid = parse_gid(&peer.gid?)?;
                 Some(QpAddress { lid: peer.lid.unwrap_or(0), gid, mtu: peer.mtu?, qpn: peer.qpn?, psn: peer.psn? })
             });
             let address = address.ok_or_else(|| incomplete("queue pair"))?;
-            blocking(move || opened.into_inner().connect(&address).map(|wire| Wire::Verbs(Box::new(wire)))).await
+            blocking(move || {
+                opened.into_inner().connect(&address).map(|connection| Connection::Verbs(Box::new(connection)))
+            })
+            .await
         };
 
-        let route = opening.route.ok_or_else(|| Fault::passing("no port was chosen"))?;
-        let (domain, device, port) = (self.domain.clone(), route.device.clone(), route.port);
-        let opened = blocking(move || domain.open(&region, &route)).await?;
+        let route = opening.route.ok_or_else(|| Fault::transient("no port was chosen"))?;
+        let (devices, device, port) = (self.devices.clone(), route.device.clone(), route.port);
+        let opened = blocking(move || devices.open(&region, &route)).await?;
         let QpAddress { lid, gid, mtu, qpn, psn } = opened.address();
         let address = LaneStatus {
             device: Some(device),
@@ -134,9 +138,9 @@ impl Opener {
             ..LaneStatus::default()
         };
         if opening.peer.is_some() {
-            let wire = connect(opened, opening.peer).await?;
+            let connection = connect(opened, opening.peer).await?;
             (exchange.opened)(address);
-            Ok(wire)
+            Ok(connection)
         } else {
             (exchange.opened)(address);
             connect(opened, exchange.answer.await.ok()).await

@@ -18,14 +18,13 @@ use std::time::{Duration, Instant};
 use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
 use laneway_crds::{LaneSet, Policy, Transport, TransportMember};
+use laneway_dataplane::worker::MemberHandle;
+use laneway_engine::{Command, Report};
 use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::descriptor::LaneSetId;
 use laneway_ipc::message::{Identity, Refusal, ToAgent, ToMember};
 use laneway_ipc::ring::Doorbell;
 use laneway_ipc::{Block, BlockId, BlockKind, Geometry, Region};
-use laneway_transport::Wire;
-use laneway_transport::engine::{Command, Report};
-use laneway_transport::worker::Seat;
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use serde_json::json;
@@ -109,15 +108,15 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
     info!(transport = join.transport, incarnation = %me.incarnation, again = join.granted.is_some(), "joined as {me}");
 
     let Ok((doorbell, their_doorbell)) = Doorbell::pair() else { return warn!("out of file descriptors") };
-    let Some((seat, reports)) = agent.worker_near(&near).and_then(|worker| worker.seat(rings, doorbell)) else {
+    let Some((worker, reports)) = agent.worker_near(&near).and_then(|worker| worker.attach(rings, doorbell)) else {
         return warn!("no worker has room");
     };
-    let _listing = agent.metrics.list(&pod.namespace, &join.transport, &grant, seat.meter());
+    let _listing = agent.metrics.list(&pod.namespace, &join.transport, &grant, worker.stats_handle());
     let mut session = Session {
         allowance: Allowance::new(agent.clone(), pod.namespace.clone(), me.to_string(), limit),
         lanes: Lanes::new(me, grant.transport_uid.clone(), active, fastrand::u64(..)).near(near),
         line,
-        seat,
+        worker,
         reports,
         regions: BTreeMap::new(),
         attempts: Attempts::new(agent.opener(), agent.node.clone()),
@@ -136,11 +135,11 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
     };
     if let Ending::Dropped(_) = ending {
         // The member takes its next admission as proof that this session touches its memory no more.
-        session.seat.vacate().await;
+        session.worker.detach().await;
         return say_goodbye(&mut session.line, &ending).await;
     }
     registration.mark_leaving();
-    session.seat.command(Command::Leave);
+    session.worker.command(Command::Leave);
     say_goodbye(&mut session.line, &ending).await;
     let parted = async { while session.reports.recv().await.is_some_and(|report| report != Report::Parted) {} };
     let _ = tokio::time::timeout(PARTING, parted).await;
@@ -151,10 +150,10 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
 }
 
 struct Session {
-    lanes: Lanes<Wire>,
+    lanes: Lanes<laneway_dataplane::Connection>,
     allowance: Allowance,
     line: Line,
-    seat: Seat,
+    worker: MemberHandle,
     reports: UnboundedReceiver<Report>,
     regions: BTreeMap<LaneSetId, Offload<Arc<Region>>>,
     attempts: Attempts,
@@ -288,17 +287,17 @@ impl Session {
                     debug!(%error, len, "cannot take a block of memory");
                     RegistrationError::Errno(error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()))
                 });
-                self.seat.command(Command::AddBlock { id, block });
+                self.worker.command(Command::AddBlock { id, block });
             }
             ToAgent::RefusedBlock { id } => {
-                self.seat.command(Command::AddBlock {
+                self.worker.command(Command::AddBlock {
                     id,
                     block: Err(RegistrationError::Errno(Errno::DQUOT.raw_os_error())),
                 });
             }
             ToAgent::DropBlock { id } => {
                 self.allowance.note_return();
-                self.seat.command(Command::DropBlock { id });
+                self.worker.command(Command::DropBlock { id });
             }
             ToAgent::Phase(phase) => {
                 self.standing.send_if_modified(|standing| {
@@ -349,9 +348,9 @@ impl Session {
         while let Some(action) = self.lanes.next_action() {
             match action {
                 Action::Tell(message) => self.line.tell(message, Vec::new()),
-                Action::Command(command) => self.seat.command(command),
+                Action::Command(command) => self.worker.command(command),
                 Action::Open(opening) => {
-                    if let Some(region) = self.regions.get(&opening.attempt.wire.lane_set) {
+                    if let Some(region) = self.regions.get(&opening.attempt.connection.lane_set) {
                         self.attempts.start(opening, Arc::clone(region));
                     }
                 }

@@ -7,14 +7,14 @@ use std::os::fd::AsFd;
 use std::time::Duration;
 
 use laneway_crds::{FabricNode, LaneSet, Transport, TransportMember};
+use laneway_engine::frame::{self, Fingerprint, Frame, Hello, LaneSetIdentity, RemoteKey};
+use laneway_engine::{Generation, LaneId};
 use laneway_ipc::bulk::{Direction, Export, RegistrationError, Segment, Segments, Status, Token, Transfer, TransferId};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
 use laneway_ipc::message::*;
 use laneway_ipc::ring::Rings;
 use laneway_ipc::{BlockId, BlockKind, Cell, Geometry, Near, SharedMemory, SlotIndex, SlotSizes};
 use laneway_tests::repository;
-use laneway_transport::frame::{self, Fingerprint, Frame, Generation, Hello, Pact};
-use laneway_transport::provider::{InboxKey, Key, LaneId};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -161,7 +161,7 @@ fn rings_and_slots_keep_their_layout() {
 
 fn hello() -> Hello {
     let [transport_uid, lane_set_uid, config_digest, fabric_digest] = ["t", "l", "c", "f"].map(Fingerprint::of);
-    let pact = Pact {
+    let identity = LaneSetIdentity {
         transport_uid,
         lane_set_uid,
         epoch: 2,
@@ -170,13 +170,13 @@ fn hello() -> Hello {
         local: PEER,
         remote: Incarnation(1),
     };
-    let (versions, inbox) = (Versions { oldest: 1, newest: 1 }, InboxKey { address: 1 << 40, key: 7 });
-    Hello { versions, pact, lane: LaneId(1), generation: Generation(3), instance: 4, inbox }
+    let (versions, inbox) = (Versions { oldest: 1, newest: 1 }, RemoteKey { address: 1 << 40, rkey: 7 });
+    Hello { versions, identity, lane: LaneId(1), generation: Generation(3), instance: 4, inbox }
 }
 
 #[test]
 fn frames_between_agents_keep_their_bytes() {
-    let key = Key { address: 1 << 40, key: 7, flush: true };
+    let key = RemoteKey { address: 1 << 40, rkey: 7 };
     let frames = [
         Frame::Hello(hello()),
         Frame::View { fenced: std::array::from_fn(|lane| Generation(u32::try_from(lane).unwrap())), drained: true },
@@ -186,7 +186,15 @@ fn frames_between_agents_keep_their_bytes() {
         Frame::Pong,
         Frame::Bye,
         Frame::Resolve { token: TOKEN, offset: 5 },
-        Frame::Grant(frame::Grant { token: TOKEN, len: 9, writable: false, start: 2, end: 8, key }),
+        Frame::Grant(frame::KeyGrant {
+            token: TOKEN,
+            len: 9,
+            writable: false,
+            start: 2,
+            end: 8,
+            key,
+            needs_flush: true,
+        }),
         Frame::Revoke { token: TOKEN },
         Frame::Released { token: TOKEN },
     ];
@@ -199,7 +207,8 @@ fn frames_between_agents_keep_their_bytes() {
 #[test]
 fn a_later_agent_that_still_speaks_this_version_is_taken_with_its_further_fields() {
     let (ours, mut theirs) = (Hello { versions: frame::VERSIONS, ..hello() }, hello());
-    (theirs.versions.newest, theirs.pact.local, theirs.pact.remote) = (9, ours.pact.remote, ours.pact.local);
+    (theirs.versions.newest, theirs.identity.local, theirs.identity.remote) =
+        (9, ours.identity.remote, ours.identity.local);
     let longer = [postcard::to_stdvec(&Frame::Hello(theirs)).unwrap(), vec![1, 2, 3]].concat();
     assert_eq!(Frame::decode(&longer), Ok(Frame::Hello(theirs)));
     assert_eq!(ours.check(&theirs), Ok(()));

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use kube::ResourceExt;
 use laneway_agent::lanes::{Action, Attempt, Lanes, Opening, Progress, Publication};
 use laneway_crds::{LaneStatus, member_name};
+use laneway_engine::provider::{Completion, Outcome};
+use laneway_engine::{Command, Engine, Fault, Report, Timing};
 use laneway_ipc::Region;
 use laneway_ipc::descriptor::LaneSetId;
-use laneway_transport::engine::{Command, Engine, Report, Timing};
-use laneway_transport::provider::{Completion, Fault, Outcome};
 
 use crate::api::{Object, TRANSPORT_UID};
 use crate::device::Device;
@@ -132,8 +132,8 @@ impl World {
         match action {
             Action::Tell(message) => self.tell_library(index, message),
             Action::Command(command) => {
-                if let Command::AddLane { wire, .. } = &command {
-                    agent.opening.retain(|_, qpn| qpn != wire);
+                if let Command::AddLane { connection, .. } = &command {
+                    agent.opening.retain(|_, qpn| qpn != connection);
                 }
                 self.send(Process::Agent(index), Queue::Commands, 100, move |world| world.command(index, command));
             }
@@ -160,12 +160,12 @@ impl World {
         let Opening { attempt, lane_set_uid, epoch, generation, route, peer, .. } = opening;
         let (delay, route) = (self.delay(500), route.unwrap());
         if !self.calm && self.one_in(40) {
-            return self.progress(index, delay, attempt, Progress::Failed(Fault::passing("no queue pair to be had")));
+            return self.progress(index, delay, attempt, Progress::Failed(Fault::transient("no queue pair to be had")));
         }
         let agent = self.agents.get_mut(&index).unwrap();
         let port = (self.members[index].node, usize::from(route.device == "nic1"));
-        let identity = (lane_set_uid, epoch.0, attempt.wire.lane.0, generation.0);
-        let qpn = self.fabric.open(index, port, identity, agent.regions[&attempt.wire.lane_set].clone());
+        let identity = (lane_set_uid, epoch.0, attempt.connection.lane.0, generation.0);
+        let qpn = self.fabric.open(index, port, identity, agent.regions[&attempt.connection.lane_set].clone());
         agent.opening.insert(attempt.serial, qpn);
         let (device, gid) = (Some(route.device), Some(route.gid.to_string()));
         let address = LaneStatus { device, port: Some(1), gid, qpn: Some(qpn), ..LaneStatus::default() };
@@ -203,7 +203,7 @@ impl World {
     }
 
     pub fn command(&mut self, index: usize, command: Command<Qpn>) {
-        let added = if let Command::AddLane { wire, .. } = command { Some(wire) } else { None };
+        let added = if let Command::AddLane { connection, .. } = command { Some(connection) } else { None };
         self.work(index, |engine, now| engine.command(command, now));
         let early = added.and_then(|qpn| Some((qpn, self.agents.get_mut(&index)?.early.remove(&qpn)?)));
         early
@@ -214,14 +214,14 @@ impl World {
     pub fn deliver(&mut self, qpn: Qpn, outcome: Outcome) {
         let owner = self.fabric.pair(qpn).owner;
         let Some(agent) = self.agents.get_mut(&owner) else { return };
-        match agent.engine.wires().wires.iter().find(|(_, wired)| **wired == qpn) {
-            Some((&wire, _)) => self.complete(owner, Completion { wire, outcome }),
+        match agent.engine.provider().connections.iter().find(|(_, added)| **added == qpn) {
+            Some((&connection, _)) => self.complete(owner, Completion { connection, outcome }),
             None => agent.early.entry(qpn).or_default().push(outcome),
         }
     }
 
     pub fn complete(&mut self, index: usize, completion: Completion) {
-        let completions = &mut self.agents.get_mut(&index).unwrap().engine.wires().completions;
+        let completions = &mut self.agents.get_mut(&index).unwrap().engine.provider().completions;
         completions.push_back(completion);
         if completions.len() == 1 {
             let delay = self.delay(30);
@@ -240,7 +240,7 @@ impl World {
         step(engine, now);
         engine.step(now);
         let (descriptors, reports): (Vec<_>, Vec<_>) = (engine.descriptors().collect(), engine.reports().collect());
-        let (posted, deadline) = (std::mem::take(&mut engine.wires().posted), engine.deadline());
+        let (posted, deadline) = (std::mem::take(&mut engine.provider().posted), engine.deadline());
 
         posted.into_iter().for_each(|(qpn, work)| self.post(qpn, work));
         descriptors.into_iter().for_each(|descriptor| self.ring_library(index, descriptor));

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
+use laneway_engine::ConnectionId;
+use laneway_engine::frame::{Frame, MAX_FRAME, RemoteKey};
+use laneway_engine::provider::{Chunk, Completion, FlowLimits, Provider, Registration, ResourceCounts, Write};
 use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
-use laneway_transport::frame::{Frame, MAX_FRAME};
-use laneway_transport::provider::{Chunk, Completion, Holdings, InboxKey, Key, Pace, Pin, WireId, Wires, Write};
 
 use crate::fabric::Qpn;
 
@@ -19,82 +20,85 @@ pub enum Work {
     Chunk(Arc<Block>, Chunk),
     Invalidate(u32),
     /// These are not queued behind the others.
-    Expose(u32, Arc<Block>, Range<u64>),
-    Close(u32),
-    Pin(BlockId),
-    Fence(WireId),
+    GrantKey(u32, Arc<Block>, Range<u64>),
+    ReleaseKey(u32),
+    Register(BlockId),
+    Fence(ConnectionId),
 }
 
 /// The world collects `posted` after each step.
 #[derive(Default)]
 pub struct Device {
     pub has_windows: bool,
-    pub wires: BTreeMap<WireId, Qpn>,
+    pub connections: BTreeMap<ConnectionId, Qpn>,
     pub posted: Vec<(Qpn, Work)>,
     pub completions: VecDeque<Completion>,
-    pub pinned: BTreeSet<BlockId>,
+    pub registered: BTreeSet<BlockId>,
     pub keys: u32,
 }
 
 impl Device {
-    fn post(&mut self, id: WireId, work: Work) {
-        self.posted.push((*self.wires.get(&id).expect("work was posted to a fenced wire"), work));
+    fn post(&mut self, id: ConnectionId, work: Work) {
+        self.posted.push((*self.connections.get(&id).expect("work was posted to a fenced connection"), work));
     }
 }
 
-impl Wires for Device {
-    type Wire = Qpn;
+impl Provider for Device {
+    type Connection = Qpn;
 
-    fn add(&mut self, id: WireId, qpn: Qpn) -> InboxKey {
-        assert_eq!(self.wires.insert(id, qpn), None, "a lane got a second wire");
-        InboxKey::default()
+    fn add(&mut self, id: ConnectionId, qpn: Qpn) -> RemoteKey {
+        assert_eq!(self.connections.insert(id, qpn), None, "a lane got a second connection");
+        RemoteKey::default()
     }
 
-    fn aim(&mut self, _: WireId, _: InboxKey) {}
+    fn set_remote_inbox(&mut self, _: ConnectionId, _: RemoteKey) {}
 
-    fn write(&mut self, id: WireId, write: Write) {
+    fn write(&mut self, id: ConnectionId, write: Write) {
         self.post(id, Work::Write(write));
     }
 
-    fn send(&mut self, id: WireId, frame: &Frame) {
+    fn send(&mut self, id: ConnectionId, frame: &Frame) {
         self.post(id, Work::Send(frame.encode(&mut [0; MAX_FRAME]).to_vec()));
     }
 
-    fn pace(&self, _: WireId) -> Pace {
-        Pace { chunk_bytes: 500, window_bytes: 1200, window_beside_calls: 700, window_chunks: 4 }
+    fn flow_limits(&self, _: ConnectionId) -> FlowLimits {
+        FlowLimits { chunk_bytes: 500, bytes_in_flight: 1200, bytes_in_flight_beside_calls: 700, chunks_in_flight: 4 }
     }
 
-    fn pin(&mut self, id: WireId, block: &Arc<Block>, offset: u64) -> Pin {
-        if self.pinned.contains(&block.id) {
-            return Pin::Piece(offset / PIECE * PIECE..(offset / PIECE + 1) * PIECE);
+    fn register(&mut self, id: ConnectionId, block: &Arc<Block>, offset: u64) -> Registration {
+        if self.registered.contains(&block.id) {
+            return Registration::Ready {
+                range: offset / PIECE * PIECE..(offset / PIECE + 1) * PIECE,
+                needs_flush: false,
+            };
         }
-        self.post(id, Work::Pin(block.id));
-        Pin::Pending
+        self.post(id, Work::Register(block.id));
+        Registration::Pending
     }
 
-    fn unpin(&mut self, block: BlockId) {
-        self.pinned.remove(&block);
+    fn deregister(&mut self, block: BlockId) {
+        self.registered.remove(&block);
     }
 
-    fn transfer(&mut self, id: WireId, block: &Arc<Block>, chunk: Chunk) {
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
         assert_eq!(chunk.offset / PIECE, (chunk.offset + u64::from(chunk.len) - 1) / PIECE, "a chunk leaves its piece");
         self.post(id, Work::Chunk(block.clone(), chunk));
     }
 
-    fn expose(
+    fn grant_key(
         &mut self,
-        id: WireId,
+        id: ConnectionId,
         block: &Arc<Block>,
         range: Range<u64>,
         _: bool,
-    ) -> Result<Option<Key>, RegistrationError> {
+    ) -> Result<Option<RemoteKey>, RegistrationError> {
         self.keys += 1;
-        let key = Key { address: range.start, key: self.keys, flush: false };
-        self.post(id, Work::Expose(key.key, block.clone(), range));
+        let key = RemoteKey { address: range.start, rkey: self.keys };
+        self.post(id, Work::GrantKey(key.rkey, block.clone(), range));
         Ok(Some(key))
     }
 
-    fn invalidate(&mut self, id: WireId, key: u32) -> bool {
+    fn invalidate_key(&mut self, id: ConnectionId, key: u32) -> bool {
         if self.has_windows {
             self.post(id, Work::Invalidate(key));
         }
@@ -102,14 +106,14 @@ impl Wires for Device {
     }
 
     /// Without windows a key is the registration's, and goes on working.
-    fn close(&mut self, id: WireId, key: u32) {
+    fn release_key(&mut self, id: ConnectionId, key: u32) {
         if self.has_windows {
-            self.post(id, Work::Close(key));
+            self.post(id, Work::ReleaseKey(key));
         }
     }
 
-    fn holdings(&self) -> Holdings {
-        Holdings::default()
+    fn resource_counts(&self) -> ResourceCounts {
+        ResourceCounts::default()
     }
 
     fn flush(&mut self) {}
@@ -118,8 +122,8 @@ impl Wires for Device {
         completions.extend(self.completions.drain(..));
     }
 
-    fn fence(&mut self, id: WireId) {
+    fn fence(&mut self, id: ConnectionId) {
         self.post(id, Work::Fence(id));
-        self.wires.remove(&id);
+        self.connections.remove(&id);
     }
 }

@@ -11,10 +11,11 @@ use std::sync::Arc;
 
 use laneway_agent::node::Inventory;
 use laneway_crds::{Gid, GidKind, LinkLayer, PortStatus};
+use laneway_engine::Fault;
+use laneway_engine::frame::Frame;
+use laneway_engine::provider::{Chunk, Completion, Outcome, Write};
 use laneway_ipc::bulk::Direction;
 use laneway_ipc::{Block, Region};
-use laneway_transport::frame::Frame;
-use laneway_transport::provider::{Chunk, Completion, Fault, Outcome, Write};
 
 use crate::device::Work;
 use crate::world::{MS, Time, World};
@@ -128,15 +129,15 @@ impl World {
         let pair = self.fabric.pair(qpn);
         let owner = pair.owner;
         match work {
-            Work::Expose(key, block, range) => drop(pair.keys.insert(key, (block, range))),
-            Work::Close(key) => drop(pair.keys.remove(&key)),
-            Work::Pin(block) => self.in_agent(owner, delay, move |world| {
-                world.agents.get_mut(&owner).unwrap().engine.wires().pinned.insert(block);
-                world.deliver(qpn, Outcome::Pinned);
+            Work::GrantKey(key, block, range) => drop(pair.keys.insert(key, (block, range))),
+            Work::ReleaseKey(key) => drop(pair.keys.remove(&key)),
+            Work::Register(block) => self.in_agent(owner, delay, move |world| {
+                world.agents.get_mut(&owner).unwrap().engine.provider().registered.insert(block);
+                world.deliver(qpn, Outcome::Registered);
             }),
-            Work::Fence(wire) => self.in_agent(owner, delay, move |world| {
+            Work::Fence(connection) => self.in_agent(owner, delay, move |world| {
                 world.fabric.pair(qpn).region = None;
-                world.complete(owner, Completion { wire, outcome: Outcome::Fenced });
+                world.complete(owner, Completion { connection, outcome: Outcome::Fenced });
             }),
             _ => {
                 pair.last_read = pair.last_read.max(time);
@@ -166,13 +167,13 @@ impl World {
             }
             Work::Send(bytes) => Outcome::Frame(Frame::decode(&bytes).unwrap()),
             Work::Chunk(block, chunk) => return self.transmit_chunk([from, to], block, chunk, journey),
-            // It completes in order with the rest, so not at all on a wire that is stuck.
+            // It completes in order with the rest, so not at all on a connection that is stuck.
             Work::Invalidate(key) => {
                 return self.after(journey, move |world| {
                     if !world.fabric.pair(from).cut {
                         world.fabric.pair(from).keys.remove(&key);
                         world.count("window invalidated");
-                        world.deliver(from, Outcome::Invalidated { key });
+                        world.deliver(from, Outcome::Invalidated { rkey: key });
                     }
                 });
             }
@@ -186,7 +187,7 @@ impl World {
 
     fn transmit_chunk(&mut self, [from, to]: [Qpn; 2], block: Arc<Block>, chunk: Chunk, journey: Time) {
         let (local, remote) = (range_at(chunk.offset, chunk.len), range_at(chunk.remote.address, chunk.len));
-        let (owner, key) = (self.fabric.pair(from).owner, chunk.remote.key);
+        let (owner, key) = (self.fabric.pair(from).owner, chunk.remote.rkey);
         if chunk.direction == Direction::Write {
             self.ledger.touch(owner, block.id, &local);
             for piece in halves(self, 0..local.len()) {
@@ -256,7 +257,7 @@ impl World {
     pub fn cut(&mut self, qpn: Qpn) {
         if !std::mem::replace(&mut self.fabric.pair(qpn).cut, true) && !self.one_in(3) {
             let delay = self.delay(100 * MS);
-            self.after(delay, move |world| world.deliver(qpn, Outcome::Failed(Fault::passing("retries exceeded"))));
+            self.after(delay, move |world| world.deliver(qpn, Outcome::Failed(Fault::transient("retries exceeded"))));
         }
     }
 }

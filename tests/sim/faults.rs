@@ -2,7 +2,8 @@
 
 use kube::ResourceExt;
 use laneway_crds::{LaneState, REBUILD_ANNOTATION, RESTART_ANNOTATION, Side, Transport};
-use laneway_transport::provider::{Fault, Outcome};
+use laneway_engine::Fault;
+use laneway_engine::provider::Outcome;
 
 use crate::api::random_spec;
 use crate::fabric::Qpn;
@@ -81,7 +82,7 @@ impl World {
     /// What it had sent is still on its way.
     fn fail_queue_pair(&mut self) -> Option<()> {
         let qpn = self.some_queue_pair()?;
-        self.deliver(qpn, Outcome::Failed(Fault::passing("flushed")));
+        self.deliver(qpn, Outcome::Failed(Fault::transient("flushed")));
         Some(())
     }
 

@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use laneway::internal::{NEVER, Pool, State, Ticket, Value};
 use laneway_crds::{TransportMember, TransportMemberSpec, member_name};
+use laneway_engine::Command;
 use laneway_ipc::descriptor::{Descriptor, Turn};
 use laneway_ipc::message::{Identity, Incarnation, Phase, ToAgent, ToMember};
 use laneway_ipc::{Block, Geometry, Region};
-use laneway_transport::engine::Command;
 
 use crate::api::{TRANSPORT_UID, metadata};
 use crate::trace;

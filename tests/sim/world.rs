@@ -131,7 +131,7 @@ impl World {
         self.ledger.open().is_empty()
             && self.members.iter().all(|member| member.is_at_rest(live - 1))
             && self.agents.len() == live
-            && self.agents.values().map(|agent| agent.engine.readings()).all(|it| it.exports + it.transfers == 0)
+            && self.agents.values().map(|agent| agent.engine.stats()).all(|it| it.exports + it.transfers == 0)
             && self.api.is_at_rest(live)
             && self.fabric.live_queue_pairs() == 2 * self.api.lanes()
     }

@@ -1,8 +1,8 @@
 //! One end of one lane set, in one epoch: takes each lane from a generation in the
-//! spec to a wire in the engine, and reports back.
+//! spec to a connection in the engine, and reports back.
 //!
 //! End a opens and publishes first. End b opens, connects and publishes in answer,
-//! and then a connects. An end opens one wire for each generation and connects only
+//! and then a connects. An end opens one connection for each generation and connects only
 //! to an address of that same generation; when anything goes wrong it reports Dirty
 //! and waits for the next.
 
@@ -11,13 +11,12 @@ use std::time::{Duration, Instant};
 
 use kube::ResourceExt;
 use laneway_crds::{Config, Epoch, Generation, Half, LaneSet, LaneState, LaneStatus, Provider, Side};
+use laneway_dataplane::route::Route;
+use laneway_engine::frame::{Fingerprint, LaneSetIdentity};
+use laneway_engine::{Command, ConnectionId, Fault, LaneId, LaneSetParams, Report};
 use laneway_ipc::Geometry;
 use laneway_ipc::descriptor::LaneSetId;
 use laneway_ipc::message::{Identity, ToMember};
-use laneway_transport::engine::{Command, LinkSetup, Report};
-use laneway_transport::frame::{self, Fingerprint, Pact};
-use laneway_transport::provider::{Fault, LaneId, WireId};
-use laneway_transport::route::Route;
 
 use super::publish::{Publisher, has_address};
 use super::rail::{self, Chosen, Holdup, Network, Peer, Port, Wish};
@@ -43,10 +42,10 @@ enum Stage {
     /// End a, waiting for end b's address.
     Open(Attempt),
     Connecting(Attempt),
-    /// The engine has the wire.
-    Wired,
+    /// The engine has the connection.
+    Connected,
     Ready,
-    /// The engine has been told to fence the wire.
+    /// The engine has been told to fence the connection.
     Fencing,
     Dirty,
 }
@@ -72,7 +71,7 @@ impl Lane {
         (self.stage, self.route) = (Stage::Dirty, None);
     }
 
-    /// Gives up this generation's wire, wherever it has got to.
+    /// Gives up this generation's connection, wherever it has got to.
     fn stop<W>(&mut self, lane_set: LaneSetId, fault: Fault, cx: &mut Context<W>) {
         match self.stage {
             Stage::Idle => self.spoil(&fault),
@@ -80,7 +79,7 @@ impl Lane {
                 cx.act(Action::Abort(attempt));
                 self.spoil(&fault);
             }
-            Stage::Wired | Stage::Ready => {
+            Stage::Connected | Stage::Ready => {
                 cx.act(Action::Command(Command::FailLane { lane_set, lane: self.id, fault }));
                 (self.stage, self.route) = (Stage::Fencing, None);
             }
@@ -113,7 +112,7 @@ pub struct End {
     epoch: Epoch,
     side: Side,
     config: Arc<Config>,
-    setup: LinkSetup,
+    params: LaneSetParams,
     course: Course,
     lanes: Vec<Lane>,
     publisher: Publisher,
@@ -134,7 +133,7 @@ impl End {
     ) -> Self {
         let (config_digest, fabric_digest) = (cx.config.config_digest(), cx.config.fabric_digest());
         let uid = set.uid().unwrap_or_default();
-        let pact = Pact {
+        let identity = LaneSetIdentity {
             transport_uid: Fingerprint::of(&cx.transport_uid),
             lane_set_uid: Fingerprint::of(&uid),
             epoch: set.spec.epoch.0,
@@ -166,8 +165,8 @@ impl End {
             epoch: set.spec.epoch,
             side,
             config: cx.config.clone(),
-            setup: LinkSetup {
-                pact,
+            params: LaneSetParams {
+                identity,
                 geometry,
                 lanes: count,
                 speaks_first: side == Side::A,
@@ -201,7 +200,7 @@ impl End {
     }
 
     pub fn awaited_geometry(&self) -> Option<Geometry> {
-        matches!(self.course, Course::AwaitingRegion | Course::ClosingUnanswered).then_some(self.setup.geometry)
+        matches!(self.course, Course::AwaitingRegion | Course::ClosingUnanswered).then_some(self.params.geometry)
     }
 
     pub fn is_active(&self) -> bool {
@@ -223,8 +222,9 @@ impl End {
             Course::Refused(..) | Course::Closed => Course::Closed,
             Course::Detaching => Course::Detaching,
             Course::Running | Course::Parted => {
-                for lane in self.lanes.iter_mut().filter(|lane| !matches!(lane.stage, Stage::Wired | Stage::Ready)) {
-                    lane.stop(self.lane_set, Fault::passing("the lane set was taken down"), cx);
+                for lane in self.lanes.iter_mut().filter(|lane| !matches!(lane.stage, Stage::Connected | Stage::Ready))
+                {
+                    lane.stop(self.lane_set, Fault::transient("the lane set was taken down"), cx);
                 }
                 cx.act(Action::Command(Command::Detach { lane_set: self.lane_set }));
                 Course::Detaching
@@ -236,7 +236,7 @@ impl End {
         match (&self.course, outcome) {
             (Course::ClosingUnanswered, _) => self.course = Course::Closed,
             (Course::AwaitingRegion, Ok(())) => {
-                cx.act(Action::Command(Command::Attach { lane_set: self.lane_set, setup: self.setup.clone() }));
+                cx.act(Action::Command(Command::Attach { lane_set: self.lane_set, params: self.params.clone() }));
                 self.course = Course::Running;
             }
             (Course::AwaitingRegion, Err(reason)) => {
@@ -248,7 +248,7 @@ impl End {
     }
 
     pub fn on_progress<W>(&mut self, attempt: Attempt, progress: Progress<W>, cx: &mut Context<W>) {
-        let Some(lane) = self.lanes.get_mut(attempt.wire.lane.index()) else { return };
+        let Some(lane) = self.lanes.get_mut(attempt.connection.lane.index()) else { return };
         if !matches!(lane.stage, Stage::Opening(ours) | Stage::Open(ours) | Stage::Connecting(ours) if ours == attempt)
         {
             return;
@@ -259,10 +259,15 @@ impl End {
                 lane.status = LaneStatus { generation, rail, detour, last_error, ..address };
                 lane.stage = if self.side == Side::A { Stage::Open(attempt) } else { Stage::Connecting(attempt) };
             }
-            Progress::Connected(wire) => {
-                let generation = frame::Generation(lane.status.generation.0);
-                cx.act(Action::Command(Command::AddLane { lane_set: self.lane_set, lane: lane.id, generation, wire }));
-                lane.stage = Stage::Wired;
+            Progress::Connected(connection) => {
+                let generation = laneway_engine::Generation(lane.status.generation.0);
+                cx.act(Action::Command(Command::AddLane {
+                    lane_set: self.lane_set,
+                    lane: lane.id,
+                    generation,
+                    connection,
+                }));
+                lane.stage = Stage::Connected;
             }
             Progress::Failed(fault) => lane.spoil(&fault),
         }
@@ -271,7 +276,7 @@ impl End {
     pub fn on_report(&mut self, report: Report) {
         match (report, &self.course) {
             (Report::LaneReady { lane, .. }, _) => {
-                if let Some(lane) = self.lanes.get_mut(lane.index()).filter(|lane| lane.stage == Stage::Wired) {
+                if let Some(lane) = self.lanes.get_mut(lane.index()).filter(|lane| lane.stage == Stage::Connected) {
                     lane.stage = Stage::Ready;
                 }
             }
@@ -311,7 +316,7 @@ impl End {
         if generation > lane.status.generation {
             if lane.stage != Stage::Idle {
                 let cause = set.last_error(index).filter(|_| set.spec.lanes[index].attempts > 0);
-                lane.stop(self.lane_set, Fault::passing(cause.unwrap_or("a rebuild was asked for")), cx);
+                lane.stop(self.lane_set, Fault::transient(cause.unwrap_or("a rebuild was asked for")), cx);
             }
             if lane.stage != Stage::Fencing {
                 lane.begin(generation);
@@ -320,7 +325,7 @@ impl End {
         if let Some(Err(reason)) =
             lane.route.as_ref().map(|route| rail::check(&cx.inventory, &self.config.fabric, route))
         {
-            lane.stop(self.lane_set, Fault::passing(reason), cx);
+            lane.stop(self.lane_set, Fault::transient(reason), cx);
         }
         let theirs = set.report(self.side.other(), index).filter(|theirs| {
             theirs.generation == lane.status.generation && theirs.state == LaneState::Connecting && has_address(theirs)
@@ -363,15 +368,16 @@ impl End {
             Ok(Some(Chosen { route, rail })) => (Some(route), rail),
             Ok(None) => (None, None),
             // But with no lane to carry the traffic, failing is how end a is made to try another rail.
-            Err(Holdup::Rail(reason)) if self.stranded_at.is_some() => return lane.spoil(&Fault::passing(reason)),
+            Err(Holdup::Rail(reason)) if self.stranded_at.is_some() => return lane.spoil(&Fault::transient(reason)),
             Err(Holdup::Here(reason) | Holdup::Rail(reason)) => {
                 self.waiting_for_port = self.stranded_at.is_some_and(|time| time > now);
-                return lane.note(&Fault::passing(reason));
+                return lane.note(&Fault::transient(reason));
             }
         };
         lane.port = lane.route.as_ref().map(|route| (route.device.clone(), route.port));
         lane.network = lane.route.as_ref().map(Network::of_route);
-        let attempt = Attempt { wire: WireId { lane_set: self.lane_set, lane: lane.id }, serial: cx.next_serial() };
+        let attempt =
+            Attempt { connection: ConnectionId { lane_set: self.lane_set, lane: lane.id }, serial: cx.next_serial() };
         let (generation, route) = (lane.status.generation, lane.route.clone());
         let (lane_set_uid, epoch, peer) = (self.uid.clone(), self.epoch, peer.cloned());
         cx.act(Action::Open(Opening { attempt, lane_set_uid, epoch, generation, provider, route, peer }));
@@ -403,7 +409,7 @@ impl End {
 }
 
 /// A lane as the agent before this one left it. A generation that has been
-/// published is spent: its wire died with that agent.
+/// published is spent: its connection died with that agent.
 fn inherit(set: &LaneSet, side: Side, id: LaneId, generation: Generation) -> Lane {
     let earlier =
         set.half(side).filter(|half| half.epoch == set.spec.epoch).and_then(|half| half.lanes.get(id.index()));
@@ -413,7 +419,7 @@ fn inherit(set: &LaneSet, side: Side, id: LaneId, generation: Generation) -> Lan
     let mut lane = Lane { id, stage: Stage::Dirty, status, route: None, port, network };
     match set.report(side, id.index()) {
         Some(report) if report.state.is_broken() => {}
-        Some(report) if has_address(report) => lane.spoil(&Fault::passing("the agent restarted")),
+        Some(report) if has_address(report) => lane.spoil(&Fault::transient("the agent restarted")),
         _ => lane.begin(generation),
     }
     lane

@@ -10,7 +10,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use laneway_crds::select::{self, Choice, Reach, Verdict};
 use laneway_crds::{Fabric, GidKind, LaneStatus, Rails};
-use laneway_transport::route::{Mode, Route, Usage};
+use laneway_dataplane::route::{Mode, Route, Usage};
 
 use crate::node::Inventory;
 use crate::open::parse_gid;

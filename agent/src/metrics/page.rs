@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use laneway_transport::Histogram;
+use laneway_engine::Histogram;
 use prometheus::TextEncoder;
 use prometheus::proto::{self, Bucket, Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
 

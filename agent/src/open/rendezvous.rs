@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use laneway_crds::LaneStatus;
+use laneway_dataplane::local::Connection;
+use laneway_engine::Fault;
 use laneway_ipc::Region;
-use laneway_transport::local::Wire;
-use laneway_transport::provider::Fault;
 use tokio::sync::oneshot;
 
 use super::Exchange;
 
-/// End a's region and where its wire goes, by the address that it has published.
-type Waiting = HashMap<String, (Arc<Region>, oneshot::Sender<Wire>)>;
+/// End a's region and where its connection goes, by the address that it has published.
+type Waiting = HashMap<String, (Arc<Region>, oneshot::Sender<Connection>)>;
 
 #[derive(Clone, Default)]
 pub struct Rendezvous(Arc<Mutex<Waiting>>);
@@ -36,20 +36,20 @@ impl Rendezvous {
         region: Arc<Region>,
         peer: Option<LaneStatus>,
         Exchange { opened, answer }: Exchange<impl FnOnce(LaneStatus)>,
-    ) -> Result<Wire, Fault> {
-        let missed = || Fault::passing("the other end is not waiting at this agent");
+    ) -> Result<Connection, Fault> {
+        let missed = || Fault::transient("the other end is not waiting at this agent");
         let publish = |address: &str| opened(LaneStatus { address: Some(address.into()), ..LaneStatus::default() });
         let Some(peer) = peer else {
-            let (address, (sender, wire)) = (format!("local:{:016x}", fastrand::u64(..)), oneshot::channel());
+            let (address, (sender, connection)) = (format!("local:{:016x}", fastrand::u64(..)), oneshot::channel());
             self.waiting().insert(address.clone(), (region, sender));
             let _offer = Offer(self, &address);
             publish(&address);
             answer.await.map_err(|_| missed())?;
-            return wire.await.map_err(|_| missed());
+            return connection.await.map_err(|_| missed());
         };
         let address = peer.address.unwrap_or_default();
         let (their_region, sender) = self.waiting().remove(&address).ok_or_else(missed)?;
-        let [theirs, ours] = Wire::pair([their_region, region]);
+        let [theirs, ours] = Connection::pair([their_region, region]);
         sender.send(theirs).map_err(|_| missed())?;
         publish(&address);
         Ok(ours)

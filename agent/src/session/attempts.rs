@@ -1,12 +1,12 @@
-//! The tasks that open one member's wires.
+//! The tasks that open one member's connections.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use laneway_crds::LaneStatus;
+use laneway_dataplane::Connection;
+use laneway_engine::ConnectionId;
 use laneway_ipc::Region;
-use laneway_transport::Wire;
-use laneway_transport::provider::WireId;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -28,9 +28,9 @@ pub struct Attempts {
     opener: Arc<Offload<Opener>>,
     node: Node,
     /// The newest attempt of each lane.
-    running: BTreeMap<WireId, Running>,
-    sender: UnboundedSender<(Attempt, Progress<Offload<Wire>>)>,
-    progress: UnboundedReceiver<(Attempt, Progress<Offload<Wire>>)>,
+    running: BTreeMap<ConnectionId, Running>,
+    sender: UnboundedSender<(Attempt, Progress<Offload<Connection>>)>,
+    progress: UnboundedReceiver<(Attempt, Progress<Offload<Connection>>)>,
 }
 
 impl Attempts {
@@ -49,7 +49,7 @@ impl Attempts {
             let exchange = Exchange { opened: |address| report(Progress::Opened(address)), answer: answered };
             let on_device = opening.route.is_some();
             match opener.open(opening, region, exchange).await {
-                Ok(wire) => report(Progress::Connected(wire)),
+                Ok(connection) => report(Progress::Connected(connection)),
                 Err(fault) => {
                     // The GID may have moved since the last scan, and the next attempt should know.
                     if on_device {
@@ -59,27 +59,27 @@ impl Attempts {
                 }
             }
         });
-        self.running.insert(attempt.wire, Running { attempt, answer: Some(answer), _task: task });
+        self.running.insert(attempt.connection, Running { attempt, answer: Some(answer), _task: task });
     }
 
     pub fn answer(&mut self, attempt: Attempt, peer: LaneStatus) {
-        if let Some(answer) = self.running.get_mut(&attempt.wire).and_then(|running| running.answer.take()) {
+        if let Some(answer) = self.running.get_mut(&attempt.connection).and_then(|running| running.answer.take()) {
             let _ = answer.send(peer);
         }
     }
 
     pub fn abort(&mut self, attempt: Attempt) {
-        self.running.remove(&attempt.wire);
+        self.running.remove(&attempt.connection);
     }
 
-    /// Leaves out the attempts that were aborted or replaced, whose wires must not be dropped here.
-    pub async fn next(&mut self) -> Option<(Attempt, Progress<Wire>)> {
+    /// Leaves out the attempts that were aborted or replaced, whose connections must not be dropped here.
+    pub async fn next(&mut self) -> Option<(Attempt, Progress<Connection>)> {
         loop {
             let (attempt, progress) = self.progress.recv().await?;
-            if self.running.get(&attempt.wire).is_some_and(|running| running.attempt == attempt) {
+            if self.running.get(&attempt.connection).is_some_and(|running| running.attempt == attempt) {
                 let progress = match progress {
                     Progress::Opened(address) => Progress::Opened(address),
-                    Progress::Connected(wire) => Progress::Connected(wire.into_inner()),
+                    Progress::Connected(connection) => Progress::Connected(connection.into_inner()),
                     Progress::Failed(fault) => Progress::Failed(fault),
                 };
                 return Some((attempt, progress));

@@ -1,24 +1,25 @@
-//! An agent's engine between a member and a peer that both say anything. Its wires check every range they are given.
+//! An agent's engine between a member and a peer that both say anything. Its connections check every range they are
+//! given.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use laneway_engine::frame::{
+    FencedGenerations, Fingerprint, Frame, Hello, KeyGrant, LaneSetIdentity, RemoteKey, VERSIONS,
+};
+use laneway_engine::provider::{Chunk, Completion, FlowLimits, Outcome, Provider, Registration, ResourceCounts, Write};
+use laneway_engine::{Command, ConnectionId, Engine, Fault, Generation, LaneId, LaneSetParams, Timing};
 use laneway_ipc::bulk::{Direction, Export, RegistrationError, Segment, Segments, Token, Transfer, TransferId};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, UpSeq};
 use laneway_ipc::message::Incarnation;
 use laneway_ipc::{Block, BlockId, Cell, Memory, PROBE_SIZE, SharedMemory, SlotIndex};
-use laneway_transport::engine::{Command, Engine, LinkSetup, Timing};
-use laneway_transport::frame::{Fenced, Fingerprint, Frame, Generation, Grant, Hello, Pact, VERSIONS};
-use laneway_transport::provider::{
-    Chunk, Completion, Fault, Holdings, InboxKey, Key, LaneId, Outcome, Pace, Pin, WireId, Wires, Write,
-};
 
 use crate::input::{GEOMETRY, Input};
 
 const LANE_SET: LaneSetId = LaneSetId(0);
 const BLOCK: usize = 4096;
-const KEY: Key = Key { address: 1 << 20, key: 1, flush: false };
+const KEY: RemoteKey = RemoteKey { address: 1 << 20, rkey: 1 };
 
 #[derive(Default)]
 struct Checked {
@@ -29,41 +30,42 @@ struct Checked {
 
 impl Checked {
     fn complete(&mut self, lane: LaneId, outcome: Outcome) {
-        self.completions.push(Completion { wire: WireId { lane_set: LANE_SET, lane }, outcome });
+        self.completions.push(Completion { connection: ConnectionId { lane_set: LANE_SET, lane }, outcome });
     }
 }
 
-impl Wires for Checked {
-    type Wire = ();
+impl Provider for Checked {
+    type Connection = ();
 
-    fn write(&mut self, _: WireId, Write { offset, len, .. }: Write) {
+    fn write(&mut self, _: ConnectionId, Write { offset, len, .. }: Write) {
         assert!(offset + len as usize <= GEOMETRY.outbox().end);
     }
 
-    fn transfer(&mut self, id: WireId, block: &Arc<Block>, chunk: Chunk) {
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
         assert!(
-            (1..=self.pace(id).chunk_bytes).contains(&chunk.len) && chunk.offset + u64::from(chunk.len) <= block.len
+            (1..=self.flow_limits(id).chunk_bytes).contains(&chunk.len)
+                && chunk.offset + u64::from(chunk.len) <= block.len
         );
         self.chunks[id.lane.index()] += 1;
     }
 
-    fn expose(
+    fn grant_key(
         &mut self,
-        _: WireId,
+        _: ConnectionId,
         block: &Arc<Block>,
         range: Range<u64>,
         _: bool,
-    ) -> Result<Option<Key>, RegistrationError> {
+    ) -> Result<Option<RemoteKey>, RegistrationError> {
         assert!(range.start <= range.end && range.end <= block.len);
         Ok(Some(KEY))
     }
 
-    fn pin(&mut self, _: WireId, block: &Arc<Block>, offset: u64) -> Pin {
+    fn register(&mut self, _: ConnectionId, block: &Arc<Block>, offset: u64) -> Registration {
         assert!(offset < block.len);
-        Pin::Piece(0..block.len)
+        Registration::Ready { range: 0..block.len, needs_flush: false }
     }
 
-    fn fence(&mut self, id: WireId) {
+    fn fence(&mut self, id: ConnectionId) {
         self.complete(id.lane, Outcome::Fenced);
     }
 
@@ -71,26 +73,26 @@ impl Wires for Checked {
         completions.append(&mut self.completions);
     }
 
-    fn pace(&self, _: WireId) -> Pace {
-        Pace { chunk_bytes: 64, window_bytes: 256, window_beside_calls: 128, window_chunks: 4 }
+    fn flow_limits(&self, _: ConnectionId) -> FlowLimits {
+        FlowLimits { chunk_bytes: 64, bytes_in_flight: 256, bytes_in_flight_beside_calls: 128, chunks_in_flight: 4 }
     }
 
-    fn add(&mut self, _: WireId, (): ()) -> InboxKey {
-        InboxKey::default()
+    fn add(&mut self, _: ConnectionId, (): ()) -> RemoteKey {
+        RemoteKey::default()
     }
 
-    fn invalidate(&mut self, _: WireId, _: u32) -> bool {
+    fn invalidate_key(&mut self, _: ConnectionId, _: u32) -> bool {
         false
     }
 
-    fn holdings(&self) -> Holdings {
-        Holdings::default()
+    fn resource_counts(&self) -> ResourceCounts {
+        ResourceCounts::default()
     }
 
-    fn aim(&mut self, _: WireId, _: InboxKey) {}
-    fn send(&mut self, _: WireId, _: &Frame) {}
-    fn unpin(&mut self, _: BlockId) {}
-    fn close(&mut self, _: WireId, _: u32) {}
+    fn set_remote_inbox(&mut self, _: ConnectionId, _: RemoteKey) {}
+    fn send(&mut self, _: ConnectionId, _: &Frame) {}
+    fn deregister(&mut self, _: BlockId) {}
+    fn release_key(&mut self, _: ConnectionId, _: u32) {}
     fn flush(&mut self) {}
 }
 
@@ -98,7 +100,7 @@ impl Wires for Checked {
 fn connected(now: Instant) -> Engine<Checked> {
     let mut engine = Engine::new(Checked::default(), Timing { lane_timeout: Duration::from_secs(1) }, now);
     let (print, both, generation) = (Fingerprint::of(""), Incarnation(1), Generation(1));
-    let pact = Pact {
+    let identity = LaneSetIdentity {
         transport_uid: print,
         lane_set_uid: print,
         epoch: 1,
@@ -107,14 +109,16 @@ fn connected(now: Instant) -> Engine<Checked> {
         local: both,
         remote: both,
     };
-    let setup = LinkSetup { pact, geometry: GEOMETRY, lanes: 2, speaks_first: true, instance: 1 };
-    engine.command(Command::Attach { lane_set: LANE_SET, setup }, now);
+    let params = LaneSetParams { identity, geometry: GEOMETRY, lanes: 2, speaks_first: true, instance: 1 };
+    engine.command(Command::Attach { lane_set: LANE_SET, params }, now);
     for lane in [0, 1].map(LaneId) {
-        engine.command(Command::AddLane { lane_set: LANE_SET, lane, generation, wire: () }, now);
-        let hello = Hello { versions: VERSIONS, pact, lane, generation, instance: 1, inbox: InboxKey::default() };
-        engine.wires().complete(lane, Outcome::Frame(Frame::Hello(hello)));
-        engine.wires().complete(lane, Outcome::Written { immediate: Cell::Probe.to_word(), len: PROBE_SIZE });
-        engine.wires().complete(lane, Outcome::Frame(Frame::View { fenced: Fenced::default(), drained: true }));
+        engine.command(Command::AddLane { lane_set: LANE_SET, lane, generation, connection: () }, now);
+        let hello = Hello { versions: VERSIONS, identity, lane, generation, instance: 1, inbox: RemoteKey::default() };
+        engine.provider().complete(lane, Outcome::Frame(Frame::Hello(hello)));
+        engine.provider().complete(lane, Outcome::Written { immediate: Cell::Probe.to_word(), len: PROBE_SIZE });
+        engine
+            .provider()
+            .complete(lane, Outcome::Frame(Frame::View { fenced: FencedGenerations::default(), drained: true }));
     }
     engine.step(now);
     assert!(engine.descriptors().any(|it| it == Descriptor::Up { lane_set: LANE_SET, up_seq: UpSeq(1) }));
@@ -134,25 +138,25 @@ pub fn run(bytes: &[u8]) {
         let lane = LaneId(input.byte() % 2);
         match input.byte() % 16 {
             0..=3 => engine.submit(descriptor(&mut input), now),
-            4..=6 => engine.wires().complete(lane, Outcome::Frame(frame(&mut input))),
+            4..=6 => engine.provider().complete(lane, Outcome::Frame(frame(&mut input))),
             7 | 8 => {
-                let chunks = std::mem::take(&mut engine.wires().chunks[lane.index()]);
-                engine.wires().complete(lane, Outcome::Transferred { chunks });
+                let chunks = std::mem::take(&mut engine.provider().chunks[lane.index()]);
+                engine.provider().complete(lane, Outcome::Transferred { chunks });
             }
-            9 => engine.wires().complete(lane, Outcome::Written { immediate: input.u32(), len: input.u32() }),
+            9 => engine.provider().complete(lane, Outcome::Written { immediate: input.u32(), len: input.u32() }),
             // The member changes a table of rows while the agent reads it.
             10 | 11 => block.shared().unwrap().write(usize::from(input.byte()) * 8, &input.u64().to_ne_bytes()),
             12 => engine.command(Command::DropBlock { id: BlockId(input.u32()) }, now),
             13 => engine.command(Command::AddBlock { id: BlockId(input.u32()), block: Ok(block.clone()) }, now),
-            14 => engine.wires().complete(lane, Outcome::Failed(Fault::passing(""))),
+            14 => engine.provider().complete(lane, Outcome::Failed(Fault::transient(""))),
             _ => now += Duration::from_millis(10) * input.byte().into(),
         }
         engine.step(now);
-        _ = (engine.descriptors().count(), engine.reports().count(), engine.readings());
+        _ = (engine.descriptors().count(), engine.reports().count(), engine.stats());
     }
     engine.command(Command::Detach { lane_set: LANE_SET }, now);
     engine.step(now);
-    assert_eq!(engine.readings().transfers, 0);
+    assert_eq!(engine.stats().transfers, 0);
 }
 
 fn descriptor(input: &mut Input) -> Descriptor {
@@ -190,10 +194,19 @@ fn descriptor(input: &mut Input) -> Descriptor {
 fn frame(input: &mut Input) -> Frame {
     let token = Token((input.byte() % 3).into());
     match input.byte() % 10 {
-        0 | 1 => Frame::Grant(Grant { token, len: 1 << 12, writable: true, start: 0, end: 1 << 12, key: KEY }),
+        0 | 1 => Frame::Grant(KeyGrant {
+            token,
+            len: 1 << 12,
+            writable: true,
+            start: 0,
+            end: 1 << 12,
+            key: KEY,
+            needs_flush: false,
+        }),
         2 => {
-            let (len, start, end, key) = (input.u64(), input.u64(), input.u64(), Key { address: input.u64(), ..KEY });
-            Frame::Grant(Grant { token, len, writable: input.flag(), start, end, key })
+            let (len, start, end, key) =
+                (input.u64(), input.u64(), input.u64(), RemoteKey { address: input.u64(), ..KEY });
+            Frame::Grant(KeyGrant { token, len, writable: input.flag(), start, end, key, needs_flush: false })
         }
         3 => Frame::Resolve { token, offset: input.u64() },
         4 => Frame::Refuse { token, status: input.status() },

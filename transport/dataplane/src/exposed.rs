@@ -1,12 +1,11 @@
-//! The keys of a wire whose provider has no device to check them.
+//! The keys of a connection whose provider has no device to check them.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use laneway_engine::frame::RemoteKey;
 use laneway_ipc::Block;
-
-use crate::provider::Key;
 
 /// A key's addresses are offsets in its block.
 #[derive(Debug, Default)]
@@ -17,12 +16,12 @@ pub(crate) struct Exposed {
 }
 
 impl Exposed {
-    pub fn open(&mut self, block: &Arc<Block>, range: Range<u64>, writable: bool) -> Key {
+    pub fn open(&mut self, block: &Arc<Block>, range: Range<u64>, writable: bool) -> RemoteKey {
         while self.ranges.contains_key(&self.next_key) {
             self.next_key = self.next_key.wrapping_add(1);
         }
-        let key = Key { address: range.start, key: self.next_key, flush: false };
-        self.ranges.insert(key.key, (block.clone(), range, writable));
+        let key = RemoteKey { address: range.start, rkey: self.next_key };
+        self.ranges.insert(key.rkey, (block.clone(), range, writable));
         self.next_key = self.next_key.wrapping_add(1);
         key
     }

@@ -2,32 +2,37 @@
 //! from the one's memory to the other's.
 //!
 //! The two ends may have different workers. They share one lock, which is held for a batch of
-//! copies, so taking it to cut the wire is the whole fence.
+//! copies, so taking it to cut the connection is the whole fence.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use laneway_engine::frame::{Frame, RemoteKey};
+use laneway_engine::provider::{Chunk, Completion, FlowLimits, Outcome, Provider, Registration, ResourceCounts, Write};
+use laneway_engine::{ConnectionId, Fault};
 use laneway_ipc::bulk::{Direction, RegistrationError};
 use laneway_ipc::{Block, BlockId, Region};
 
 use crate::exposed::Exposed;
-use crate::frame::Frame;
-use crate::provider::{self, Chunk, Completion, Fault, Holdings, InboxKey, Key, Outcome, Pace, Pin, WireId, Write};
 
 /// A call can wait behind a whole window, which a core copies in about a tenth of a millisecond.
-const PACE: Pace =
-    Pace { chunk_bytes: 1 << 20, window_bytes: 2 << 20, window_beside_calls: 1 << 20, window_chunks: 256 };
+const FLOW_LIMITS: FlowLimits = FlowLimits {
+    chunk_bytes: 1 << 20,
+    bytes_in_flight: 2 << 20,
+    bytes_in_flight_beside_calls: 1 << 20,
+    chunks_in_flight: 256,
+};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// What has arrived for one member, on any of its wires.
+/// What has arrived for one member, on any of its connections.
 struct Arrivals {
-    /// With the serial number of the wire, since a lane may have a new one by the time that they are read.
-    queue: Mutex<Vec<(WireId, u64, Outcome)>>,
+    /// With the serial number of the connection, since a lane may have a new one by the time that they are read.
+    queue: Mutex<Vec<(ConnectionId, u64, Outcome)>>,
     any: AtomicBool,
     armed: AtomicBool,
     wake: Box<dyn Fn() + Send + Sync>,
@@ -35,7 +40,7 @@ struct Arrivals {
 
 struct Reader {
     arrivals: Arc<Arrivals>,
-    id: WireId,
+    id: ConnectionId,
     serial: u64,
 }
 
@@ -59,13 +64,13 @@ impl End {
 }
 
 /// One end of a pair. Dropping it cuts the pair, and tells the other end.
-pub struct Wire {
+pub struct Connection {
     /// An end that has been dropped is `None`.
     ends: Arc<Mutex<[Option<End>; 2]>>,
     side: usize,
 }
 
-impl Wire {
+impl Connection {
     pub fn pair(regions: [Arc<Region>; 2]) -> [Self; 2] {
         let end = |region| Some(End { region, exposed: Exposed::default(), reader: None, early: Vec::new() });
         let ends = Arc::new(Mutex::new(regions.map(end)));
@@ -73,10 +78,11 @@ impl Wire {
     }
 
     fn with_own<T>(&self, step: impl FnOnce(&mut End) -> T) -> T {
-        step(lock(&self.ends)[self.side].as_mut().expect("an end lasts as long as its wire"))
+        step(lock(&self.ends)[self.side].as_mut().expect("an end lasts as long as its connection"))
     }
 
-    /// Does about a window of the work, in order, and tells how many chunks it held. Nothing moves once the other end has gone.
+    /// Does about a window of the work, in order, and tells how many chunks it held. Nothing moves once the other end
+    /// has gone.
     fn carry(&self, work: &mut VecDeque<Work>, arrived: &mut Vec<Outcome>) -> Result<usize, Fault> {
         let (mut ends, work) = (lock(&self.ends), work.drain(..batch_len(work)));
         let Ok([Some(ours), Some(theirs)]) = ends.get_disjoint_mut([self.side, 1 - self.side]) else { return Ok(0) };
@@ -93,7 +99,7 @@ impl Wire {
                     arrived.push(Outcome::Written { immediate, len });
                 }
                 Work::Chunk(block, chunk) => {
-                    copy(&block, chunk, &theirs.exposed).ok_or_else(|| Fault::passing("a key was refused"))?;
+                    copy(&block, chunk, &theirs.exposed).ok_or_else(|| Fault::transient("a key was refused"))?;
                     chunks += 1;
                 }
             }
@@ -106,8 +112,8 @@ impl Wire {
     }
 }
 
-fn copy(block: &Block, Chunk { direction, offset, len, remote }: Chunk, exposed: &Exposed) -> Option<()> {
-    let far = exposed.reach(remote.key, remote.address, len, direction == Direction::Write)?;
+fn copy(block: &Block, Chunk { direction, offset, len, remote, .. }: Chunk, exposed: &Exposed) -> Option<()> {
+    let far = exposed.reach(remote.rkey, remote.address, len, direction == Direction::Write)?;
     let (ours, theirs) = ((block.shared()?, offset), (far.shared()?, remote.address));
     let ((from, start), (to, at)) = if direction == Direction::Write { (ours, theirs) } else { (theirs, ours) };
     let start = usize::try_from(start).ok()?;
@@ -115,12 +121,12 @@ fn copy(block: &Block, Chunk { direction, offset, len, remote }: Chunk, exposed:
     Some(())
 }
 
-impl Drop for Wire {
+impl Drop for Connection {
     fn drop(&mut self) {
         let mut ends = lock(&self.ends);
         ends[self.side] = None;
         if let Some(other) = &mut ends[1 - self.side] {
-            other.deliver([Outcome::Failed(Fault::passing("the other end closed the wire"))].into_iter());
+            other.deliver([Outcome::Failed(Fault::transient("the other end closed the connection"))].into_iter());
         }
     }
 }
@@ -138,29 +144,29 @@ fn batch_len(work: &VecDeque<Work>) -> usize {
         if let Work::Write(Write { len, .. }) | Work::Chunk(_, Chunk { len, .. }) = work {
             bytes += u64::from(*len);
         }
-        bytes >= PACE.window_bytes
+        bytes >= FLOW_LIMITS.bytes_in_flight
     };
     work.iter().position(ends_the_batch).map_or(work.len(), |last| last + 1)
 }
 
 struct Entry {
-    wire: Wire,
+    connection: Connection,
     serial: u64,
     posted: VecDeque<Work>,
 }
 
-pub(crate) struct Wires {
-    entries: BTreeMap<WireId, Entry>,
+pub(crate) struct LocalProvider {
+    entries: BTreeMap<ConnectionId, Entry>,
     serials: u64,
-    unflushed: Vec<WireId>,
+    unflushed: Vec<ConnectionId>,
     arrivals: Arc<Arrivals>,
     pending: Vec<Completion>,
     /// Kept for their room.
     outgoing: Vec<Outcome>,
-    incoming: Vec<(WireId, u64, Outcome)>,
+    incoming: Vec<(ConnectionId, u64, Outcome)>,
 }
 
-impl Wires {
+impl LocalProvider {
     /// `wake` must have the worker poll. It is called on other workers too.
     pub fn new(wake: Box<dyn Fn() + Send + Sync>) -> Self {
         let (queue, any, armed) = Default::default();
@@ -181,7 +187,7 @@ impl Wires {
         }
     }
 
-    fn post(&mut self, id: WireId, work: Work) {
+    fn post(&mut self, id: ConnectionId, work: Work) {
         let Some(entry) = self.entries.get_mut(&id) else { return };
         if entry.posted.is_empty() {
             self.unflushed.push(id);
@@ -190,79 +196,79 @@ impl Wires {
     }
 }
 
-impl provider::Wires for Wires {
-    type Wire = Wire;
+impl Provider for LocalProvider {
+    type Connection = Connection;
 
-    fn add(&mut self, id: WireId, wire: Wire) -> InboxKey {
+    fn add(&mut self, id: ConnectionId, connection: Connection) -> RemoteKey {
         self.serials += 1;
-        wire.with_own(|end| {
+        connection.with_own(|end| {
             end.reader = Some(Reader { arrivals: self.arrivals.clone(), id, serial: self.serials });
-            self.pending.extend(end.early.drain(..).map(|outcome| Completion { wire: id, outcome }));
+            self.pending.extend(end.early.drain(..).map(|outcome| Completion { connection: id, outcome }));
         });
-        self.entries.insert(id, Entry { wire, serial: self.serials, posted: VecDeque::new() });
-        InboxKey::default()
+        self.entries.insert(id, Entry { connection, serial: self.serials, posted: VecDeque::new() });
+        RemoteKey::default()
     }
 
-    fn aim(&mut self, _: WireId, _: InboxKey) {}
+    fn set_remote_inbox(&mut self, _: ConnectionId, _: RemoteKey) {}
 
-    fn write(&mut self, id: WireId, write: Write) {
+    fn write(&mut self, id: ConnectionId, write: Write) {
         self.post(id, Work::Write(write));
     }
 
-    fn send(&mut self, id: WireId, frame: &Frame) {
+    fn send(&mut self, id: ConnectionId, frame: &Frame) {
         self.post(id, Work::Frame(Box::new(*frame)));
     }
 
-    fn pace(&self, _: WireId) -> Pace {
-        PACE
+    fn flow_limits(&self, _: ConnectionId) -> FlowLimits {
+        FLOW_LIMITS
     }
 
-    fn pin(&mut self, _: WireId, block: &Arc<Block>, _: u64) -> Pin {
-        Pin::if_mapped(block)
+    fn register(&mut self, _: ConnectionId, block: &Arc<Block>, _: u64) -> Registration {
+        Registration::if_mapped(block)
     }
 
-    fn unpin(&mut self, _: BlockId) {}
+    fn deregister(&mut self, _: BlockId) {}
 
-    fn transfer(&mut self, id: WireId, block: &Arc<Block>, chunk: Chunk) {
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
         self.post(id, Work::Chunk(block.clone(), chunk));
     }
 
-    fn expose(
+    fn grant_key(
         &mut self,
-        id: WireId,
+        id: ConnectionId,
         block: &Arc<Block>,
         range: Range<u64>,
         writable: bool,
-    ) -> Result<Option<Key>, RegistrationError> {
-        Ok(self.entries.get(&id).map(|entry| entry.wire.with_own(|end| end.exposed.open(block, range, writable))))
+    ) -> Result<Option<RemoteKey>, RegistrationError> {
+        Ok(self.entries.get(&id).map(|entry| entry.connection.with_own(|end| end.exposed.open(block, range, writable))))
     }
 
     /// The other end gives its keys back as soon as its worker runs, so force is never worth a mechanism.
-    fn invalidate(&mut self, _: WireId, _: u32) -> bool {
+    fn invalidate_key(&mut self, _: ConnectionId, _: u32) -> bool {
         false
     }
 
-    fn close(&mut self, id: WireId, key: u32) {
-        self.entries.get(&id).into_iter().for_each(|entry| entry.wire.with_own(|end| end.exposed.close(key)));
+    fn release_key(&mut self, id: ConnectionId, key: u32) {
+        self.entries.get(&id).into_iter().for_each(|entry| entry.connection.with_own(|end| end.exposed.close(key)));
     }
 
-    fn holdings(&self) -> Holdings {
-        Holdings::default()
+    fn resource_counts(&self) -> ResourceCounts {
+        ResourceCounts::default()
     }
 
     fn flush(&mut self) {
-        self.unflushed.retain(|&wire| {
-            let Some(entry) = self.entries.get_mut(&wire) else { return false };
-            let outcome = match entry.wire.carry(&mut entry.posted, &mut self.outgoing) {
+        self.unflushed.retain(|&connection| {
+            let Some(entry) = self.entries.get_mut(&connection) else { return false };
+            let outcome = match entry.connection.carry(&mut entry.posted, &mut self.outgoing) {
                 Ok(0) => return !entry.posted.is_empty(),
                 Ok(chunks) => Outcome::Transferred { chunks },
                 Err(fault) => {
-                    self.entries.remove(&wire);
+                    self.entries.remove(&connection);
                     Outcome::Failed(fault)
                 }
             };
-            self.pending.push(Completion { wire, outcome });
-            self.entries.get(&wire).is_some_and(|entry| !entry.posted.is_empty())
+            self.pending.push(Completion { connection, outcome });
+            self.entries.get(&connection).is_some_and(|entry| !entry.posted.is_empty())
         });
     }
 
@@ -272,37 +278,37 @@ impl provider::Wires for Wires {
         }
         if self.arrivals.any.load(Ordering::Relaxed) && self.arrivals.any.swap(false, Ordering::Acquire) {
             std::mem::swap(&mut self.incoming, &mut lock(&self.arrivals.queue));
-            for (wire, serial, outcome) in self.incoming.drain(..) {
-                if self.entries.get(&wire).is_some_and(|entry| entry.serial == serial) {
-                    completions.push(Completion { wire, outcome });
+            for (connection, serial, outcome) in self.incoming.drain(..) {
+                if self.entries.get(&connection).is_some_and(|entry| entry.serial == serial) {
+                    completions.push(Completion { connection, outcome });
                 }
             }
         }
     }
 
-    fn fence(&mut self, id: WireId) {
+    fn fence(&mut self, id: ConnectionId) {
         self.entries.remove(&id);
-        self.pending.push(Completion { wire: id, outcome: Outcome::Fenced });
+        self.pending.push(Completion { connection: id, outcome: Outcome::Fenced });
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use laneway_engine::LaneId;
     use laneway_ipc::descriptor::LaneSetId;
     use laneway_ipc::{Geometry, Memory, SharedMemory, SlotSizes};
 
     use super::*;
-    use crate::provider::{LaneId, Wires as _};
 
-    const ID: WireId = WireId { lane_set: LaneSetId(0), lane: LaneId(0) };
+    const ID: ConnectionId = ConnectionId { lane_set: LaneSetId(0), lane: LaneId(0) };
 
-    fn connected() -> [Wires; 2] {
+    fn connected() -> [LocalProvider; 2] {
         let sizes = SlotSizes { request: 64, response: 64 };
         let region = || Arc::new(Region::create(Geometry { slots: 1, outgoing: sizes, incoming: sizes }).unwrap().0);
-        Wire::pair([region(), region()]).map(|wire| {
-            let mut wires = Wires::new(Box::new(|| {}));
-            wires.add(ID, wire);
-            wires
+        Connection::pair([region(), region()]).map(|connection| {
+            let mut provider = LocalProvider::new(Box::new(|| {}));
+            provider.add(ID, connection);
+            provider
         })
     }
 
@@ -312,10 +318,10 @@ mod tests {
         Arc::new(Block { id: BlockId(0), len: 4096, memory: Memory::Shared(memory) })
     }
 
-    fn outcomes(wires: &mut Wires) -> Vec<Outcome> {
+    fn outcomes(provider: &mut LocalProvider) -> Vec<Outcome> {
         let mut completions = Vec::new();
-        wires.flush();
-        wires.poll(&mut completions);
+        provider.flush();
+        provider.poll(&mut completions);
         completions.into_iter().map(|completion| completion.outcome).collect()
     }
 
@@ -323,8 +329,12 @@ mod tests {
     fn a_chunk_moves_only_within_its_keys_rights_and_never_after_the_owners_fence() {
         for (writable, len, fenced) in [(true, 8, false), (false, 8, false), (true, 9, false), (true, 8, true)] {
             let ([mut user, mut owner], theirs) = (connected(), block(2));
-            let remote = owner.expose(ID, &theirs, 100..108, writable).unwrap().unwrap();
-            user.transfer(ID, &block(1), Chunk { direction: Direction::Write, offset: 0, len, remote });
+            let remote = owner.grant_key(ID, &theirs, 100..108, writable).unwrap().unwrap();
+            user.transfer(
+                ID,
+                &block(1),
+                Chunk { direction: Direction::Write, offset: 0, len, remote, needs_flush: false },
+            );
             if fenced {
                 owner.fence(ID);
             }
@@ -336,13 +346,13 @@ mod tests {
     }
 
     #[test]
-    fn what_an_old_wire_brought_is_not_taken_for_its_successors() {
+    fn what_an_old_connection_brought_is_not_taken_for_its_successors() {
         let [mut one, mut other] = connected();
         one.send(ID, &Frame::Ping);
         one.flush();
-        let region = other.entries[&ID].wire.with_own(|end| end.region.clone());
+        let region = other.entries[&ID].connection.with_own(|end| end.region.clone());
         other.fence(ID);
-        let [successor, _far] = Wire::pair([region.clone(), region]);
+        let [successor, _far] = Connection::pair([region.clone(), region]);
         other.add(ID, successor);
         assert_eq!(outcomes(&mut other), [Outcome::Fenced]);
     }
@@ -351,6 +361,6 @@ mod tests {
     fn a_dma_buf_is_refused() {
         let memory = Memory::DmaBuf(SharedMemory::create("test", 4096).unwrap().1);
         let gpu = Arc::new(Block { id: BlockId(0), len: 4096, memory });
-        assert_eq!(connected()[0].pin(ID, &gpu, 0), Pin::Refused(RegistrationError::DmaBuf));
+        assert_eq!(connected()[0].register(ID, &gpu, 0), Registration::Refused(RegistrationError::DmaBuf));
     }
 }

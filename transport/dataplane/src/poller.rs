@@ -10,7 +10,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
     Doorbell,
-    /// A socket, by its wire's index.
+    /// A socket, by its connection's index.
     Tcp(u32),
     /// A completion channel, by a number of the provider's choosing.
     #[cfg(feature = "verbs")]

@@ -1,25 +1,26 @@
-//! The providers of one member, behind one [`Wires`](provider::Wires).
+//! The providers of one member, behind one [`Provider`].
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use laneway_engine::ConnectionId;
+use laneway_engine::frame::{Frame, RemoteKey};
+use laneway_engine::provider::{Chunk, Completion, FlowLimits, Provider, Registration, ResourceCounts, Write};
 use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
 use rustix::event::epoll::EventFlags;
 
-use crate::frame::Frame;
 use crate::poller::{Poller, Source};
-use crate::provider::{self, Chunk, Completion, Holdings, InboxKey, Key, Pace, Pin, WireId, Write};
 #[cfg(feature = "verbs")]
 use crate::verbs;
 use crate::{local, tcp};
 
-/// A connected wire, on its way from the control side to a worker.
-pub enum Wire {
-    Local(local::Wire),
-    Tcp(Box<tcp::Wire>),
+/// A connected connection, on its way from the control side to a worker.
+pub enum Connection {
+    Local(local::Connection),
+    Tcp(Box<tcp::Connection>),
     #[cfg(feature = "verbs")]
-    Verbs(Box<verbs::Wire>),
+    Verbs(Box<verbs::Connection>),
 }
 
 pub(crate) type Job = Box<dyn FnOnce() + Send>;
@@ -28,8 +29,8 @@ pub(crate) type Sever = Box<dyn FnOnce() -> Box<dyn Send> + Send>;
 /// Threads that may block, for what a worker must not do itself.
 #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
 pub(crate) struct Helpers {
-    /// Runs a job that cuts a wire off, confirms the fence, and drops what the job gave. A failover waits for it.
-    pub fence: Box<dyn Fn(WireId, Sever) + Send>,
+    /// Runs a job that cuts a connection off, confirms the fence, and drops what the job gave. A failover waits for it.
+    pub fence: Box<dyn Fn(ConnectionId, Sever) + Send>,
     /// Runs a job, then wakes the worker.
     pub errand: Box<dyn Fn(Job) + Send>,
     /// Has the worker poll this member.
@@ -45,15 +46,15 @@ enum Kind {
 }
 
 pub(crate) struct Providers {
-    /// By [`WireId::index`].
+    /// By [`ConnectionId::index`].
     kinds: Vec<Kind>,
-    local: local::Wires,
-    tcp: tcp::Wires,
+    local: local::LocalProvider,
+    tcp: tcp::TcpProvider,
     #[cfg(feature = "verbs")]
-    verbs: verbs::Wires,
+    verbs: verbs::VerbsProvider,
 }
 
-/// Calls a method of the provider that has the wire.
+/// Calls a method of the provider that has the connection.
 macro_rules! forward {
     ($self:ident.$method:ident($id:ident $(, $argument:expr)*)) => {
         match $self.kinds[$id.index()] {
@@ -73,11 +74,12 @@ impl Providers {
             #[cfg(feature = "verbs")]
             verbs: {
                 let (fence, errand) = (helpers.fence, helpers.errand);
-                let fence = move |id, wire: verbs::Wire| fence(id, Box::new(move || Box::new(wire.sever())));
-                verbs::Wires::new(poller.clone(), Box::new(fence), errand)
+                let fence =
+                    move |id, connection: verbs::Connection| fence(id, Box::new(move || Box::new(connection.sever())));
+                verbs::VerbsProvider::new(poller.clone(), Box::new(fence), errand)
             },
-            local: local::Wires::new(helpers.wake),
-            tcp: tcp::Wires::new(poller),
+            local: local::LocalProvider::new(helpers.wake),
+            tcp: tcp::TcpProvider::new(poller),
         }
     }
 
@@ -106,86 +108,86 @@ impl Providers {
         self.verbs.arm();
     }
 
-    pub fn reaped(&mut self, id: WireId) {
+    pub fn reaped(&mut self, id: ConnectionId) {
         #[cfg(feature = "verbs")]
         self.verbs.fenced(id);
     }
 }
 
-impl provider::Wires for Providers {
-    type Wire = Wire;
+impl Provider for Providers {
+    type Connection = Connection;
 
-    fn add(&mut self, id: WireId, wire: Wire) -> InboxKey {
-        let (kind, key) = match wire {
-            Wire::Local(wire) => (Kind::Local, self.local.add(id, wire)),
-            Wire::Tcp(wire) => (Kind::Tcp, self.tcp.add(id, *wire)),
+    fn add(&mut self, id: ConnectionId, connection: Connection) -> RemoteKey {
+        let (kind, key) = match connection {
+            Connection::Local(connection) => (Kind::Local, self.local.add(id, connection)),
+            Connection::Tcp(connection) => (Kind::Tcp, self.tcp.add(id, *connection)),
             #[cfg(feature = "verbs")]
-            Wire::Verbs(wire) => (Kind::Verbs, self.verbs.add(id, *wire)),
+            Connection::Verbs(connection) => (Kind::Verbs, self.verbs.add(id, *connection)),
         };
         self.kinds.resize(self.kinds.len().max(id.index() + 1), kind);
         self.kinds[id.index()] = kind;
         key
     }
 
-    fn aim(&mut self, id: WireId, key: InboxKey) {
-        forward!(self.aim(id, key));
+    fn set_remote_inbox(&mut self, id: ConnectionId, key: RemoteKey) {
+        forward!(self.set_remote_inbox(id, key));
     }
 
-    fn write(&mut self, id: WireId, write: Write) {
+    fn write(&mut self, id: ConnectionId, write: Write) {
         forward!(self.write(id, write));
     }
 
-    fn send(&mut self, id: WireId, frame: &Frame) {
+    fn send(&mut self, id: ConnectionId, frame: &Frame) {
         forward!(self.send(id, frame));
     }
 
-    fn pace(&self, id: WireId) -> Pace {
-        forward!(self.pace(id))
+    fn flow_limits(&self, id: ConnectionId) -> FlowLimits {
+        forward!(self.flow_limits(id))
     }
 
-    fn pin(&mut self, id: WireId, block: &Arc<Block>, offset: u64) -> Pin {
-        forward!(self.pin(id, block, offset))
+    fn register(&mut self, id: ConnectionId, block: &Arc<Block>, offset: u64) -> Registration {
+        forward!(self.register(id, block, offset))
     }
 
-    fn unpin(&mut self, block: BlockId) {
-        self.tcp.unpin(block);
+    fn deregister(&mut self, block: BlockId) {
+        self.tcp.deregister(block);
         #[cfg(feature = "verbs")]
-        self.verbs.unpin(block);
+        self.verbs.deregister(block);
     }
 
-    fn transfer(&mut self, id: WireId, block: &Arc<Block>, chunk: Chunk) {
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
         forward!(self.transfer(id, block, chunk));
     }
 
-    fn expose(
+    fn grant_key(
         &mut self,
-        id: WireId,
+        id: ConnectionId,
         block: &Arc<Block>,
         range: Range<u64>,
         writable: bool,
-    ) -> Result<Option<Key>, RegistrationError> {
-        forward!(self.expose(id, block, range, writable))
+    ) -> Result<Option<RemoteKey>, RegistrationError> {
+        forward!(self.grant_key(id, block, range, writable))
     }
 
-    fn invalidate(&mut self, id: WireId, key: u32) -> bool {
-        forward!(self.invalidate(id, key))
+    fn invalidate_key(&mut self, id: ConnectionId, key: u32) -> bool {
+        forward!(self.invalidate_key(id, key))
     }
 
-    fn close(&mut self, id: WireId, key: u32) {
-        forward!(self.close(id, key));
+    fn release_key(&mut self, id: ConnectionId, key: u32) {
+        forward!(self.release_key(id, key));
     }
 
-    fn holdings(&self) -> Holdings {
-        let holdings = self.tcp.holdings();
+    fn resource_counts(&self) -> ResourceCounts {
+        let holdings = self.tcp.resource_counts();
         #[cfg(feature = "verbs")]
         let holdings = {
-            let verbs = self.verbs.holdings();
-            Holdings { send_entries: verbs.send_entries + holdings.send_entries, ..verbs }
+            let verbs = self.verbs.resource_counts();
+            ResourceCounts { send_entries: verbs.send_entries + holdings.send_entries, ..verbs }
         };
         holdings
     }
 
-    fn fence(&mut self, id: WireId) {
+    fn fence(&mut self, id: ConnectionId) {
         forward!(self.fence(id));
     }
 

@@ -7,17 +7,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
+use laneway_dataplane::Connection;
+use laneway_dataplane::route::{Mode, Route, Usage};
+use laneway_dataplane::verbs::{Devices, MemberDevices};
+use laneway_dataplane::worker::{EventLoop, Worker};
+use laneway_engine::frame::{Fingerprint, LaneSetIdentity};
+use laneway_engine::{Command, Generation, LaneId, LaneSetParams};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn};
 use laneway_ipc::message::Incarnation;
 use laneway_ipc::{Geometry, Region, SlotIndex, SlotSizes};
 use laneway_tests::{Outcome, command, repository};
-use laneway_transport::Wire;
-use laneway_transport::engine::{Command, LinkSetup};
-use laneway_transport::frame::{Fingerprint, Generation, Pact};
-use laneway_transport::provider::LaneId;
-use laneway_transport::route::{Mode, Route, Usage};
-use laneway_transport::verbs::Devices;
-use laneway_transport::worker::{Loop, Worker};
 
 use super::ring;
 use crate::report::Row;
@@ -93,8 +92,8 @@ fn tally(profile: &str) -> HashMap<&str, u64> {
 }
 
 #[inline(never)]
-fn counted_turn(worker: &mut Loop) {
-    worker.turn();
+fn counted_turn(worker: &mut EventLoop) {
+    worker.run_once();
     std::hint::black_box(worker);
 }
 
@@ -103,10 +102,10 @@ pub fn make_calls() -> anyhow::Result<()> {
     let sizes = SlotSizes { request: 16 << 10, response: 64 << 10 };
     let (geometry, devices) = (Geometry { slots: 16, outgoing: sizes, incoming: sizes }, Devices::new(drop));
     let end = |side: u64| {
-        let (worker, turns) = Worker::new("worker", ring::settings(Duration::from_secs(3600)))?;
-        let ((seat, rings, doorbell), same) = (ring::seat(&worker)?, Fingerprint::of(""));
+        let (worker, event_loop) = Worker::new("worker", ring::settings(Duration::from_secs(3600)))?;
+        let ((member, rings, doorbell), same) = (ring::attach(&worker)?, Fingerprint::of(""));
         let (local, remote) = (Incarnation(side), Incarnation(1 - side));
-        let pact = Pact {
+        let identity = LaneSetIdentity {
             transport_uid: same,
             lane_set_uid: same,
             epoch: 1,
@@ -115,21 +114,25 @@ pub fn make_calls() -> anyhow::Result<()> {
             local,
             remote,
         };
-        let setup = LinkSetup { pact, geometry, lanes: 2, speaks_first: side == 0, instance: side };
-        seat.command(Command::Attach { lane_set: LANE_SET, setup });
-        anyhow::Ok((turns, rings, (seat, devices.domain(), Arc::new(Region::create(geometry)?.0), doorbell)))
+        let params = LaneSetParams { identity, geometry, lanes: 2, speaks_first: side == 0, instance: side };
+        member.command(Command::Attach { lane_set: LANE_SET, params });
+        anyhow::Ok((
+            event_loop,
+            rings,
+            (member, MemberDevices::new(devices.clone()), Arc::new(Region::create(geometry)?.0), doorbell),
+        ))
     };
     let mut ends = [end(0)?, end(1)?];
     for lane in [0, 1].map(LaneId) {
         let [one, other] = ends.each_ref().map(|(.., (_, domain, region, _))| domain.open(region, &route()));
         let opened = [one?, other?];
         let addresses = [opened[1].address(), opened[0].address()];
-        for ((opened, peer), (.., (seat, ..))) in opened.into_iter().zip(addresses).zip(&ends) {
-            let wire = Wire::Verbs(Box::new(opened.connect(&peer)?));
-            seat.command(Command::AddLane { lane_set: LANE_SET, lane, generation: Generation(1), wire });
+        for ((opened, peer), (.., (member, ..))) in opened.into_iter().zip(addresses).zip(&ends) {
+            let connection = Connection::Verbs(Box::new(opened.connect(&peer)?));
+            member.command(Command::AddLane { lane_set: LANE_SET, lane, generation: Generation(1), connection });
         }
     }
-    (0..100).for_each(|turn| ends[turn % 2].0.turn());
+    (0..100).for_each(|turn| ends[turn % 2].0.run_once());
     let up_seqs = ends.each_mut().map(|(_, rings, _)| match rings.pop() {
         Ok(Some(Descriptor::Up { up_seq, .. })) => Some(up_seq),
         _ => None,
@@ -137,7 +140,7 @@ pub fn make_calls() -> anyhow::Result<()> {
 
     for _ in 0..std::env::var("CALLS")?.parse::<u32>()? {
         for (from, what) in [(0, Turn::Request { len: 128 }), (1, Turn::Response { len: 128 })] {
-            let up_seq = up_seqs[from].context("the link did not come up")?;
+            let up_seq = up_seqs[from].context("the lane set did not come up")?;
             ends[from].1.push(Descriptor::Turn { lane_set: LANE_SET, up_seq, slot: SlotIndex(0), turn: what });
             ends[from].1.flush()?;
             counted_turn(&mut ends[from].0);

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use laneway_dataplane::worker::{MemberHandle, Settings, Worker, pin_to};
+use laneway_engine::Timing;
 use laneway_ipc::Spin;
 use laneway_ipc::bulk::Token;
 use laneway_ipc::descriptor::Descriptor;
 use laneway_ipc::ring::{Doorbell, Rings};
-use laneway_transport::engine::Timing;
-use laneway_transport::worker::{Seat, Settings, Worker, pin_to};
 
 use super::{Comparison, Target, Unit};
 use crate::report::Row;
@@ -26,10 +26,10 @@ pub fn settings(spin: Duration) -> Settings {
 }
 
 /// A member with no library.
-pub fn seat(worker: &Worker) -> anyhow::Result<(Seat, Rings, Doorbell)> {
+pub fn attach(worker: &Worker) -> anyhow::Result<(MemberHandle, Rings, Doorbell)> {
     let ((rings, memory), (doorbell, theirs)) = (Rings::create()?, Doorbell::pair()?);
-    let (seat, _) = worker.seat(Rings::adopt(memory.as_fd())?, doorbell).context("the worker is full")?;
-    Ok((seat, rings, theirs.into()))
+    let (member, _) = worker.attach(Rings::adopt(memory.as_fd())?, doorbell).context("the worker is full")?;
+    Ok((member, rings, theirs.into()))
 }
 
 /// Seconds for each trip, on processor 0.
@@ -45,7 +45,7 @@ fn time(mut trip: impl FnMut(u64) -> anyhow::Result<()> + Send) -> anyhow::Resul
 
 pub async fn measure() -> anyhow::Result<Vec<Row>> {
     let worker = Worker::spawn("worker", settings(Duration::from_micros(100)), Some(1))?;
-    let (_seat, mut rings, doorbell) = seat(&worker)?;
+    let (_member, mut rings, doorbell) = attach(&worker)?;
     // The engine answers the revocation of an export that it does not have at once.
     let mut through_the_worker = |number| {
         rings.push(Descriptor::Revoke(Token(number)));

@@ -46,7 +46,7 @@ impl Record {
     }
 }
 
-/// A range of member memory: of a block, or with none of the wire's region.
+/// A range of member memory: of a block, or with none of the connection's region.
 #[derive(Debug)]
 pub struct Bytes {
     pub block: Option<Arc<Block>>,

@@ -4,11 +4,11 @@
 use std::net::Ipv6Addr;
 use std::{fmt, mem};
 
+use laneway_engine::Fault;
 use rdma_sys as sys;
 use rdma_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 
 use super::context::Limits;
-use crate::provider::Fault;
 use crate::route::{Mode, QpAddress, Route};
 
 /// Packet sequence numbers and QP numbers have 24 bits.
@@ -97,7 +97,7 @@ pub(super) fn read_depth(device: &str, limits: Limits) -> Result<u8, Fault> {
 }
 
 fn check_peer(route: &Route, peer: &QpAddress) -> Result<(), Fault> {
-    let invalid = |what: String| Err(Fault::passing(format!("the other end published {what}")));
+    let invalid = |what: String| Err(Fault::transient(format!("the other end published {what}")));
     let gid = peer.gid.to_canonical();
     // QPs 0 and 1 manage the fabric, and the last number means multicast.
     if !(2..MAX_24_BITS).contains(&peer.qpn) {
@@ -117,7 +117,7 @@ fn check_peer(route: &Route, peer: &QpAddress) -> Result<(), Fault> {
             invalid(format!("LID {}, which is not the address of a port: is it on InfiniBand too?", peer.lid))
         }
         // An address that returns a moment after its port looks like this too, so it may pass.
-        Mode::RoCEv2 if gid.is_ipv4() != route.gid.to_canonical().is_ipv4() => Err(Fault::passing(format!(
+        Mode::RoCEv2 if gid.is_ipv4() != route.gid.to_canonical().is_ipv4() => Err(Fault::transient(format!(
             "{} cannot reach {gid}, as one is IPv4 and the other IPv6: narrow fabric.devices.subnets to one family",
             route.gid.to_canonical()
         ))),

@@ -1,4 +1,4 @@
-//! A wire's send requests in order: those that wait for a place, and what is due when each completes.
+//! A connection's send requests in order: those that wait for a place, and what is due when each completes.
 //!
 //! Requests complete in order, so counting them tells which have. Bulk requests
 //! ask for a completion at the end of each run, and within a long one.
@@ -7,13 +7,13 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
+use laneway_engine::frame::{Frame, RemoteKey};
+use laneway_engine::provider::Chunk;
 use laneway_ipc::bulk::Direction;
 
-use super::chain::{Operation, Remote};
+use super::chain::Operation;
 use super::memory::{Binding, Sge};
 use super::pieces::Piece;
-use crate::frame::Frame;
-use crate::provider::Chunk;
 
 /// The most bytes of a run that go without a completion, and without a flush.
 /// Both are well under the pace's window, so that it is refilled before it empties.
@@ -28,7 +28,7 @@ pub(super) enum Request {
     Unflushed(Operation, Sge),
     /// Reads the last byte of a run of chunks. That brings writes to memory, and shows that reads were whole.
     Flush {
-        last: Remote,
+        last: RemoteKey,
         chunks: usize,
         bytes: u32,
     },
@@ -83,17 +83,16 @@ impl Backlog {
     /// `local` must be the chunk's bytes in `piece`. With `flush`, it is reported only when a flush has completed.
     pub fn push_chunk(&mut self, chunk: Chunk, piece: &Arc<Piece>, local: Sge, flush: bool) {
         let Chunk { direction, len, remote, .. } = chunk;
-        let first = Remote { address: remote.address, key: remote.key };
         let operation = match direction {
-            Direction::Read => Operation::Read(first),
-            Direction::Write => Operation::Write { to: first, mapped: piece.mr.is_mapped() },
+            Direction::Read => Operation::Read(remote),
+            Direction::Write => Operation::Write { to: remote, mapped: piece.mr.is_mapped() },
         };
         let piece = Some(Arc::clone(piece));
         if !flush {
             return self.push_with(Request::Chunk(operation, local), Duty::Moved { piece, chunks: 1 });
         }
         let (chunks, bytes) = match self.waiting.back() {
-            Some(&Request::Flush { last, chunks, bytes }) if last.key == remote.key && bytes < UNFLUSHED_BYTES => {
+            Some(&Request::Flush { last, chunks, bytes }) if last.rkey == remote.rkey && bytes < UNFLUSHED_BYTES => {
                 self.waiting.pop_back();
                 self.duties.pop_back();
                 self.pushed -= 1;
@@ -102,7 +101,7 @@ impl Backlog {
             _ => (1, len),
         };
         self.push_with(Request::Unflushed(operation, local), Duty::Moved { piece, chunks: 0 });
-        let last = Remote { address: remote.address.wrapping_add(u64::from(len) - 1), ..first };
+        let last = RemoteKey { address: remote.address.wrapping_add(u64::from(len) - 1), ..remote };
         self.push_with(Request::Flush { last, chunks, bytes }, Duty::Moved { piece: None, chunks });
     }
 

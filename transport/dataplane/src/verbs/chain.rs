@@ -4,6 +4,7 @@
 
 use std::{io, mem, ptr};
 
+use laneway_engine::frame::RemoteKey;
 use rdma_sys as sys;
 use rdma_sys::{ibv_send_flags, ibv_wr_opcode};
 
@@ -11,26 +12,19 @@ use super::context::done;
 use super::memory::{Binding, Sge};
 use super::objects::Qp;
 
-/// A byte of the peer's memory.
-#[derive(Clone, Copy)]
-pub(super) struct Remote {
-    pub address: u64,
-    pub key: u32,
-}
-
 #[derive(Clone, Copy)]
 pub(super) enum Operation {
     Send,
     WriteWithImmediate {
-        to: Remote,
+        to: RemoteKey,
         immediate: u32,
     },
     /// `mapped` if this process can read the bytes.
     Write {
-        to: Remote,
+        to: RemoteKey,
         mapped: bool,
     },
-    Read(Remote),
+    Read(RemoteKey),
     /// If `fenced`, it waits for the reads ahead of it.
     Bind {
         binding: Binding,
@@ -58,7 +52,7 @@ impl Chain {
         // Some devices take a segment of length zero for one of 2 GiB.
         request.num_sge = (bytes.0.length > 0).into();
         request.send_flags = if signalled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
-        let rdma = |Remote { address, key }| sys::rdma_t { remote_addr: address, rkey: key };
+        let rdma = |RemoteKey { address, rkey }| sys::rdma_t { remote_addr: address, rkey };
         match operation {
             Operation::Send => request.opcode = ibv_wr_opcode::IBV_WR_SEND,
             Operation::WriteWithImmediate { to, immediate } => {

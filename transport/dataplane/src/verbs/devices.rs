@@ -7,15 +7,15 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+use laneway_engine::Fault;
+
 use super::cache::Cache;
 use super::context::Context;
-use super::domain::Domain;
-use super::events::{Event, Health, Listener, OnEvent};
+use super::events::{Event, EventThread, Health, OnEvent};
 use super::faults;
-use crate::provider::Fault;
 
 pub(super) struct Device {
-    _listener: Listener,
+    _events: EventThread,
     pub context: Arc<Context>,
     pub health: Arc<Health>,
 }
@@ -23,8 +23,8 @@ pub(super) struct Device {
 impl Device {
     fn open(name: &str, on_event: &OnEvent) -> io::Result<Self> {
         let (context, health) = (Arc::new(Context::open(name)?), Arc::default());
-        let listener = Listener::start(Arc::clone(&context), Arc::clone(&health), Arc::clone(on_event))?;
-        Ok(Self { _listener: listener, context, health })
+        let listener = EventThread::start(Arc::clone(&context), Arc::clone(&health), Arc::clone(on_event))?;
+        Ok(Self { _events: listener, context, health })
     }
 }
 
@@ -38,11 +38,6 @@ impl Devices {
     /// `on_event` hears of the devices in use. It runs on each one's event thread, and should not block.
     pub fn new(on_event: impl Fn(Event) + Send + Sync + 'static) -> Self {
         Self { open: Arc::new(Cache::new()), on_event: Arc::new(on_event) }
-    }
-
-    /// A new domain, for one member. It holds nothing until a lane is opened.
-    pub fn domain(&self) -> Domain {
-        Domain::new(self.clone())
     }
 
     pub(super) fn get(&self, name: &str) -> Result<Arc<Device>, Fault> {

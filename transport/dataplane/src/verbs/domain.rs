@@ -1,27 +1,27 @@
-//! The control half: one member's resources on each device, and the making of a wire.
+//! The control half: one member's resources on each device, and the making of a connection.
 //!
 //! Everything here may block. A domain itself keeps nothing alive: each resource
-//! ends with the last wire that uses it.
+//! ends with the last connection that uses it.
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 use std::{fmt, io};
 
+use laneway_engine::Fault;
+use laneway_engine::frame::MAX_FRAME;
 use laneway_ipc::{Region, SharedMemory};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::attributes::{self, Attributes, MAX_24_BITS, Transition};
 use super::cache::Cache;
+use super::connection::{Connection, Resources};
 use super::context::{Context, Port};
 use super::devices::{Device, Devices};
 use super::memory::{Access, Backing, Mr};
 use super::objects::{Pd, Qp};
 use super::policy::{self, Policy, Refusal};
 use super::queue::{Queue, Share};
-use super::wire::{Resources, Wire};
 use super::{depths, faults, lock};
-use crate::frame::MAX_FRAME;
-use crate::provider::Fault;
 use crate::route::{Mode, QpAddress, Route, Usage};
 
 /// Entries in a member's first completion queue on a device. Each later one has twice as many.
@@ -30,20 +30,21 @@ const FIRST_QUEUE: u32 = 1024;
 const LARGEST_QUEUE: u32 = 1 << 18;
 
 /// One member's protection domains, completion queues and registrations.
-/// Its wires share those queues, so they must all go to the same worker's `Wires`.
+/// Its connections share those queues, so they must all go to the same worker's `VerbsProvider`.
 #[derive(Clone)]
-pub struct Domain {
+pub struct MemberDevices {
     devices: Devices,
     attachments: Arc<Cache<String, Attachment>>,
 }
 
-impl Domain {
-    pub(super) fn new(devices: Devices) -> Self {
+impl MemberDevices {
+    /// It holds nothing until a lane is opened.
+    pub fn new(devices: Devices) -> Self {
         Self { devices, attachments: Arc::new(Cache::new()) }
     }
 
     /// Makes one end of a lane, with all its receives posted.
-    pub fn open(&self, region: &Arc<Region>, route: &Route) -> Result<Opened, Fault> {
+    pub fn open(&self, region: &Arc<Region>, route: &Route) -> Result<UnconnectedQp, Fault> {
         attributes::check_route(route)?;
         let device = self.devices.get(&route.device)?;
         let port = check_port(&device.context, route)?;
@@ -60,7 +61,8 @@ impl Domain {
         let current = |attachment: &Attachment| Arc::ptr_eq(&attachment.device, &device);
         let attachment = self.attachments.get_or_make(route.device.clone(), current, || Attachment::new(&device))?;
         let resources = attachment.resources(region, policy, port)?;
-        let failed = |step, error| Fault::passing(format!("cannot {step} on {}/{}: {error}", route.device, route.port));
+        let failed =
+            |step, error| Fault::transient(format!("cannot {step} on {}/{}: {error}", route.device, route.port));
         resources.qp.modify(Transition::to_init(route)).map_err(|error| failed("set up a queue pair", error))?;
         let address = QpAddress {
             lid: port.lid,
@@ -69,45 +71,48 @@ impl Domain {
             qpn: resources.qp.number,
             psn: random_psn().map_err(|error| failed("draw a PSN", error))?,
         };
-        Ok(Opened { wire: Wire::new(resources)?, device, route: route.clone(), address, reads })
+        Ok(UnconnectedQp { connection: Connection::new(resources)?, device, route: route.clone(), address, reads })
     }
 }
 
-impl fmt::Debug for Domain {
+impl fmt::Debug for MemberDevices {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Domain").finish_non_exhaustive()
+        f.debug_struct("MemberDevices").finish_non_exhaustive()
     }
 }
 
 /// A queue pair that waits for the other end's address. Dropping it may block.
-pub struct Opened {
-    wire: Wire,
+pub struct UnconnectedQp {
+    connection: Connection,
     device: Arc<Device>,
     route: Route,
     address: QpAddress,
     reads: u8,
 }
 
-impl Opened {
+impl UnconnectedQp {
     pub fn address(&self) -> QpAddress {
         self.address
     }
 
-    pub fn connect(self, peer: &QpAddress) -> Result<Wire, Fault> {
-        let Self { wire, device, route, address, reads } = self;
+    pub fn connect(self, peer: &QpAddress) -> Result<Connection, Fault> {
+        let Self { connection, device, route, address, reads } = self;
         // The kernel binds the GID index only now, and it may have moved during the wait for the peer.
         let port = check_port(&device.context, &route)?;
         let attributes = Attributes::plan(&route, &address, peer, port.needs_grh)?;
         for transition in [attributes.ready_to_receive(peer.psn), attributes.ready_to_send(address.psn, reads)] {
-            wire.qp().modify(transition).map_err(|error| faults::connecting(&route, peer, &error))?;
+            connection.qp().modify(transition).map_err(|error| faults::connecting(&route, peer, &error))?;
         }
-        Ok(wire)
+        Ok(connection)
     }
 }
 
-impl fmt::Debug for Opened {
+impl fmt::Debug for UnconnectedQp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Opened").field("route", &self.route).field("address", &self.address).finish_non_exhaustive()
+        f.debug_struct("UnconnectedQp")
+            .field("route", &self.route)
+            .field("address", &self.address)
+            .finish_non_exhaustive()
     }
 }
 
@@ -116,18 +121,18 @@ fn check_port(context: &Context, route: &Route) -> Result<Port, Fault> {
     let Route { device, port: number, mode, gid_index, gid, .. } = route;
     let port = context
         .port(*number)
-        .map_err(|error| Fault::passing(format!("cannot read the state of port {device}/{number}: {error}")))?;
+        .map_err(|error| Fault::transient(format!("cannot read the state of port {device}/{number}: {error}")))?;
     if port.ethernet == (*mode == Mode::InfiniBand) {
         return Err(Fault::permanent(format!("port {device}/{number} cannot carry {mode:?}: change fabric.mode")));
     }
     if !port.active {
         let suspect = if port.ethernet { "its network interface" } else { "the subnet manager" };
-        return Err(Fault::passing(format!("port {device}/{number} is not active: check its cable and {suspect}")));
+        return Err(Fault::transient(format!("port {device}/{number} is not active: check its cable and {suspect}")));
     }
     // One address has an entry for each RoCE version, so the address alone proves too little.
     let other_version = port.ethernet && context.roce_version(*number, *gid_index).is_some_and(|found| found != *mode);
     if other_version || context.gid(*number, *gid_index).ok() != Some(*gid) {
-        return Err(Fault::passing(format!(
+        return Err(Fault::transient(format!(
             "GID index {gid_index} of {device}/{number} no longer holds {} for {mode:?}: the port's addresses changed",
             gid.to_canonical()
         )));
@@ -143,7 +148,7 @@ fn random_psn() -> io::Result<u32> {
 }
 
 /// A region as one device knows it, shared by its lanes there.
-pub(super) struct Registration {
+pub(super) struct RegionMrs {
     pub outbox: Mr,
     pub inbox: Mr,
 }
@@ -153,7 +158,7 @@ pub(super) struct Attachment {
     pub pd: Arc<Pd>,
     /// By the region's address, which no other can have while a registration
     /// holds it, and by whether relaxed ordering is tried and whether it is required.
-    registrations: Cache<(usize, [bool; 2]), Registration>,
+    registrations: Cache<(usize, [bool; 2]), RegionMrs>,
     queues: Mutex<Vec<Weak<Queue>>>,
     device: Arc<Device>,
 }
@@ -161,7 +166,7 @@ pub(super) struct Attachment {
 impl Attachment {
     fn new(device: &Arc<Device>) -> Result<Self, Fault> {
         let pd = Pd::new(&device.context).map_err(|error| {
-            Fault::passing(format!("cannot make a protection domain on {}: {error}", device.context.name))
+            Fault::transient(format!("cannot make a protection domain on {}: {error}", device.context.name))
         })?;
         Ok(Self { pd: Arc::new(pd), registrations: Cache::new(), queues: Mutex::default(), device: Arc::clone(device) })
     }
@@ -189,7 +194,7 @@ impl Attachment {
     fn resources(self: Arc<Self>, region: &Arc<Region>, policy: Policy, port: Port) -> Result<Resources, Fault> {
         let ordering = policy.relaxed_ordering;
         let name = (Arc::as_ptr(region).addr(), [ordering != Usage::Disabled, ordering == Usage::Required]);
-        let registration = self.registrations.get_or_make(name, |_| true, || self.pin(region, ordering))?;
+        let region_mrs = self.registrations.get_or_make(name, |_| true, || self.register_region(region, ordering))?;
         let depths = depths::depths(region.geometry.slots, self.device.context.limits);
         let requests = u32::from(depths.sends) + u32::from(depths.receives);
 
@@ -208,14 +213,14 @@ impl Attachment {
             share,
             frames,
             frames_mr,
-            registration,
+            region_mrs,
             attachment: self,
             policy,
             largest_message: port.largest_message,
         })
     }
 
-    fn pin(&self, region: &Arc<Region>, relaxed_ordering: Usage) -> Result<Registration, Fault> {
+    fn register_region(&self, region: &Arc<Region>, relaxed_ordering: Usage) -> Result<RegionMrs, Fault> {
         let (outbox, inbox) = (region.geometry.outbox(), region.geometry.inbox());
         let need = faults::size(region.geometry.region_size() as u64);
         let context = &self.device.context;
@@ -229,7 +234,7 @@ impl Attachment {
             self.register(region, range, access, relaxed_ordering)
                 .map_err(|refusal| faults::registering(&format!("pin {need} of slots"), &context.name, &refusal))
         };
-        Ok(Registration { outbox: register(outbox, Access::NONE)?, inbox: register(inbox, Access::PEER_WRITES)? })
+        Ok(RegionMrs { outbox: register(outbox, Access::NONE)?, inbox: register(inbox, Access::PEER_WRITES)? })
     }
 
     /// Finds room in a completion queue. The largest is tried first, so that smaller ones empty and close.
@@ -251,7 +256,7 @@ impl Attachment {
         let queue = Arc::new(queue);
         queues.push(Arc::downgrade(&queue));
         queue.rent(entries).ok_or_else(|| {
-            Fault::passing(format!("{} failed while a lane was being opened on it", self.device.context.name))
+            Fault::transient(format!("{} failed while a lane was being opened on it", self.device.context.name))
         })
     }
 }

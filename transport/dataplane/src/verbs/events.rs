@@ -9,12 +9,12 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
+use laneway_engine::Fault;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
 use super::context::{Context, Happening};
 use super::lock;
 use super::queue::Ledger;
-use crate::provider::Fault;
 
 /// How often to look whether the device is being removed.
 const PATROL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
@@ -65,19 +65,19 @@ impl Health {
 }
 
 /// Stops the thread when dropped.
-pub(super) struct Listener {
+pub(super) struct EventThread {
     stop: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Listener {
+impl EventThread {
     pub fn start(context: Arc<Context>, health: Arc<Health>, on_event: OnEvent) -> io::Result<Self> {
         let stop = Arc::new(eventfd(0, EventfdFlags::CLOEXEC)?);
         let stopped = Arc::clone(&stop);
         let thread = thread::Builder::new().name("verbs-events".into()).spawn(move || {
             let tell = |port, what: &str| on_event(Event { device: context.name.clone(), port, what: what.into() });
             if let Err(what) = listen(&context, &health, &stopped, &tell) {
-                health.die(Fault::passing(format!("{}: {what}", context.name)));
+                health.die(Fault::transient(format!("{}: {what}", context.name)));
                 tell(None, &what);
             }
         })?;
@@ -85,7 +85,7 @@ impl Listener {
     }
 }
 
-impl Drop for Listener {
+impl Drop for EventThread {
     fn drop(&mut self) {
         // Cannot fail: this is the only write to the counter.
         let _ = rustix::io::write(&self.stop, &1u64.to_ne_bytes());
@@ -129,10 +129,10 @@ fn listen(context: &Context, health: &Health, stop: &OwnedFd, tell: &dyn Fn(Opti
 fn pass_on(happening: Happening, health: &Health) -> Happening {
     match happening {
         Happening::Qp { cq, qp, what } if let Some(ledger) = health.ledger(cq) => {
-            ledger.fail_qp(qp, Fault::passing(what));
+            ledger.fail_qp(qp, Fault::transient(what));
         }
         Happening::CqError { cq } if let Some(ledger) = health.ledger(cq) => {
-            ledger.fail_all(Fault::passing("the completion queue overran or failed: see the kernel log"));
+            ledger.fail_all(Fault::transient("the completion queue overran or failed: see the kernel log"));
         }
         _ => {}
     }

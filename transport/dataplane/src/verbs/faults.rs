@@ -2,6 +2,7 @@
 
 use std::io;
 
+use laneway_engine::Fault;
 use rdma_sys::ibv_wc_status::*;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
@@ -9,7 +10,6 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::objects::Entry;
 use super::policy::Refusal;
-use crate::provider::Fault;
 use crate::route::{QpAddress, Route};
 
 pub(super) fn opening(device: &str, error: &io::Error) -> Fault {
@@ -18,14 +18,14 @@ pub(super) fn opening(device: &str, error: &io::Error) -> Fault {
         Some(Errno::NOSYS) => Fault::permanent(fault(
             "this kernel offers no RDMA: load ib_uverbs and the device's driver, or list Tcp in fabric.providers",
         )),
-        Some(Errno::NODEV | Errno::NOENT | Errno::NXIO) => Fault::passing(fault(
+        Some(Errno::NODEV | Errno::NOENT | Errno::NXIO) => Fault::transient(fault(
             "there is no such device: check that its driver is loaded, and that the agent has \
              /dev/infiniband and the device's library from ibverbs-providers",
         )),
         Some(Errno::ACCESS | Errno::PERM) => Fault::permanent(fault(
             "permission denied: let the agent read and write /dev/infiniband, as a privileged container may",
         )),
-        _ => Fault::passing(fault(&error.to_string())),
+        _ => Fault::transient(fault(&error.to_string())),
     }
 }
 
@@ -44,10 +44,10 @@ pub(super) fn pinning(action: &str, device: &str, error: &io::Error, limit: Opti
              give it the IPC_LOCK capability, or raise the limit (ulimit -l)",
             size(limit)
         )),
-        (Some(Errno::NOMEM), None) => Fault::passing(format!(
+        (Some(Errno::NOMEM), None) => Fault::transient(format!(
             "cannot {action} on {device}: the node or the device is out of memory: use fewer lanes, smaller slots or fewer blocks"
         )),
-        _ => Fault::passing(format!("cannot {action} on {device}: {error}")),
+        _ => Fault::transient(format!("cannot {action} on {device}: {error}")),
     }
 }
 
@@ -74,7 +74,7 @@ pub(super) fn connecting(route: &Route, peer: &QpAddress, error: &io::Error) -> 
         _ => "",
     };
     let (from, to) = (route.gid.to_canonical(), peer.gid.to_canonical());
-    Fault::passing(format!("cannot connect {}/{} ({from}) to {to}: {error}{hint}", route.device, route.port))
+    Fault::transient(format!("cannot connect {}/{} ({from}) to {to}: {error}{hint}", route.device, route.port))
 }
 
 pub(super) fn completion(entry: &Entry) -> Fault {
@@ -163,7 +163,7 @@ mod tests {
     }
 
     #[test]
-    fn only_errors_that_a_new_wire_would_repeat_are_permanent() {
+    fn only_errors_that_a_new_connection_would_repeat_are_permanent() {
         let permanent = |status: &u32| completion(&Entry { status: *status, ..Entry::default() }).permanent;
         let found: Vec<_> = (1..64).filter(permanent).collect();
         assert_eq!(found, [IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_REM_INV_REQ_ERR]);

@@ -1,4 +1,4 @@
-//! The keys that a wire has given its peer, and the pieces that they hold.
+//! The keys that a connection has given its peer, and the pieces that they hold.
 //!
 //! A window is free for another bind only when its invalidation has completed
 //! and the peer has given its key back. So no key is issued again while a peer

@@ -6,6 +6,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::{Arc, Weak, mpsc};
 
+use laneway_engine::ConnectionId;
+use laneway_engine::provider::{Completion, Outcome, Registration};
 use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
 use rustix::io::Errno;
@@ -15,7 +17,6 @@ use super::errands::{Errands, Mark, Setback, Tally, unpinnable};
 use super::faults;
 use super::memory::{Access, Mr, Sge};
 use super::policy::{Policy, Refusal};
-use crate::provider::{Completion, Outcome, Pin, WireId};
 use crate::route::Usage;
 
 /// No longer than one window may span, which on mlx5 is 2 GiB.
@@ -58,7 +59,7 @@ pub(super) struct Pieces {
     piece_bytes: u64,
     tally: Tally,
     states: BTreeMap<Name, State>,
-    waiting: BTreeMap<Name, BTreeSet<WireId>>,
+    waiting: BTreeMap<Name, BTreeSet<ConnectionId>>,
     /// Errands that have yet to deliver. Even an empty channel costs a fence to look at.
     ordered: usize,
     deliver: mpsc::Sender<Delivery>,
@@ -89,18 +90,26 @@ impl Pieces {
         }
     }
 
-    pub fn pin(&mut self, wire: WireId, block: &Arc<Block>, offset: u64, errands: &Errands) -> Pin {
+    pub fn register(
+        &mut self,
+        connection: ConnectionId,
+        block: &Arc<Block>,
+        offset: u64,
+        errands: &Errands,
+    ) -> Registration {
         let name = self.name(block.id, offset);
         match self.states.get(&name) {
-            _ if offset >= block.len => return Pin::Refused(unpinnable(&Errno::INVAL.into())),
-            Some(State::Ready(piece)) => return Pin::Piece(piece.range.clone()),
-            Some(State::Refused(setback)) if setback.stands() => return Pin::Refused(setback.why),
+            _ if offset >= block.len => return Registration::Refused(unpinnable(&Errno::INVAL.into())),
+            Some(State::Ready(piece)) => {
+                return Registration::Ready { range: piece.range.clone(), needs_flush: piece.needs_flush() };
+            }
+            Some(State::Refused(setback)) if setback.stands() => return Registration::Refused(setback.why),
             Some(State::Refused(setback)) => self.order(name, block, Some(setback.why), errands),
             None => self.order(name, block, None, errands),
             Some(State::Pending(_)) => {}
         }
-        self.waiting.entry(name).or_default().insert(wire);
-        Pin::Pending
+        self.waiting.entry(name).or_default().insert(connection);
+        Registration::Pending
     }
 
     /// `logged` is how the last attempt ended.
@@ -139,7 +148,7 @@ impl Pieces {
         }
     }
 
-    pub fn unpin(&mut self, block: BlockId, errands: &Errands, completions: &mut Vec<Completion>) {
+    pub fn deregister(&mut self, block: BlockId, errands: &Errands, completions: &mut Vec<Completion>) {
         while let Some((&name, _)) = self.states.range((block, 0)..=(block, u64::MAX)).next() {
             if let Some(State::Ready(piece)) = self.states.remove(&name) {
                 errands.release(piece);
@@ -148,13 +157,14 @@ impl Pieces {
         }
     }
 
-    pub fn forget(&mut self, wire: WireId) {
-        self.waiting.values_mut().for_each(|wires| _ = wires.remove(&wire));
+    pub fn forget(&mut self, connection: ConnectionId) {
+        self.waiting.values_mut().for_each(|connections| _ = connections.remove(&connection));
     }
 }
 
-pub(super) fn wake(wires: BTreeSet<WireId>, completions: &mut Vec<Completion>) {
-    completions.extend(wires.into_iter().map(|wire| Completion { wire, outcome: Outcome::Pinned }));
+pub(super) fn wake(connections: BTreeSet<ConnectionId>, completions: &mut Vec<Completion>) {
+    completions
+        .extend(connections.into_iter().map(|connection| Completion { connection, outcome: Outcome::Registered }));
 }
 
 fn register(attachment: &Attachment, policy: Policy, block: &Arc<Block>, range: &Range<u64>) -> Result<Mr, Refusal> {

@@ -2,11 +2,12 @@
 
 use std::io;
 
+use laneway_engine::Fault;
+
 use super::context::Limits;
-use crate::provider::Fault;
 use crate::route::{Route, Usage};
 
-/// How a wire's memory is registered. Only wires with equal policies share registrations.
+/// How a connection's memory is registered. Only connections with equal policies share registrations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Policy {
     pub relaxed_ordering: Usage,

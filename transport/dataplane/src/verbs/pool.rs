@@ -5,6 +5,8 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, mpsc};
 
+use laneway_engine::ConnectionId;
+use laneway_engine::provider::Completion;
 use laneway_ipc::bulk::RegistrationError;
 use rustix::io::Errno;
 
@@ -12,7 +14,6 @@ use super::domain::Attachment;
 use super::errands::{Errands, Setback, Tally, unpinnable};
 use super::memory::Mw;
 use super::pieces::wake;
-use crate::provider::{Completion, WireId};
 
 /// Of one member, on all its devices.
 pub(super) const MOST_WINDOWS: u64 = 1 << 16;
@@ -30,7 +31,7 @@ pub(super) struct Pool {
     tally: Tally,
     idle: Vec<Mw>,
     ordered: Option<mpsc::Receiver<Delivery>>,
-    waiting: BTreeSet<WireId>,
+    waiting: BTreeSet<ConnectionId>,
     setback: Option<Setback>,
 }
 
@@ -43,12 +44,12 @@ impl Pool {
         self.idle.len() as u64
     }
 
-    /// `Ok(None)` if some are on their way, which `wire` will be told of.
-    pub fn take(&mut self, wire: WireId, errands: &Errands) -> Result<Option<Mw>, RegistrationError> {
+    /// `Ok(None)` if some are on their way, which `connection` will be told of.
+    pub fn take(&mut self, connection: ConnectionId, errands: &Errands) -> Result<Option<Mw>, RegistrationError> {
         let supply = if self.idle.len() <= RESERVE { self.order(errands) } else { Ok(()) };
         if self.idle.is_empty() {
             supply?;
-            self.waiting.insert(wire);
+            self.waiting.insert(connection);
         }
         Ok(self.idle.pop())
     }
@@ -109,7 +110,7 @@ impl Pool {
         wake(std::mem::take(&mut self.waiting), completions);
     }
 
-    pub fn forget(&mut self, wire: WireId) {
-        self.waiting.remove(&wire);
+    pub fn forget(&mut self, connection: ConnectionId) {
+        self.waiting.remove(&connection);
     }
 }

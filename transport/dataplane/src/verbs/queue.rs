@@ -1,11 +1,11 @@
-//! A completion queue that a member's wires on one device share, and its ledger.
+//! A completion queue that a member's connections on one device share, and its ledger.
 //!
 //! Each QP rents a share that holds all its requests, so the queue cannot
 //! overrun. A dead QP's share and seat are let again only after the worker has
 //! seen the queue empty, so none of its entries can meet its successor.
 //!
 //! The ledger is where the control half, the event thread and the worker meet.
-//! The worker reads two flags on each poll, and takes the lock only when a wire
+//! The worker reads two flags on each poll, and takes the lock only when a connection
 //! comes, goes or fails. Nobody calls a verb while holding it.
 
 use std::io;
@@ -13,12 +13,12 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+use laneway_engine::Fault;
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::devices::Device;
 use super::lock;
 use super::objects::{Cq, Entry};
-use crate::provider::Fault;
 
 /// Names a QP among those that ever used a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,14 +152,14 @@ impl Ledger {
         }
     }
 
-    /// Takes an entry that belongs to none of the worker's wires: it is early, or stale.
+    /// Takes an entry that belongs to none of the worker's connections: it is early, or stale.
     pub fn stray(&self, tag: Tag, entry: Entry) {
         if let Some(Seat { tenancy: Tenancy::Arriving(early), .. }) = lock(&self.book).seat(tag) {
             early.push(entry);
         }
     }
 
-    /// Gives the worker the entries that came before the wire did.
+    /// Gives the worker the entries that came before the connection did.
     pub fn adopt(&self, tag: Tag) -> Vec<Entry> {
         match lock(&self.book).seat(tag).map(|seat| std::mem::replace(&mut seat.tenancy, Tenancy::Adopted)) {
             Some(Tenancy::Arriving(early)) => early,
@@ -188,7 +188,7 @@ impl Ledger {
         }
     }
 
-    /// Fails every wire of the queue, and keeps new ones off it.
+    /// Fails every connection of the queue, and keeps new ones off it.
     pub fn fail_all(&self, fault: Fault) {
         let mut book = lock(&self.book);
         book.broken.get_or_insert(fault);
@@ -289,7 +289,7 @@ mod tests {
     }
 
     #[test]
-    fn early_entries_wait_for_their_wire_and_stale_ones_are_dropped() {
+    fn early_entries_wait_for_their_connection_and_stale_ones_are_dropped() {
         let ledger = Ledger::new(100).unwrap();
         let tag = ledger.rent(10).unwrap();
         let entry = |len| Entry { len, ..Entry::default() };
@@ -303,11 +303,11 @@ mod tests {
     fn a_fault_reaches_only_its_qp_unless_the_queue_broke() {
         let ledger = Ledger::new(100).unwrap();
         let (hit, other) = (ledger.rent(10).unwrap(), ledger.rent(10).unwrap());
-        ledger.fail_qp(hit.label(), Fault::passing("qp"));
+        ledger.fail_qp(hit.label(), Fault::transient("qp"));
         assert!(ledger.take_alarm() && !ledger.take_alarm());
-        assert_eq!((ledger.fault(hit), ledger.fault(other)), (Some(Fault::passing("qp")), None));
+        assert_eq!((ledger.fault(hit), ledger.fault(other)), (Some(Fault::transient("qp")), None));
 
-        ledger.fail_all(Fault::passing("queue"));
-        assert_eq!((ledger.fault(other), ledger.rent(1)), (Some(Fault::passing("queue")), None));
+        ledger.fail_all(Fault::transient("queue"));
+        assert_eq!((ledger.fault(other), ledger.rent(1)), (Some(Fault::transient("queue")), None));
     }
 }

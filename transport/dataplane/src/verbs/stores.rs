@@ -1,19 +1,20 @@
-//! What a member keeps for bulk data: a store for each device and policy that it has a wire of.
+//! What a member keeps for bulk data: a store for each device and policy that it has a connection of.
 
 use std::sync::Arc;
 
+use laneway_engine::ConnectionId;
+use laneway_engine::provider::{Completion, ResourceCounts};
 use laneway_ipc::BlockId;
 
+use super::connection::Connection;
 use super::errands::{Errands, Tally};
 use super::pieces::{LARGEST_PIECE, Pieces};
 use super::pool::{MOST_WINDOWS, Pool};
-use super::wire::Wire;
-use crate::provider::{Completion, Holdings, WireId};
 
 pub(super) struct Store {
     pub pieces: Pieces,
     pub pool: Pool,
-    wires: usize,
+    connections: usize,
 }
 
 /// They hold for stores made from now on. Only tests lower them.
@@ -37,9 +38,9 @@ impl Stores {
         Self { stores: Vec::new(), errands, bounds, registrations: Tally::default(), windows: Tally::default() }
     }
 
-    /// Gives the number of the wire's store, which lasts until [`Self::leave`].
-    pub fn join(&mut self, wire: &Wire) -> usize {
-        let (attachment, policy) = (wire.attachment(), wire.policy());
+    /// Gives the number of the connection's store, which lasts until [`Self::leave`].
+    pub fn join(&mut self, connection: &Connection) -> usize {
+        let (attachment, policy) = (connection.attachment(), connection.policy());
         let fits = |store: &Option<Store>| store.as_ref().is_some_and(|it| it.pieces.serves(attachment, policy));
         let number = self.stores.iter().position(fits).or_else(|| self.stores.iter().position(Option::is_none));
         let number = number.unwrap_or_else(|| {
@@ -49,18 +50,18 @@ impl Stores {
         let store = self.stores[number].get_or_insert_with(|| Store {
             pieces: Pieces::new(Arc::clone(attachment), policy, self.bounds.piece_bytes, self.registrations.clone()),
             pool: Pool::new(Arc::clone(attachment), self.bounds.windows, self.windows.clone()),
-            wires: 0,
+            connections: 0,
         });
-        store.wires += 1;
+        store.connections += 1;
         number
     }
 
-    pub fn leave(&mut self, number: usize, wire: WireId) {
+    pub fn leave(&mut self, number: usize, connection: ConnectionId) {
         let emptied = self.stores[number].take_if(|store| {
-            store.pieces.forget(wire);
-            store.pool.forget(wire);
-            store.wires -= 1;
-            store.wires == 0
+            store.pieces.forget(connection);
+            store.pool.forget(connection);
+            store.connections -= 1;
+            store.connections == 0
         });
         if let Some(store) = emptied {
             self.errands.discard(store);
@@ -68,11 +69,11 @@ impl Stores {
     }
 
     pub fn get(&mut self, number: usize) -> (&mut Store, &Errands) {
-        (self.stores[number].as_mut().expect("a store lasts as long as its wires"), &self.errands)
+        (self.stores[number].as_mut().expect("a store lasts as long as its connections"), &self.errands)
     }
 
-    pub fn unpin(&mut self, block: BlockId, completions: &mut Vec<Completion>) {
-        self.stores.iter_mut().flatten().for_each(|store| store.pieces.unpin(block, &self.errands, completions));
+    pub fn deregister(&mut self, block: BlockId, completions: &mut Vec<Completion>) {
+        self.stores.iter_mut().flatten().for_each(|store| store.pieces.deregister(block, &self.errands, completions));
     }
 
     /// Takes in what errands have brought.
@@ -84,9 +85,14 @@ impl Stores {
     }
 
     /// Counts also what errands and fences are still making or destroying.
-    pub fn holdings(&self, send_entries: u64) -> Holdings {
+    pub fn resource_counts(&self, send_entries: u64) -> ResourceCounts {
         let (windows, idle) =
             (self.windows.count(), self.stores.iter().flatten().map(|it| it.pool.idle()).sum::<u64>());
-        Holdings { registrations: self.registrations.count(), windows, windows_in_use: windows - idle, send_entries }
+        ResourceCounts {
+            registrations: self.registrations.count(),
+            windows,
+            windows_in_use: windows - idle,
+            send_entries,
+        }
     }
 }

@@ -11,14 +11,15 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs};
 
+use laneway_engine::ConnectionId;
+use laneway_engine::frame::{Frame, RemoteKey};
+use laneway_engine::provider::{Outcome, Provider as _, Write};
 use laneway_ipc::{Cell, Geometry, Region, SlotIndex};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
 pub(super) use self::bench::plain_route;
 use self::bench::{Bench, GEOMETRY, Member, PATIENCE, lane, route, route_on, shell};
-use crate::frame::Frame;
-use crate::provider::{InboxKey, Outcome, WireId, Wires as _, Write};
 use crate::route::Route;
 
 #[test]
@@ -50,11 +51,11 @@ fn pattern(seed: u32, len: u32) -> Vec<u8> {
 }
 
 /// Posts a message, and gives what its peer should report.
-fn write(member: &mut Member, id: WireId, slot: u32, bytes: &[u8]) -> Outcome {
+fn write(member: &mut Member, id: ConnectionId, slot: u32, bytes: &[u8]) -> Outcome {
     let (offset, len) = (GEOMETRY.sent(cell(slot)).unwrap().start, bytes.len().try_into().unwrap());
     let immediate = cell(slot).to_word();
     member.region.memory.write(offset, bytes);
-    member.wires.write(id, Write { offset, len, immediate });
+    member.provider.write(id, Write { offset, len, immediate });
     Outcome::Written { immediate, len }
 }
 
@@ -89,7 +90,7 @@ fn messages_and_frames_arrive_in_order_both_ways_beyond_the_queues_depth() {
             expected.push(write(member, lane(0), slot, &pattern(seed + slot, len)));
             for call in 0..40 {
                 let frame = frame((seed + slot * 1000 + call).into());
-                member.wires.send(lane(0), &frame);
+                member.provider.send(lane(0), &frame);
                 expected.push(Outcome::Frame(frame));
             }
         }
@@ -122,7 +123,7 @@ fn the_device_holds_the_routes_settings() {
 
 #[test]
 #[ignore = "needs the guest"]
-fn rebuilding_a_wire_disturbs_neither_its_sibling_nor_its_successor() {
+fn rebuilding_a_connection_disturbs_neither_its_sibling_nor_its_successor() {
     let (mut bench, route) = (Bench::new(), route());
     bench.connect(lane(0), &route);
     bench.connect(lane(1), &route);
@@ -131,7 +132,7 @@ fn rebuilding_a_wire_disturbs_neither_its_sibling_nor_its_successor() {
     for round in 0..12 {
         let sibling = write(&mut bench.a, lane(0), 0, &pattern(round, 9000));
         write(&mut bench.a, lane(1), 1, b"old");
-        bench.a.wires.flush();
+        bench.a.provider.flush();
         bench.a.fence(lane(1));
         bench.b.fence(lane(1));
         bench.connect(lane(1), &route);
@@ -149,23 +150,23 @@ fn rebuilding_a_wire_disturbs_neither_its_sibling_nor_its_successor() {
 
 #[test]
 #[ignore = "needs the guest"]
-fn a_frame_that_comes_before_its_wire_is_added_is_kept() {
+fn a_frame_that_comes_before_its_connection_is_added_is_kept() {
     let (mut bench, route) = (Bench::new(), route());
     bench.connect(lane(0), &route);
     let (a, b) = bench.pair(&route);
-    bench.a.wires.add(lane(1), a);
-    bench.a.wires.send(lane(1), &frame(1));
+    bench.a.provider.add(lane(1), a);
+    bench.a.provider.send(lane(1), &frame(1));
     for round in 1..=5 {
-        bench.a.wires.send(lane(0), &Frame::Ping);
+        bench.a.provider.send(lane(0), &Frame::Ping);
         bench.until(|bench| bench.b.seen.len() == round);
     }
-    bench.b.wires.add(lane(1), b);
+    bench.b.provider.add(lane(1), b);
     bench.until(|bench| bench.b.outcomes(lane(1)) == [Outcome::Frame(frame(1))]);
 }
 
 #[test]
 #[ignore = "needs the guest"]
-fn a_dead_peer_fails_the_wire_once_and_is_written_no_more() {
+fn a_dead_peer_fails_the_connection_once_and_is_written_no_more() {
     let mut bench = Bench::new();
     bench.connect(lane(0), &Route { ack_timeout: 12, ..route() });
     bench.b.fence(lane(0));
@@ -184,7 +185,10 @@ fn a_write_aimed_at_the_peers_outbox_is_refused_and_no_flush_hides_why() {
     let (a, b) = bench.pair(&route());
     let key = b.inbox();
     bench.add(lane(0), (a, b));
-    bench.a.wires.aim(lane(0), InboxKey { address: key.address - GEOMETRY.inbox().start as u64, ..key });
+    bench
+        .a
+        .provider
+        .set_remote_inbox(lane(0), RemoteKey { address: key.address - GEOMETRY.inbox().start as u64, ..key });
     write(&mut bench.a, lane(0), 0, b"stray");
     bench.until(|bench| bench.a.fault(lane(0)).is_some() && bench.b.fault(lane(0)).is_some());
     let fault = bench.a.fault(lane(0)).unwrap();
@@ -200,8 +204,8 @@ fn an_idle_worker_sleeps_until_a_frame_comes() {
     for round in 1..=3 {
         let quiet = (0..3).any(|_| !bench.turn() && !bench.sleep(Duration::ZERO));
         assert!(quiet, "a channel stays readable");
-        bench.a.wires.send(lane(0), &Frame::Ping);
-        bench.a.wires.flush();
+        bench.a.provider.send(lane(0), &Frame::Ping);
+        bench.a.provider.flush();
         assert!(bench.sleep(PATIENCE));
         bench.until(|bench| bench.b.seen.len() == round);
     }
@@ -209,15 +213,15 @@ fn an_idle_worker_sleeps_until_a_frame_comes() {
 
 #[test]
 #[ignore = "needs the guest"]
-fn a_completion_queue_that_overruns_fails_its_wires_and_is_replaced() {
+fn a_completion_queue_that_overruns_fails_its_connections_and_is_replaced() {
     let (mut bench, route) = (Bench::new(), route());
     let (a, b) = bench.pair(&route);
     let broken = Arc::clone(&b.share().queue);
     broken.cq.shrink();
     bench.add(lane(0), (a, b));
     bench.connect(lane(1), &route);
-    (0..20).for_each(|call| bench.a.wires.send(lane(0), &frame(call)));
-    bench.a.wires.flush();
+    (0..20).for_each(|call| bench.a.provider.send(lane(0), &frame(call)));
+    bench.a.provider.flush();
     // Nothing is armed, so only the event can end this.
     assert!(bench.sleep(PATIENCE));
     bench.until(|bench| bench.b.fault(lane(0)).is_some() && bench.b.fault(lane(1)).is_some());
@@ -226,7 +230,7 @@ fn a_completion_queue_that_overruns_fails_its_wires_and_is_replaced() {
     let (a, b) = bench.pair(&route);
     assert!(!Arc::ptr_eq(&b.share().queue, &broken));
     bench.add(lane(2), (a, b));
-    bench.a.wires.send(lane(2), &Frame::Ping);
+    bench.a.provider.send(lane(2), &Frame::Ping);
     bench.until(|bench| bench.b.outcomes(lane(2)) == [Outcome::Frame(Frame::Ping)]);
 }
 
@@ -262,7 +266,7 @@ fn a_ports_changes_are_told_and_a_removed_device_is_let_go_and_opened_afresh() {
 
     shell(add);
     bench.connect(lane(1), &route_on("rxe1", "::ffff:10.78.0.1"));
-    bench.a.wires.send(lane(1), &Frame::Ping);
+    bench.a.provider.send(lane(1), &Frame::Ping);
     bench.until(|bench| bench.b.outcomes(lane(1)) == [Outcome::Frame(Frame::Ping)]);
     drop(bench);
     shell("rdma link del rxe1; ip link del spare0");
@@ -279,7 +283,7 @@ fn lanes_share_registrations_and_queues_and_leave_nothing_behind() {
     let grown: [usize; 5] = std::array::from_fn(|index| now[index] - baseline.0[index]);
     // Each member has an outbox, an inbox and 16 sets of frame buffers, and queues for 5, 10 and 21 lanes.
     assert_eq!(grown, [32, 2 * 18, 2 * 3, 2, 1]);
-    (0..16).for_each(|index| bench.a.wires.send(lane(index), &Frame::Ping));
+    (0..16).for_each(|index| bench.a.provider.send(lane(index), &Frame::Ping));
     bench.until(|bench| bench.b.seen.len() == 16);
     for index in 0..16 {
         bench.a.fence(lane(index));

@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use laneway_engine::provider::Provider;
+use laneway_engine::{Engine, Report};
 use laneway_ipc::descriptor::Descriptor;
 use laneway_ipc::ring::{Doorbell, Rings};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::profile::Profile;
-use crate::engine::{Engine, Report};
 use crate::poller::Poller;
-use crate::provider::Wires;
 use crate::providers::Providers;
 
 /// Descriptors taken from one member before the next has its turn.
@@ -39,7 +39,7 @@ impl Member {
     pub fn step(&mut self, now: Instant) -> bool {
         let taken = self.take_descriptors(now);
         if let Some(profile) = &mut self.profile {
-            self.engine.wires().flush();
+            self.engine.provider().flush();
             profile.on_started();
         }
         let completed = self.engine.step(now);
@@ -70,7 +70,7 @@ impl Member {
             }
             let _ = self.reports.send(report);
         }
-        taken || completed || self.engine.wires().has_pending()
+        taken || completed || self.engine.provider().has_pending()
     }
 
     pub fn take_descriptors(&mut self, now: Instant) -> bool {
@@ -97,7 +97,7 @@ impl Member {
     /// Asks to be woken, and looks once more. False if that found work.
     pub fn arm(&mut self, now: Instant) -> bool {
         self.rings.arm();
-        self.engine.wires().arm();
+        self.engine.provider().arm();
         let idle = !self.step(now);
         if !idle {
             self.rings.disarm();

@@ -3,12 +3,11 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use laneway_engine::Histogram;
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn};
 
-use crate::Histogram;
-
 #[derive(Clone, Copy, Debug)]
-pub enum Stage {
+pub enum CallStage {
     /// From the library's push of a request or response until the worker takes it.
     Ring,
     /// From then until the provider has started it.
@@ -19,20 +18,20 @@ pub enum Stage {
     Handler,
 }
 
-impl Stage {
+impl CallStage {
     pub const ALL: [(Self, &'static str); 4] =
         [(Self::Ring, "ring"), (Self::Post, "post"), (Self::Wire, "wire"), (Self::Handler, "handler")];
 }
 
-/// By [`Stage`].
-pub type Stages = [Histogram; 4];
+/// By [`CallStage`].
+pub type CallStages = [Histogram; 4];
 
 /// A link and a slot.
 type Place = (LaneSetId, u32);
 
 #[derive(Default)]
 pub(super) struct Profile {
-    pub stages: Stages,
+    pub stages: CallStages,
     /// When each turn was taken that the provider has yet to start, and its place if it is a request.
     taken: Vec<(Instant, Option<Place>)>,
     sent: HashMap<Place, Instant>,
@@ -51,17 +50,18 @@ impl Profile {
             return;
         };
         let (now, place, is_request) = (Instant::now(), (lane_set, slot.0), matches!(turn, Turn::Request { .. }));
-        waited.into_iter().for_each(|waited| self.stages[Stage::Ring as usize].record(waited));
+        waited.into_iter().for_each(|waited| self.stages[CallStage::Ring as usize].record(waited));
         self.taken.push((now, is_request.then_some(place)));
         if !is_request && let Some(delivered) = self.delivered.remove(&place) {
-            self.stages[Stage::Handler as usize].record((now - delivered).saturating_sub(waited.unwrap_or_default()));
+            self.stages[CallStage::Handler as usize]
+                .record((now - delivered).saturating_sub(waited.unwrap_or_default()));
         }
     }
 
     pub fn on_started(&mut self) {
         let now = Instant::now();
         for (taken, request) in self.taken.drain(..) {
-            self.stages[Stage::Post as usize].record(now - taken);
+            self.stages[CallStage::Post as usize].record(now - taken);
             self.sent.extend(request.filter(|_| self.sent.len() < Self::MOST_PLACES).map(|place| (place, now)));
         }
     }
@@ -73,7 +73,7 @@ impl Profile {
             }
             Descriptor::Turn { lane_set, slot, turn: Turn::Response { .. }, .. } => {
                 let sent = self.sent.remove(&(lane_set, slot.0));
-                sent.into_iter().for_each(|sent| self.stages[Stage::Wire as usize].record(sent.elapsed()));
+                sent.into_iter().for_each(|sent| self.stages[CallStage::Wire as usize].record(sent.elapsed()));
             }
             _ => {}
         }

@@ -1,5 +1,5 @@
 //! The worker's loop. It polls the members that have had work lately, and sleeps when there are none.
-//! An idle member costs nothing until its doorbell, a wire, mail or its alarm wakes it.
+//! An idle member costs nothing until its doorbell, a connection, mail or its alarm wakes it.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use laneway_engine::{Command, Engine, Report};
 use laneway_ipc::ring::{Doorbell, Rings};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -16,7 +17,6 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use super::member::Member;
 use super::{Lease, Mail, Mailbox, Settings};
-use crate::engine::{Command, Engine, Report};
 use crate::poller::{Poller, Source};
 use crate::providers::{Helpers, Job, Providers, Sever};
 
@@ -34,7 +34,7 @@ fn helper(name: String) -> io::Result<mpsc::Sender<Job>> {
     Ok(sender)
 }
 
-pub struct Loop {
+pub struct EventLoop {
     settings: Settings,
     mailbox: Arc<Mailbox>,
     mail: mpsc::Receiver<(u16, Mail)>,
@@ -52,7 +52,7 @@ pub struct Loop {
     alarms: BTreeSet<(Instant, u16)>,
 }
 
-impl Loop {
+impl EventLoop {
     pub(super) fn new(
         name: &str,
         settings: Settings,
@@ -83,7 +83,7 @@ impl Loop {
     }
 
     /// Serves each member that is awake once, or sleeps until one wakes.
-    pub fn turn(&mut self) {
+    pub fn run_once(&mut self) {
         let (now, spin) = (self.recent.take().unwrap_or_else(Instant::now), self.settings.spin);
         if self.mailbox.flag.load(Ordering::Relaxed) && self.mailbox.flag.swap(false, Ordering::Acquire) {
             let mut recount = false;
@@ -117,7 +117,7 @@ impl Loop {
                     spin.rest(now);
                     member.rings.ask_to_rest();
                 }
-                (busy, sockets) = (busy || worked, sockets || member.engine.wires().has_sockets());
+                (busy, sockets) = (busy || worked, sockets || member.engine.provider().has_sockets());
             } else if let alarm = member.deadline(now)
                 && (alarm != member.alarm || alarm.is_some_and(|time| time <= now))
             {
@@ -175,7 +175,7 @@ impl Loop {
             if source == Source::Doorbell && !member.doorbell.drain() {
                 member.poller.unwatch(member.doorbell.as_fd());
             }
-            member.engine.wires().ready(source, flags);
+            member.engine.provider().ready(source, flags);
             self.wake(seat);
         }
     }
@@ -202,12 +202,12 @@ impl Loop {
                     let _ = self.errands.send(Box::new(move || drop(block)));
                 }
             }
-            (Mail::Reaped(id), Some(member)) => member.engine.wires().reaped(id),
+            (Mail::Reaped(id), Some(member)) => member.engine.provider().reaped(id),
             (Mail::Read(sender), Some(member)) => {
-                let _ = sender.send((member.engine.readings(), member.profile.as_ref().map(|profile| profile.stages)));
+                let _ = sender.send((member.engine.stats(), member.profile.as_ref().map(|profile| profile.stages)));
             }
             (Mail::Unseat(vacated), member) => {
-                // By way of the reaper, which may still have wires of this member's.
+                // By way of the reaper, which may still have connections of this member's.
                 let (member, errands) = (member.take(), self.errands.clone());
                 self.seated -= usize::from(member.is_some());
                 self.awake.retain(|&other| other != seat);

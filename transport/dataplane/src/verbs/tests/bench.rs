@@ -6,14 +6,15 @@ use std::process::Command;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use laneway_engine::provider::{Completion, Outcome, Provider as _};
+use laneway_engine::{ConnectionId, Fault, LaneId};
 use laneway_ipc::descriptor::LaneSetId;
 use laneway_ipc::{Geometry, Region, SlotSizes};
 use rustix::event::{Timespec, epoll};
 
 use super::super::context::Context;
-use super::super::{Devices, Domain, Event, Wire, Wires};
+use super::super::{Connection, Devices, Event, MemberDevices, VerbsProvider};
 use crate::poller::{Poller, Source};
-use crate::provider::{Completion, Fault, LaneId, Outcome, WireId, Wires as _};
 use crate::route::{Mode, Route, Usage};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -27,8 +28,8 @@ pub fn shell(script: &str) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-pub fn lane(lane: u8) -> WireId {
-    WireId { lane_set: LaneSetId(1), lane: LaneId(lane) }
+pub fn lane(lane: u8) -> ConnectionId {
+    ConnectionId { lane_set: LaneSetId(1), lane: LaneId(lane) }
 }
 
 pub fn route() -> Route {
@@ -67,28 +68,30 @@ pub fn plain_route() -> Route {
 }
 
 pub struct Member {
-    pub wires: Wires,
-    pub domain: Domain,
+    pub provider: VerbsProvider,
+    pub domain: MemberDevices,
     pub region: Arc<Region>,
     pub seen: Vec<Completion>,
-    to_drop: mpsc::Receiver<(WireId, Wire)>,
+    /// What the last key that it was granted said.
+    pub peer_needs_flush: bool,
+    to_drop: mpsc::Receiver<(ConnectionId, Connection)>,
     errands: mpsc::Receiver<Box<dyn FnOnce() + Send>>,
 }
 
 impl Member {
-    pub fn outcomes(&self, id: WireId) -> Vec<Outcome> {
-        self.seen.iter().filter(|seen| seen.wire == id).map(|seen| seen.outcome.clone()).collect()
+    pub fn outcomes(&self, id: ConnectionId) -> Vec<Outcome> {
+        self.seen.iter().filter(|seen| seen.connection == id).map(|seen| seen.outcome.clone()).collect()
     }
 
-    pub fn fault(&self, id: WireId) -> Option<Fault> {
+    pub fn fault(&self, id: ConnectionId) -> Option<Fault> {
         self.outcomes(id).into_iter().find_map(|it| if let Outcome::Failed(fault) = it { Some(fault) } else { None })
     }
 
-    pub fn fence(&mut self, id: WireId) {
-        self.wires.fence(id);
-        let (id, wire) = self.to_drop.try_recv().unwrap();
-        let rest = wire.sever();
-        self.wires.fenced(id);
+    pub fn fence(&mut self, id: ConnectionId) {
+        self.provider.fence(id);
+        let (id, connection) = self.to_drop.try_recv().unwrap();
+        let rest = connection.sever();
+        self.provider.fenced(id);
         self.run_errands();
         drop(rest);
     }
@@ -115,27 +118,35 @@ impl Bench {
             let (fence, to_drop) = mpsc::channel();
             let poller = Poller { epoll: Arc::clone(&epoll), seat };
             let (errand, errands) = mpsc::channel();
-            let fence = Box::new(move |id, wire| fence.send((id, wire)).unwrap());
-            let wires = Wires::new(poller, fence, Box::new(move |job| errand.send(job).unwrap()));
+            let fence = Box::new(move |id, connection| fence.send((id, connection)).unwrap());
+            let provider = VerbsProvider::new(poller, fence, Box::new(move |job| errand.send(job).unwrap()));
             let region = Arc::new(Region::create(GEOMETRY).unwrap().0);
-            Member { wires, domain: devices.domain(), region, seen: Vec::new(), to_drop, errands }
+            Member {
+                provider,
+                domain: MemberDevices::new(devices.clone()),
+                region,
+                seen: Vec::new(),
+                peer_needs_flush: false,
+                to_drop,
+                errands,
+            }
         });
         Self { a, b, events, epoll }
     }
 
-    pub fn pair(&self, route: &Route) -> (Wire, Wire) {
+    pub fn pair(&self, route: &Route) -> (Connection, Connection) {
         let [a, b] = [&self.a, &self.b].map(|member| member.domain.open(&member.region, route).unwrap());
         let (to_a, to_b) = (a.address(), b.address());
         (a.connect(&to_b).unwrap(), b.connect(&to_a).unwrap())
     }
 
-    pub fn add(&mut self, id: WireId, (a, b): (Wire, Wire)) {
-        let (key_a, key_b) = (self.a.wires.add(id, a), self.b.wires.add(id, b));
-        self.a.wires.aim(id, key_b);
-        self.b.wires.aim(id, key_a);
+    pub fn add(&mut self, id: ConnectionId, (a, b): (Connection, Connection)) {
+        let (key_a, key_b) = (self.a.provider.add(id, a), self.b.provider.add(id, b));
+        self.a.provider.set_remote_inbox(id, key_b);
+        self.b.provider.set_remote_inbox(id, key_a);
     }
 
-    pub fn connect(&mut self, id: WireId, route: &Route) {
+    pub fn connect(&mut self, id: ConnectionId, route: &Route) {
         self.add(id, self.pair(route));
     }
 
@@ -144,9 +155,9 @@ impl Bench {
         let mut reported = false;
         for member in [&mut self.a, &mut self.b] {
             let before = member.seen.len();
-            member.wires.flush();
-            member.wires.arm();
-            member.wires.poll(&mut member.seen);
+            member.provider.flush();
+            member.provider.arm();
+            member.provider.poll(&mut member.seen);
             reported |= member.run_errands() || member.seen.len() > before;
         }
         reported
@@ -159,7 +170,7 @@ impl Bench {
             .unwrap();
         for event in &ready {
             let Some((seat, Source::Verbs(number))) = Poller::source(event.data.u64()) else { panic!("a stray token") };
-            if seat == 0 { &mut self.a } else { &mut self.b }.wires.readable(number);
+            if seat == 0 { &mut self.a } else { &mut self.b }.provider.readable(number);
         }
         !ready.is_empty()
     }

@@ -5,6 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+use laneway_engine::ConnectionId;
+use laneway_engine::frame::{Frame, RemoteKey};
+use laneway_engine::provider::{Chunk, Outcome, Provider as _, Registration, ResourceCounts};
 use laneway_ipc::bulk::{Direction, RegistrationError};
 use laneway_ipc::{Block, BlockId, Memory, SharedMemory};
 use rustix::io::Errno;
@@ -13,8 +16,6 @@ use super::super::memory::Access;
 use super::super::pool::MOST_IDLE;
 use super::bench::{Bench, GEOMETRY, Member, PATIENCE, lane, route, shell};
 use super::{count, pattern, with_memlock_limit};
-use crate::frame::Frame;
-use crate::provider::{Chunk, Holdings, Key, Outcome, Pin, WireId, Wires as _};
 use crate::route::{Route, Usage};
 
 fn block(id: u32, bytes: &[u8]) -> Arc<Block> {
@@ -37,30 +38,42 @@ fn connected(memory_windows: Usage) -> Bench {
     bench
 }
 
+/// Under relaxed ordering, which `Auto` gives on this device.
+fn ready(range: Range<u64>) -> Registration {
+    Registration::Ready { range, needs_flush: true }
+}
+
 impl Member {
-    /// Repeats a call that says "not yet" once its errand is done, and checks that the wire is told so.
-    fn patiently<T>(&mut self, id: WireId, call: impl Fn(&mut Self) -> Option<T>) -> T {
+    /// Repeats a call that says "not yet" once its errand is done, and checks that the connection is told so.
+    fn patiently<T>(&mut self, id: ConnectionId, call: impl Fn(&mut Self) -> Option<T>) -> T {
         call(self).unwrap_or_else(|| {
             assert!(self.run_errands());
-            self.wires.poll(&mut self.seen);
-            let told = self.seen.extract_if(.., |seen| seen.wire == id && seen.outcome == Outcome::Pinned).count();
+            self.provider.poll(&mut self.seen);
+            let told =
+                self.seen.extract_if(.., |seen| seen.connection == id && seen.outcome == Outcome::Registered).count();
             assert_eq!(told, 1);
             call(self).unwrap()
         })
     }
 
-    fn pin(&mut self, id: WireId, block: &Arc<Block>, offset: u64) -> Pin {
-        self.patiently(id, |member| Some(member.wires.pin(id, block, offset)).filter(|pin| *pin != Pin::Pending))
+    fn register(&mut self, id: ConnectionId, block: &Arc<Block>, offset: u64) -> Registration {
+        self.patiently(id, |member| {
+            Some(member.provider.register(id, block, offset)).filter(|register| *register != Registration::Pending)
+        })
     }
 
-    fn expose(&mut self, id: WireId, block: &Arc<Block>, range: Range<u64>, writable: bool) -> Key {
-        self.pin(id, block, range.start);
-        self.patiently(id, |member| member.wires.expose(id, block, range.clone(), writable).unwrap())
+    fn grant_key(&mut self, id: ConnectionId, block: &Arc<Block>, range: Range<u64>, writable: bool) -> RemoteKey {
+        self.register(id, block, range.start);
+        self.patiently(id, |member| member.provider.grant_key(id, block, range.clone(), writable).unwrap())
     }
 
-    fn transfer(&mut self, block: &Arc<Block>, direction: Direction, offset: u64, len: u32, remote: Key) {
-        self.pin(lane(0), block, offset);
-        self.wires.transfer(lane(0), block, Chunk { direction, offset, len, remote });
+    fn transfer(&mut self, block: &Arc<Block>, direction: Direction, offset: u64, len: u32, remote: RemoteKey) {
+        self.register(lane(0), block, offset);
+        self.provider.transfer(
+            lane(0),
+            block,
+            Chunk { direction, offset, len, remote, needs_flush: self.peer_needs_flush },
+        );
     }
 
     fn transferred(&self) -> usize {
@@ -70,9 +83,11 @@ impl Member {
 
 impl Bench {
     /// Exposes a range as a link does: the key is used only after a frame behind it has come.
-    fn grant(&mut self, block: &Arc<Block>, range: Range<u64>, writable: bool) -> Key {
-        let key = self.b.expose(lane(0), block, range, writable);
-        self.b.wires.send(lane(0), &Frame::Ping);
+    fn grant(&mut self, block: &Arc<Block>, range: Range<u64>, writable: bool) -> RemoteKey {
+        let registration = self.b.register(lane(0), block, range.start);
+        self.a.peer_needs_flush = matches!(registration, Registration::Ready { needs_flush: true, .. });
+        let key = self.b.grant_key(lane(0), block, range, writable);
+        self.b.provider.send(lane(0), &Frame::Ping);
         self.until(|bench| bench.a.seen.iter().any(|seen| seen.outcome == Outcome::Frame(Frame::Ping)));
         self.a.seen.retain(|seen| seen.outcome != Outcome::Frame(Frame::Ping));
         key
@@ -93,7 +108,9 @@ impl Bench {
     }
 
     fn await_idle_windows(&mut self) {
-        self.until(|bench| matches!(bench.b.wires.holdings(), Holdings { windows_in_use: 0, send_entries: 0, .. }));
+        self.until(|bench| {
+            matches!(bench.b.provider.resource_counts(), ResourceCounts { windows_in_use: 0, send_entries: 0, .. })
+        });
     }
 }
 
@@ -107,23 +124,26 @@ fn chunks_of_many_sizes_go_both_ways_under_every_policy() {
     for (windows, ordering) in [(auto, auto), (required, disabled), (disabled, disabled), (disabled, required)] {
         let mut bench = Bench::new();
         bench.connect(lane(0), &route_with(windows, ordering));
-        assert_eq!(bench.a.wires.pace(lane(0)).chunk_bytes, 512 << 10);
+        assert_eq!(bench.a.provider.flow_limits(lane(0)).chunk_bytes, 512 << 10);
         let (source, sink) = (block(1, &data), block(2, &vec![0; data.len()]));
         let export = block(1, &vec![0; data.len() + 6]);
         let key = bench.grant(&export, 3..export.len - 3, true);
-        assert_eq!(key.flush, ordering != disabled);
+        assert_eq!(bench.a.peer_needs_flush, ordering != disabled);
         for (direction, local) in [(Direction::Write, &source), (Direction::Read, &sink)] {
             let mut offset = 0;
             for len in sizes.clone() {
-                bench.a.transfer(local, direction, offset, len, Key { address: key.address + offset, ..key });
+                bench.a.transfer(local, direction, offset, len, RemoteKey { address: key.address + offset, ..key });
                 offset += u64::from(len);
             }
             bench.await_chunks(sizes.clone().count());
         }
         assert!(bytes(&export) == [&[0; 3], &data[..], &[0; 3]].concat() && bytes(&sink) == data);
-        assert_eq!(bench.a.wires.holdings(), Holdings { registrations: 2, ..Holdings::default() });
-        assert_eq!(bench.b.wires.holdings().windows > 0, windows != disabled);
-        assert_eq!(bench.b.wires.invalidate(lane(0), key.key), windows != disabled);
+        assert_eq!(
+            bench.a.provider.resource_counts(),
+            ResourceCounts { registrations: 2, ..ResourceCounts::default() }
+        );
+        assert_eq!(bench.b.provider.resource_counts().windows > 0, windows != disabled);
+        assert_eq!(bench.b.provider.invalidate_key(lane(0), key.rkey), windows != disabled);
     }
 }
 
@@ -131,20 +151,20 @@ fn chunks_of_many_sizes_go_both_ways_under_every_policy() {
 #[ignore = "needs the guest"]
 fn a_large_block_is_registered_by_errands_in_pieces_and_only_where_it_is_used() {
     let mut bench = Bench::new();
-    bench.a.wires.bounds().piece_bytes = 8192;
-    bench.b.wires.bounds().piece_bytes = 8192;
+    bench.a.provider.bounds().piece_bytes = 8192;
+    bench.b.provider.bounds().piece_bytes = 8192;
     bench.connect(lane(0), &route());
     let (local, export, baseline) = (block(1, &[0; 20_000]), block(1, &pattern(2, 20_000)), count("mr"));
-    assert_eq!((bench.a.wires.pin(lane(0), &local, 19_999), count("mr")), (Pin::Pending, baseline));
-    assert_eq!((bench.a.pin(lane(0), &local, 19_999), count("mr")), (Pin::Piece(16_384..20_000), baseline + 1));
+    assert_eq!((bench.a.provider.register(lane(0), &local, 19_999), count("mr")), (Registration::Pending, baseline));
+    assert_eq!((bench.a.register(lane(0), &local, 19_999), count("mr")), (ready(16_384..20_000), baseline + 1));
     for (piece, len) in [(0..8192, 8192), (8192..16_384, 8192), (16_384..20_000, 3616)] {
-        assert_eq!(bench.b.pin(lane(0), &export, piece.end - 1), Pin::Piece(piece.clone()));
+        assert_eq!(bench.b.register(lane(0), &export, piece.end - 1), ready(piece.clone()));
         let key = bench.grant(&export, piece.clone(), false);
         bench.a.transfer(&local, Direction::Read, piece.start, len, key);
     }
     bench.await_chunks(3);
     assert!(bytes(&local) == bytes(&export));
-    assert!(bench.b.wires.expose(lane(0), &export, 8191..8193, false).is_err());
+    assert!(bench.b.provider.grant_key(lane(0), &export, 8191..8193, false).is_err());
 }
 
 #[test]
@@ -154,18 +174,20 @@ fn an_unpinned_block_stays_registered_until_its_chunks_and_keys_end() {
         let mut bench = connected(windows);
         let (local, export, baseline) = (block(1, &[0; 9000]), block(1, &pattern(3, 9000)), count("mr"));
         let keys = [(); 2].map(|()| bench.grant(&export, 0..9000, false));
-        bench.b.wires.unpin(export.id);
-        bench.b.wires.close(lane(0), keys[0].key);
+        bench.b.provider.deregister(export.id);
+        bench.b.provider.release_key(lane(0), keys[0].rkey);
         bench.a.transfer(&local, Direction::Read, 0, 9000, keys[1]);
-        bench.a.wires.unpin(local.id);
+        bench.a.provider.deregister(local.id);
         assert!(!bench.a.run_errands() && !bench.b.run_errands());
         bench.await_chunks(1);
         assert!(bytes(&local) == bytes(&export));
 
-        bench.b.wires.close(lane(0), keys[1].key);
-        assert_eq!(bench.b.wires.pin(lane(0), &block(2, b"given up early"), 0), Pin::Pending);
-        bench.b.wires.unpin(BlockId(2));
-        bench.until(|bench| bench.a.wires.holdings().registrations + bench.b.wires.holdings().registrations == 0);
+        bench.b.provider.release_key(lane(0), keys[1].rkey);
+        assert_eq!(bench.b.provider.register(lane(0), &block(2, b"given up early"), 0), Registration::Pending);
+        bench.b.provider.deregister(BlockId(2));
+        bench.until(|bench| {
+            bench.a.provider.resource_counts().registrations + bench.b.provider.resource_counts().registrations == 0
+        });
         assert_eq!((count("mr"), Arc::strong_count(&local), Arc::strong_count(&export)), (baseline, 1, 1));
     }
 }
@@ -188,14 +210,14 @@ fn a_forced_invalidation_stops_the_peer_and_ends_no_other_key() {
         let mut bench = connected(Usage::Auto);
         let (local, export) = (block(1, b"mine...."), block(1, b"oursmore"));
         let (revoked, other) = (bench.grant(&export, 0..4, true), bench.grant(&export, 4..8, true));
-        assert!(bench.b.wires.invalidate(lane(0), revoked.key));
-        bench.until(|bench| bench.b.outcomes(lane(0)) == [Outcome::Invalidated { key: revoked.key }]);
+        assert!(bench.b.provider.invalidate_key(lane(0), revoked.rkey));
+        bench.until(|bench| bench.b.outcomes(lane(0)) == [Outcome::Invalidated { rkey: revoked.rkey }]);
         // More binds than a window has keys.
         for _ in 0..300 {
-            let key = bench.b.expose(lane(0), &export, 0..4, true).key;
-            assert_ne!(key >> 8, revoked.key >> 8);
-            bench.b.wires.close(lane(0), key);
-            bench.until(|bench| bench.b.wires.holdings().send_entries == 0);
+            let key = bench.b.grant_key(lane(0), &export, 0..4, true).rkey;
+            assert_ne!(key >> 8, revoked.rkey >> 8);
+            bench.b.provider.release_key(lane(0), key);
+            bench.until(|bench| bench.b.provider.resource_counts().send_entries == 0);
         }
         bench.a.transfer(&local, Direction::Read, 4, 4, other);
         bench.await_chunks(1);
@@ -211,19 +233,20 @@ fn thousands_of_keys_that_end_in_every_way_leave_a_bounded_idle_pool() {
     let mut bench = connected(Usage::Required);
     let (local, export) = (block(1, &[0; 600]), block(1, &pattern(4, 600)));
     for round in 0..8 {
-        let keys: Vec<_> = (0..500).map(|at| bench.b.expose(lane(0), &export, at..at + 100, at % 2 == 0).key).collect();
+        let keys: Vec<_> =
+            (0..500).map(|at| bench.b.grant_key(lane(0), &export, at..at + 100, at % 2 == 0).rkey).collect();
         assert_eq!(keys.iter().collect::<BTreeSet<_>>().len(), keys.len());
         // Some are taken away before their bind is posted, and some given back before that completes.
         let forced: Vec<_> = keys.iter().copied().step_by(3).collect();
-        assert!(forced.iter().all(|key| bench.b.wires.invalidate(lane(0), *key)));
+        assert!(forced.iter().all(|key| bench.b.provider.invalidate_key(lane(0), *key)));
         if round % 2 == 0 {
             bench.until(|bench| bench.b.seen.len() == forced.len());
         }
-        keys.iter().for_each(|key| bench.b.wires.close(lane(0), *key));
+        keys.iter().for_each(|key| bench.b.provider.release_key(lane(0), *key));
         bench.await_idle_windows();
-        let expected: Vec<_> = forced.into_iter().map(|key| Outcome::Invalidated { key }).collect();
+        let expected: Vec<_> = forced.into_iter().map(|key| Outcome::Invalidated { rkey: key }).collect();
         assert_eq!(bench.b.outcomes(lane(0)), expected);
-        assert!(bench.b.wires.holdings().windows <= MOST_IDLE as u64);
+        assert!(bench.b.provider.resource_counts().windows <= MOST_IDLE as u64);
         bench.b.seen.clear();
     }
     let key = bench.grant(&export, 0..600, false);
@@ -241,24 +264,24 @@ fn fences_in_the_midst_of_binds_leave_nothing_behind() {
     bench.connect(lane(0), &route);
     for round in 0..24 {
         bench.connect(lane(1), &route);
-        let keys: Vec<_> = (0..150).map(|at| bench.b.expose(lane(1), &export, at..4096, true).key).collect();
-        keys.iter().step_by(2).for_each(|key| bench.b.wires.close(lane(1), *key));
+        let keys: Vec<_> = (0..150).map(|at| bench.b.grant_key(lane(1), &export, at..4096, true).rkey).collect();
+        keys.iter().step_by(2).for_each(|key| bench.b.provider.release_key(lane(1), *key));
         match round % 3 {
             0 => {}
-            1 => bench.b.wires.flush(),
-            _ => bench.until(|bench| bench.b.wires.holdings().send_entries < 100),
+            1 => bench.b.provider.flush(),
+            _ => bench.until(|bench| bench.b.provider.resource_counts().send_entries < 100),
         }
-        bench.b.wires.unpin(export.id);
+        bench.b.provider.deregister(export.id);
         bench.b.fence(lane(1));
         bench.a.fence(lane(1));
         bench.await_idle_windows();
-        assert_eq!(bench.b.wires.holdings().registrations, 0);
+        assert_eq!(bench.b.provider.resource_counts().registrations, 0);
     }
-    bench.b.expose(lane(0), &export, 0..1, true);
-    bench.b.wires.pin(lane(0), &block(2, b"pending"), 0);
+    bench.b.grant_key(lane(0), &export, 0..1, true);
+    bench.b.provider.register(lane(0), &block(2, b"pending"), 0);
     bench.b.fence(lane(0));
     bench.a.fence(lane(0));
-    assert_eq!((census(), bench.b.wires.holdings()), (baseline, Holdings::default()));
+    assert_eq!((census(), bench.b.provider.resource_counts()), (baseline, ResourceCounts::default()));
     // The kernel warns if a QP or a registration is destroyed under a window.
     assert!(!shell("dmesg").contains("WARNING:"));
 }
@@ -269,31 +292,31 @@ fn when_windows_run_out_auto_gives_the_pieces_key_and_required_refuses() {
     let export = block(1, b"shared");
     let [mut auto, mut required] = [Usage::Auto, Usage::Required].map(|windows| {
         let mut bench = Bench::new();
-        bench.b.wires.bounds().windows = 1;
+        bench.b.provider.bounds().windows = 1;
         bench.connect(lane(0), &route_with(windows, Usage::Auto));
         bench.grant(&export, 0..6, false);
         bench
     });
-    let refusal = required.b.wires.expose(lane(0), &export, 0..6, false);
+    let refusal = required.b.provider.grant_key(lane(0), &export, 0..6, false);
     assert_eq!(refusal, Err(RegistrationError::Errno(Errno::NOSPC.raw_os_error())));
     let (local, key) = (block(1, &[0; 6]), auto.grant(&export, 0..6, false));
     auto.a.transfer(&local, Direction::Read, 0, 6, key);
     auto.await_chunks(1);
-    assert_eq!((bytes(&local), auto.b.wires.invalidate(lane(0), key.key)), (&b"shared"[..], false));
+    assert_eq!((bytes(&local), auto.b.provider.invalidate_key(lane(0), key.rkey)), (&b"shared"[..], false));
 }
 
 #[test]
 #[ignore = "needs the guest"]
-fn a_registration_serves_only_wires_of_its_own_policy() {
+fn a_registration_serves_only_connections_of_its_own_policy() {
     let (mut bench, export) = (Bench::new(), block(1, b"bytes"));
     let policies = [(Usage::Disabled, Usage::Auto), (Usage::Required, Usage::Auto), (Usage::Disabled, Usage::Disabled)];
     let (mut inboxes, mut rights) = (Vec::new(), Vec::new());
     for (id, (windows, ordering)) in (0..).map(lane).zip(policies) {
         let (a, b) = bench.pair(&route_with(windows, ordering));
-        inboxes.push(b.inbox().key);
+        inboxes.push(b.inbox().rkey);
         bench.add(id, (a, b));
-        bench.b.pin(id, &export, 0);
-        let access = bench.b.wires.access(id, export.id);
+        bench.b.register(id, &export, 0);
+        let access = bench.b.provider.access(id, export.id);
         rights.push([Access::PEER_WRITES, Access::WINDOWS, Access::RELAXED_ORDERING].map(|it| access.has(it)));
     }
     assert_eq!(rights, [[true, false, true], [false, true, true], [true, false, false]]);
@@ -306,14 +329,14 @@ fn a_run_of_writes_that_need_a_flush_is_reported_by_one_read_behind_it() {
     let mut bench = Bench::new();
     let (a, b) = bench.pair(&route());
     // An inbox can be written and not read, so there only the flush fails.
-    let inbox = Key { address: b.inbox().address, key: b.inbox().key, flush: true };
+    let inbox = b.inbox();
     bench.add(lane(0), (a, b));
     let (local, export) = (block(1, &pattern(5, 80)), block(1, &[0; 80]));
     let key = bench.grant(&export, 0..80, true);
     for at in (0..80).step_by(8) {
-        bench.a.transfer(&local, Direction::Write, at, 8, Key { address: key.address + at, ..key });
+        bench.a.transfer(&local, Direction::Write, at, 8, RemoteKey { address: key.address + at, ..key });
     }
-    assert_eq!(bench.a.wires.holdings().send_entries, 10 + 1);
+    assert_eq!(bench.a.provider.resource_counts().send_entries, 10 + 1);
     bench.until(|bench| !bench.a.seen.is_empty());
     assert_eq!((bench.a.outcomes(lane(0)), bytes(&export)), (vec![Outcome::Transferred { chunks: 10 }], bytes(&local)));
     bench.a.seen.clear();
@@ -326,14 +349,14 @@ fn a_run_of_writes_that_need_a_flush_is_reported_by_one_read_behind_it() {
 
 #[test]
 #[ignore = "needs the guest"]
-fn a_device_without_dma_bufs_refuses_one_and_the_wire_goes_on() {
+fn a_device_without_dma_bufs_refuses_one_and_the_connection_goes_on() {
     let mut bench = Bench::new();
     bench.connect(lane(0), &route_with(Usage::Required, Usage::Required));
     // The driver refuses before anybody looks at the descriptor.
     let memory = Memory::DmaBuf(SharedMemory::create("test", 4096).unwrap().1);
     let gpu = Arc::new(Block { id: BlockId(2), len: 4096, memory });
-    assert_eq!(bench.b.pin(lane(0), &gpu, 0), Pin::Refused(RegistrationError::DmaBuf));
-    assert_eq!(bench.b.wires.holdings(), Holdings::default());
+    assert_eq!(bench.b.register(lane(0), &gpu, 0), Registration::Refused(RegistrationError::DmaBuf));
+    assert_eq!(bench.b.provider.resource_counts(), ResourceCounts::default());
     bench.grant(&block(1, b"host"), 0..4, true);
 }
 
@@ -342,17 +365,17 @@ fn a_device_without_dma_bufs_refuses_one_and_the_wire_goes_on() {
 fn a_block_over_the_memlock_limit_is_refused_only_for_a_while() {
     let mut bench = connected(Usage::Auto);
     let large = block(1, &vec![0; 9 << 20]);
-    let refused = with_memlock_limit(8 << 20, || bench.a.pin(lane(0), &large, 0));
-    assert_eq!(refused, Pin::Refused(RegistrationError::Errno(Errno::NOMEM.raw_os_error())));
+    let refused = with_memlock_limit(8 << 20, || bench.a.register(lane(0), &large, 0));
+    assert_eq!(refused, Registration::Refused(RegistrationError::Errno(Errno::NOMEM.raw_os_error())));
     let deadline = Instant::now() + PATIENCE;
-    while bench.a.pin(lane(0), &large, 0) != Pin::Piece(0..large.len) {
+    while bench.a.register(lane(0), &large, 0) != (Registration::Ready { range: 0..large.len, needs_flush: false }) {
         assert!(Instant::now() < deadline, "the refusal never lapsed");
     }
 }
 
 #[test]
 #[ignore = "needs the guest"]
-fn a_bind_behind_a_frame_that_is_sent_again_keeps_its_wire() {
+fn a_bind_behind_a_frame_that_is_sent_again_keeps_its_connection() {
     let mut bench = connected(Usage::Required);
     let (local, export) = (block(1, &[0; 4]), block(1, b"kept"));
     bench.grant(&export, 0..4, false);
@@ -360,12 +383,12 @@ fn a_bind_behind_a_frame_that_is_sent_again_keeps_its_wire() {
     let retries =
         || shell("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_rnr_err").trim().parse::<u64>().unwrap();
     let (before, deadline) = (retries(), Instant::now() + PATIENCE);
-    (0..100).for_each(|_| bench.b.wires.send(lane(0), &Frame::Ping));
-    let key = bench.b.expose(lane(0), &export, 0..4, false);
-    bench.b.wires.send(lane(0), &Frame::Ping);
+    (0..100).for_each(|_| bench.b.provider.send(lane(0), &Frame::Ping));
+    let key = bench.b.grant_key(lane(0), &export, 0..4, false);
+    bench.b.provider.send(lane(0), &Frame::Ping);
     while retries() < before + 3 && bench.b.seen.is_empty() {
         assert!(Instant::now() < deadline, "nothing was sent again");
-        bench.b.wires.poll(&mut bench.b.seen);
+        bench.b.provider.poll(&mut bench.b.seen);
     }
     bench.until(|bench| bench.a.seen.len() == 101 || !bench.b.seen.is_empty());
     assert_eq!(bench.b.fault(lane(0)), None);
@@ -379,10 +402,13 @@ fn a_bind_behind_a_frame_that_is_sent_again_keeps_its_wire() {
 fn a_block_that_takes_the_id_of_one_being_registered_gets_its_own_registration() {
     let mut bench = connected(Usage::Auto);
     let (small, large) = (block(7, &[0; 4096]), block(7, &vec![0; 1 << 20]));
-    assert_eq!(bench.a.wires.pin(lane(0), &small, 0), Pin::Pending);
-    bench.a.wires.unpin(small.id);
-    assert_eq!(bench.a.wires.pin(lane(0), &large, 8192), Pin::Pending);
+    assert_eq!(bench.a.provider.register(lane(0), &small, 0), Registration::Pending);
+    bench.a.provider.deregister(small.id);
+    assert_eq!(bench.a.provider.register(lane(0), &large, 8192), Registration::Pending);
     assert!(bench.a.run_errands());
-    bench.a.wires.poll(&mut bench.a.seen);
-    assert_eq!(bench.a.wires.pin(lane(0), &large, 8192), Pin::Piece(0..1 << 20));
+    bench.a.provider.poll(&mut bench.a.seen);
+    assert_eq!(
+        bench.a.provider.register(lane(0), &large, 8192),
+        Registration::Ready { range: 0..1 << 20, needs_flush: false }
+    );
 }

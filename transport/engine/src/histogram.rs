@@ -18,7 +18,8 @@ impl Histogram {
         (0..Self::BOUNDS).map(|power| Duration::from_nanos(Self::FIRST_NANOS << power))
     }
 
-    pub(crate) fn record(&mut self, time: Duration) {
+    #[inline]
+    pub fn record(&mut self, time: Duration) {
         let steps = u64::try_from(time.as_nanos()).unwrap_or(u64::MAX).div_ceil(Self::FIRST_NANOS);
         self.counts[Self::BOUNDS.min(steps.next_power_of_two().trailing_zeros() as usize)] += 1;
         self.sum = self.sum.saturating_add(time);

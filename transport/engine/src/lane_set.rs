@@ -27,16 +27,18 @@ use self::transfers::Transfers;
 use self::turns::{By, Ruling, Turns};
 use crate::engine::{Context, Report};
 use crate::exports::Resolve;
-use crate::frame::{Fenced, Frame, Generation, Hello, Pact, VERSIONS};
+use crate::fault::Fault;
+use crate::frame::{FencedGenerations, Frame, Hello, LaneSetIdentity, VERSIONS};
+use crate::ids::{ConnectionId, Generation, LaneId, MAX_LANES};
 use crate::lane::{Lane, Live, Pulse, Stage};
-use crate::provider::{Fault, LaneId, MAX_LANES, Outcome, WireId, Wires, Write};
+use crate::provider::{Outcome, Provider, Write};
 
 /// For this long after a turn, transfers keep the lanes short for the next.
 pub const CALLS_EXPECTED: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Debug)]
-pub struct LinkSetup {
-    pub pact: Pact,
+pub struct LaneSetParams {
+    pub identity: LaneSetIdentity,
     pub geometry: Geometry,
     pub lanes: u8,
     /// True at the end that connects last.
@@ -59,13 +61,13 @@ enum Course {
 #[derive(Debug)]
 pub(crate) struct Link {
     id: LaneSetId,
-    setup: LinkSetup,
+    params: LaneSetParams,
     lanes: Vec<Lane>,
     course: Course,
     peer_instance: Option<u64>,
     heard_bye: bool,
 
-    fenced: Fenced,
+    fenced: FencedGenerations,
     drained: bool,
     peer_drained: bool,
     /// Set while Up.
@@ -86,40 +88,40 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub fn new(id: LaneSetId, setup: LinkSetup, born: UpSeq, now: Instant) -> Self {
+    pub fn new(id: LaneSetId, params: LaneSetParams, born: UpSeq, now: Instant) -> Self {
         Self {
             born,
-            transfers: Transfers::new(id, usize::from(setup.lanes).min(MAX_LANES)),
+            transfers: Transfers::new(id, usize::from(params.lanes).min(MAX_LANES)),
             id,
-            lanes: (0..usize::from(setup.lanes).min(MAX_LANES)).map(|_| Lane::Absent).collect(),
+            lanes: (0..usize::from(params.lanes).min(MAX_LANES)).map(|_| Lane::Absent).collect(),
             course: Course::Running,
             peer_instance: None,
             heard_bye: false,
-            fenced: Fenced::default(),
+            fenced: FencedGenerations::default(),
             drained: false,
             peer_drained: false,
             up_seq: None,
             carriers: Vec::with_capacity(MAX_LANES),
-            turns: Turns::new(setup.geometry.slots),
-            called: vec![(now, LaneId(0)); setup.geometry.slots as usize],
+            turns: Turns::new(params.geometry.slots),
+            called: vec![(now, LaneId(0)); params.geometry.slots as usize],
             last_turn: now,
             stirred: now,
             watched: false,
-            setup,
+            params,
         }
     }
 
-    fn wire(&self, lane: LaneId) -> WireId {
-        WireId { lane_set: self.id, lane }
+    fn connection(&self, lane: LaneId) -> ConnectionId {
+        ConnectionId { lane_set: self.id, lane }
     }
 
     fn lane_ids(&self) -> impl Iterator<Item = LaneId> + use<> {
         (0..).map(LaneId).take(self.lanes.len())
     }
 
-    fn broadcast<W: Wires>(&mut self, frame: &Frame, cx: &mut Context<W>) {
+    fn broadcast<W: Provider>(&mut self, frame: &Frame, cx: &mut Context<W>) {
         for lane in self.lane_ids().filter(|lane| self.lanes[lane.index()].open().is_some()) {
-            cx.wires.send(self.wire(lane), frame);
+            cx.provider.send(self.connection(lane), frame);
         }
     }
 
@@ -135,31 +137,38 @@ impl Link {
         self.course == Course::Detaching && self.lanes.iter().all(|lane| matches!(lane, Lane::Absent))
     }
 
-    /// Takes a connected wire for a lane that has none.
-    pub fn add_lane<W: Wires>(&mut self, lane: LaneId, generation: Generation, wire: W::Wire, cx: &mut Context<W>) {
-        let id = self.wire(lane);
+    /// Takes a connected connection for a lane that has none.
+    pub fn add_lane<W: Provider>(
+        &mut self,
+        lane: LaneId,
+        generation: Generation,
+        connection: W::Connection,
+        cx: &mut Context<W>,
+    ) {
+        let id = self.connection(lane);
         let Some(place @ Lane::Absent) = self.lanes.get_mut(lane.index()) else { return };
-        let (pact, instance) = (self.setup.pact, self.setup.instance);
-        let hello = Hello { versions: VERSIONS, pact, lane, generation, instance, inbox: cx.wires.add(id, wire) };
+        let (identity, instance) = (self.params.identity, self.params.instance);
+        let hello =
+            Hello { versions: VERSIONS, identity, lane, generation, instance, inbox: cx.provider.add(id, connection) };
         let mut pulse = Pulse::new(cx.now);
-        if self.setup.speaks_first {
-            cx.wires.send(id, &Frame::Hello(hello));
+        if self.params.speaks_first {
+            cx.provider.send(id, &Frame::Hello(hello));
             pulse.ask(cx.now);
         }
         *place = Lane::Live(Box::new(Live { hello, stage: Stage::AwaitingHello, heard_bye: false, pulse }));
         if generation <= self.fenced[lane.index()] || self.course != Course::Running {
-            self.fail(lane, Fault::passing("the other end has fenced this generation"), cx);
+            self.fail(lane, Fault::transient("the other end has fenced this generation"), cx);
         }
     }
 
     /// Fences a lane, and goes Down if it was open.
-    pub fn fail<W: Wires>(&mut self, lane: LaneId, fault: Fault, cx: &mut Context<W>) {
+    pub fn fail<W: Provider>(&mut self, lane: LaneId, fault: Fault, cx: &mut Context<W>) {
         let before = self.fenced;
         self.fence(lane, fault, cx);
         self.reconsider(&before, cx);
     }
 
-    fn fence<W: Wires>(&mut self, lane: LaneId, fault: Fault, cx: &mut Context<W>) {
+    fn fence<W: Provider>(&mut self, lane: LaneId, fault: Fault, cx: &mut Context<W>) {
         let Some(live) = self.lanes.get_mut(lane.index()).and_then(Lane::live) else { return };
         let generation = live.hello.generation;
         // No turn has passed over a lane that never opened, so its loss disturbs no other.
@@ -168,12 +177,12 @@ impl Link {
         }
         self.lanes[lane.index()] = Lane::Fencing { generation, fault };
         self.carriers.retain(|&carrier| carrier != lane);
-        cx.exports.on_fencing(self.wire(lane));
-        cx.wires.fence(self.wire(lane));
+        cx.exports.on_fencing(self.connection(lane));
+        cx.provider.fence(self.connection(lane));
     }
 
     /// Starts a new agreement if the View is no longer `before`, and takes the next step of it.
-    fn reconsider<W: Wires>(&mut self, before: &Fenced, cx: &mut Context<W>) {
+    fn reconsider<W: Provider>(&mut self, before: &FencedGenerations, cx: &mut Context<W>) {
         if self.fenced != *before {
             (self.drained, self.peer_drained, self.stirred) = (false, false, cx.now);
             self.go_down(cx);
@@ -197,7 +206,7 @@ impl Link {
         !self.carriers.is_empty() && self.lanes.iter().all(settled)
     }
 
-    fn advance<W: Wires>(&mut self, cx: &mut Context<W>) {
+    fn advance<W: Provider>(&mut self, cx: &mut Context<W>) {
         let all_said_bye = self.lanes.iter().filter_map(Lane::open).all(|live| live.heard_bye);
         match self.course {
             Course::Running if self.heard_bye && all_said_bye => {
@@ -227,7 +236,7 @@ impl Link {
     ///
     /// A lane in its handshake is left to finish. It may be open at the other end, where its loss would take the
     /// link Down, and with it those last turns.
-    pub fn leave<W: Wires>(&mut self, cx: &mut Context<W>) {
+    pub fn leave<W: Provider>(&mut self, cx: &mut Context<W>) {
         if self.course == Course::Running {
             (self.course, self.up_seq, self.stirred) = (Course::Leaving, None, cx.now);
             self.broadcast(&Frame::Bye, cx);
@@ -235,14 +244,14 @@ impl Link {
         }
     }
 
-    pub fn detach<W: Wires>(&mut self, cx: &mut Context<W>) {
+    pub fn detach<W: Provider>(&mut self, cx: &mut Context<W>) {
         self.course = Course::Detaching;
         self.go_down(cx);
-        self.lane_ids().for_each(|lane| self.fence(lane, Fault::passing("the lane set was taken down"), cx));
+        self.lane_ids().for_each(|lane| self.fence(lane, Fault::transient("the lane set was taken down"), cx));
     }
 
     /// Sends a turn of the member's. Fails if the member has broken the rules.
-    pub fn submit<W: Wires>(
+    pub fn submit<W: Provider>(
         &mut self,
         up_seq: UpSeq,
         slot: SlotIndex,
@@ -263,19 +272,19 @@ impl Link {
             Turn::Cancel { .. } => self.called[slot.index()].1,
             _ => self.carriers[slot.index() % self.carriers.len()],
         };
-        let wire = self.wire(lane);
+        let connection = self.connection(lane);
         let mut write = |cell: Cell, len: u32| {
-            let place = self.setup.geometry.sent(cell).filter(|place| len as usize <= place.len());
+            let place = self.params.geometry.sent(cell).filter(|place| len as usize <= place.len());
             let place = place.ok_or_else(|| format!("it sent {len} bytes, more than slot {} holds", slot.0))?;
-            cx.wires.write(wire, Write { offset: place.start, len, immediate: cell.to_word() });
+            cx.provider.write(connection, Write { offset: place.start, len, immediate: cell.to_word() });
             cx.traffic.slot_bytes += u64::from(len);
             Ok::<(), String>(())
         };
         match turn {
             Turn::Request { len } => write(Cell::Request(slot), len)?,
             Turn::Response { len } => write(Cell::Response(slot), len)?,
-            Turn::Resume { call } => cx.wires.send(wire, &Frame::Resume { slot, call }),
-            Turn::Cancel { call } => cx.wires.send(wire, &Frame::Cancel { slot, call }),
+            Turn::Resume { call } => cx.provider.send(connection, &Frame::Resume { slot, call }),
+            Turn::Cancel { call } => cx.provider.send(connection, &Frame::Cancel { slot, call }),
         }
         match turn {
             Turn::Request { .. } | Turn::Resume { .. } => self.called[slot.index()] = (cx.now, lane),
@@ -290,7 +299,7 @@ impl Link {
     }
 
     /// Takes a transfer of the member's. Fails if the member has broken the rules.
-    pub fn transfer<W: Wires>(&mut self, transfer: Transfer, cx: &mut Context<W>) -> Result<(), String> {
+    pub fn transfer<W: Provider>(&mut self, transfer: Transfer, cx: &mut Context<W>) -> Result<(), String> {
         if transfer.up_seq.0.wrapping_sub(self.born.0).cast_signed() > 0 {
             self.transfers.add(transfer)?;
             self.pump(cx);
@@ -298,17 +307,17 @@ impl Link {
         Ok(())
     }
 
-    pub fn stop<W: Wires>(&mut self, id: TransferId, cx: &mut Context<W>) {
+    pub fn stop<W: Provider>(&mut self, id: TransferId, cx: &mut Context<W>) {
         self.transfers.stop(id, cx);
         self.pump(cx);
     }
 
     /// Ends a stopped transfer whose chunks are still in flight.
-    pub fn force<W: Wires>(&mut self, id: TransferId, cx: &mut Context<W>) {
+    pub fn force<W: Provider>(&mut self, id: TransferId, cx: &mut Context<W>) {
         for lane in self.transfers.lanes_of(id) {
             self.fail(
                 lane,
-                Fault::passing("fenced to take back the memory of a transfer that timed out or was cancelled"),
+                Fault::transient("fenced to take back the memory of a transfer that timed out or was cancelled"),
                 cx,
             );
         }
@@ -322,13 +331,13 @@ impl Link {
         self.transfers.len()
     }
 
-    pub fn pump<W: Wires>(&mut self, cx: &mut Context<W>) {
+    pub fn pump<W: Provider>(&mut self, cx: &mut Context<W>) {
         if self.up_seq.is_some() && self.transfers.pump(&self.carriers, cx.now < self.last_turn + CALLS_EXPECTED, cx) {
             self.stirred = cx.now;
         }
     }
 
-    pub fn complete<W: Wires>(&mut self, lane: LaneId, outcome: Outcome, cx: &mut Context<W>) {
+    pub fn complete<W: Provider>(&mut self, lane: LaneId, outcome: Outcome, cx: &mut Context<W>) {
         let Some(state) = self.lanes.get_mut(lane.index()) else { return };
         let result = match (state.live(), outcome) {
             (Some(_), Outcome::Failed(fault)) => Err(fault),
@@ -354,17 +363,17 @@ impl Link {
                 live.pulse.owes_beat = true;
                 return live.pulse.hear(cx.now);
             }
-            (Some(_), Outcome::Pinned) => {
+            (Some(_), Outcome::Registered) => {
                 cx.retry_resolves();
                 return self.pump(cx);
             }
-            (Some(_), Outcome::Invalidated { key }) => return cx.on_invalidated(self.wire(lane), key),
+            (Some(_), Outcome::Invalidated { rkey: key }) => return cx.on_invalidated(self.connection(lane), key),
             (None, Outcome::Fenced) => {
                 if let Lane::Fencing { generation, fault } = std::mem::replace(state, Lane::Absent) {
                     cx.traffic.lanes_fenced += u64::from(self.course == Course::Running);
                     cx.reports.push(Report::LaneDown { lane_set: self.id, lane, generation, fault });
                 }
-                cx.on_fenced(self.wire(lane));
+                cx.on_fenced(self.connection(lane));
                 self.transfers.on_fenced(lane, cx);
                 return self.advance(cx);
             }
@@ -395,8 +404,8 @@ impl Link {
         Ok(())
     }
 
-    fn on_frame<W: Wires>(&mut self, lane: LaneId, frame: &Frame, cx: &mut Context<W>) -> Result<(), Fault> {
-        let wire = self.wire(lane);
+    fn on_frame<W: Provider>(&mut self, lane: LaneId, frame: &Frame, cx: &mut Context<W>) -> Result<(), Fault> {
+        let connection = self.connection(lane);
         let Some(live) = self.lanes[lane.index()].live() else { return Ok(()) };
         match (*frame, live.is_open()) {
             (Frame::Hello(hello), _) => return self.on_hello(lane, &hello, cx),
@@ -405,9 +414,9 @@ impl Link {
             (Frame::Resume { slot, call }, _) => return self.on_turn(lane, slot, Turn::Resume { call }, cx),
             (Frame::Cancel { slot, call }, _) => return self.on_turn(lane, slot, Turn::Cancel { call }, cx),
             (Frame::Resolve { token, offset }, _) => {
-                cx.resolve(Resolve { wire, peer: self.setup.pact.remote, token, offset })
+                cx.resolve(Resolve { connection, peer: self.params.identity.remote, token, offset })
             }
-            (Frame::Released { token }, _) => cx.on_released(wire, token),
+            (Frame::Released { token }, _) => cx.on_released(connection, token),
             (Frame::Revoke { token }, _) => self.transfers.on_revoke(lane, token, cx),
             (Frame::Grant(grant), _) => {
                 self.transfers.on_grant(lane, grant);
@@ -417,7 +426,7 @@ impl Link {
                 self.transfers.on_refuse(lane, token, status, cx);
                 self.pump(cx);
             }
-            (Frame::Ping, _) => cx.wires.send(wire, &Frame::Pong),
+            (Frame::Ping, _) => cx.provider.send(connection, &Frame::Pong),
             (Frame::Pong, _) => live.pulse.answered = true,
             (Frame::Bye, _) => {
                 (live.heard_bye, self.heard_bye) = (true, true);
@@ -427,25 +436,25 @@ impl Link {
         Ok(())
     }
 
-    fn on_hello<W: Wires>(&mut self, lane: LaneId, peer: &Hello, cx: &mut Context<W>) -> Result<(), Fault> {
-        let wire = self.wire(lane);
+    fn on_hello<W: Provider>(&mut self, lane: LaneId, peer: &Hello, cx: &mut Context<W>) -> Result<(), Fault> {
+        let connection = self.connection(lane);
         let live = self.lanes[lane.index()].live().filter(|live| live.stage == Stage::AwaitingHello);
         let live = live.ok_or_else(|| out_of_order("a second Hello"))?;
         live.hello.check(peer)?;
         live.stage = Stage::AwaitingProbe;
         live.pulse.ask(cx.now);
-        if !self.setup.speaks_first {
-            cx.wires.send(wire, &Frame::Hello(live.hello));
+        if !self.params.speaks_first {
+            cx.provider.send(connection, &Frame::Hello(live.hello));
         }
-        cx.wires.aim(wire, peer.inbox);
-        cx.wires.write(wire, Write { offset: 0, len: PROBE_SIZE, immediate: Cell::Probe.to_word() });
+        cx.provider.set_remote_inbox(connection, peer.inbox);
+        cx.provider.write(connection, Write { offset: 0, len: PROBE_SIZE, immediate: Cell::Probe.to_word() });
 
         // A restarted agent knows nothing of its predecessor's lanes, so we fence them for it.
         if self.peer_instance.replace(peer.instance).is_some_and(|known| known != peer.instance) {
             let before = self.fenced;
             for other in self.lane_ids().filter(|&other| other != lane) {
                 if self.lanes[other.index()].live().is_some_and(|live| live.stage != Stage::AwaitingHello) {
-                    self.fence(other, Fault::passing("the other end's agent has restarted"), cx);
+                    self.fence(other, Fault::transient("the other end's agent has restarted"), cx);
                 }
             }
             self.reconsider(&before, cx);
@@ -453,20 +462,20 @@ impl Link {
         Ok(())
     }
 
-    fn on_probe<W: Wires>(&mut self, lane: LaneId, len: u32, cx: &mut Context<W>) -> Result<(), Fault> {
+    fn on_probe<W: Provider>(&mut self, lane: LaneId, len: u32, cx: &mut Context<W>) -> Result<(), Fault> {
         let live =
             self.lanes[lane.index()].live().filter(|live| live.stage == Stage::AwaitingProbe && len == PROBE_SIZE);
         let live = live.ok_or_else(|| out_of_order("a probe"))?;
         live.stage = Stage::Open;
         live.pulse.ask(cx.now);
-        cx.wires.send(self.wire(lane), &self.view());
+        cx.provider.send(self.connection(lane), &self.view());
         if self.course == Course::Leaving {
-            cx.wires.send(self.wire(lane), &Frame::Bye);
+            cx.provider.send(self.connection(lane), &Frame::Bye);
         }
         Ok(())
     }
 
-    fn on_view<W: Wires>(&mut self, lane: LaneId, theirs: &Fenced, drained: bool, cx: &mut Context<W>) {
+    fn on_view<W: Provider>(&mut self, lane: LaneId, theirs: &FencedGenerations, drained: bool, cx: &mut Context<W>) {
         if let Some(live) = self.lanes[lane.index()].live()
             && std::mem::replace(&mut live.stage, Stage::Ready(*theirs)) == Stage::Open
         {
@@ -480,7 +489,7 @@ impl Link {
             let newest = theirs[other.index()];
             self.fenced[other.index()] = self.fenced[other.index()].max(newest);
             if self.lanes[other.index()].live().is_some_and(|live| live.hello.generation <= newest) {
-                self.fence(other, Fault::passing("the other end has fenced it"), cx);
+                self.fence(other, Fault::transient("the other end has fenced it"), cx);
             }
         }
         self.reconsider(&before, cx);
@@ -492,5 +501,5 @@ impl Link {
 }
 
 fn out_of_order(what: &str) -> Fault {
-    Fault::passing(format!("the other end sent {what} out of order"))
+    Fault::transient(format!("the other end sent {what} out of order"))
 }

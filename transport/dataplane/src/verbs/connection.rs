@@ -10,22 +10,23 @@ pub(super) mod bulk;
 use std::fmt;
 use std::sync::Arc;
 
+use laneway_engine::Fault;
+use laneway_engine::frame::{Frame, MAX_FRAME, RemoteKey};
+use laneway_engine::provider::{Outcome, Write};
 use laneway_ipc::SharedMemory;
 use rdma_sys::ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 
 use super::attributes::Attributes;
 use super::backlog::{Backlog, Request};
-use super::chain::{Chain, Operation, Remote};
+use super::chain::{Chain, Operation};
 use super::depths::{self, Places};
-use super::domain::{Attachment, Registration};
+use super::domain::{Attachment, RegionMrs};
 use super::faults;
 use super::keys::Keys;
 use super::memory::{Mr, Sge};
 use super::objects::{Depths, Entry, Qp};
 use super::policy::Policy;
 use super::queue::{Share, Work};
-use crate::frame::{Frame, MAX_FRAME};
-use crate::provider::{Fault, InboxKey, Outcome, Write};
 
 /// Fields drop in order. The QP is first, so all that it can touch outlives it.
 pub(super) struct Resources {
@@ -35,7 +36,7 @@ pub(super) struct Resources {
     /// A buffer for each receive, then one for each place in the send queue.
     pub frames: Arc<SharedMemory>,
     pub frames_mr: Mr,
-    pub registration: Arc<Registration>,
+    pub region_mrs: Arc<RegionMrs>,
     pub attachment: Arc<Attachment>,
     pub policy: Policy,
     pub largest_message: u32,
@@ -63,13 +64,13 @@ enum State {
 
 /// A connected queue pair. Dropping it is the fence, and may block: the QP goes
 /// to the error state and is destroyed, after which it touches no memory.
-pub struct Wire(Box<Inner>);
+pub struct Connection(Box<Inner>);
 
 /// Fields drop in order, so the pieces that the backlog and the keys hold outlive the QP and its windows.
 struct Inner {
     resources: Resources,
     state: State,
-    peer: Option<InboxKey>,
+    peer: Option<RemoteKey>,
     backlog: Backlog,
     keys: Keys,
     places: Places,
@@ -78,7 +79,7 @@ struct Inner {
     used: u16,
 }
 
-impl Wire {
+impl Connection {
     /// Posts all the receives. The QP must be in INIT.
     pub(super) fn new(resources: Resources) -> Result<Self, Fault> {
         let depths = resources.depths;
@@ -99,16 +100,17 @@ impl Wire {
     /// Reads the queue pair's settings back from the device. This may block.
     pub fn describe(&self) -> Result<Attributes, Fault> {
         let values = self.qp().query(Attributes::QUERY);
-        let values = values.map_err(|error| Fault::passing(format!("cannot read a queue pair's settings: {error}")))?;
+        let values =
+            values.map_err(|error| Fault::transient(format!("cannot read a queue pair's settings: {error}")))?;
         Ok(Attributes::read(&values))
     }
 
-    /// Fences the wire, and gives what is left of it. Both this and dropping that may block.
+    /// Fences the connection, and gives what is left of it. Both this and dropping that may block.
     pub(crate) fn sever(self) -> impl Send {
         let Inner { resources, backlog, keys, .. } = *self.0;
-        let Resources { qp, share, frames_mr, registration, attachment, .. } = resources;
+        let Resources { qp, share, frames_mr, region_mrs, attachment, .. } = resources;
         drop(qp);
-        (share, backlog, keys, frames_mr, registration, attachment)
+        (share, backlog, keys, frames_mr, region_mrs, attachment)
     }
 
     pub(super) fn attachment(&self) -> &Arc<Attachment> {
@@ -127,21 +129,21 @@ impl Wire {
         &self.0.resources.share
     }
 
-    pub(super) fn inbox(&self) -> InboxKey {
-        let inbox = &self.0.resources.registration.inbox;
-        InboxKey { address: inbox.address, key: inbox.remote_key }
+    pub(super) fn inbox(&self) -> RemoteKey {
+        let inbox = &self.0.resources.region_mrs.inbox;
+        RemoteKey { address: inbox.address, rkey: inbox.remote_key }
     }
 
-    pub(super) fn aim(&mut self, key: InboxKey) {
+    pub(super) fn set_remote_inbox(&mut self, key: RemoteKey) {
         self.0.peer = Some(key);
     }
 
     pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) -> Option<Outcome> {
-        let bytes = self.0.resources.registration.outbox.sge(offset, len as usize);
-        let (Some(bytes), Some(InboxKey { address, key })) = (bytes, self.0.peer) else {
+        let bytes = self.0.resources.region_mrs.outbox.sge(offset, len as usize);
+        let (Some(bytes), Some(RemoteKey { address, rkey })) = (bytes, self.0.peer) else {
             return self.fail(Fault::permanent("a write lay outside the outbox, or came before the peer's key"));
         };
-        let to = Remote { address: address.wrapping_add(offset as u64), key };
+        let to = RemoteKey { address: address.wrapping_add(offset as u64), rkey };
         self.0.backlog.push(Request::Message(Operation::WriteWithImmediate { to, immediate }, bytes));
         None
     }
@@ -225,7 +227,7 @@ impl Inner {
                     (Operation::Send, resources.buffer(buffer, encoded.len()))
                 }
                 Request::Flush { last, .. } => (Operation::Read(last), resources.buffer(buffer, 1)),
-                Request::Barrier => (Operation::Read(Remote { address: 0, key: 0 }), Sge::EMPTY),
+                Request::Barrier => (Operation::Read(RemoteKey::default()), Sge::EMPTY),
                 Request::Bind { binding, fenced } => (Operation::Bind { binding, fenced }, Sge::EMPTY),
                 Request::Invalidate { key } => (Operation::Invalidate { key }, Sge::EMPTY),
             };
@@ -234,7 +236,7 @@ impl Inner {
         // SAFETY: the outbox and the frame buffers are dropped after the QP. A chunk's duty holds its piece until
         // it completes. The QP and the keys hold a binding's window and piece until a later request completes.
         unsafe { chain.post_sends(&resources.qp) }
-            .map_err(|error| Fault::passing(format!("the device refused to send: {error}")))
+            .map_err(|error| Fault::transient(format!("the device refused to send: {error}")))
     }
 
     fn post_receives(&mut self, chain: &mut Chain) -> Result<(), Fault> {
@@ -250,7 +252,7 @@ impl Inner {
         // SAFETY: `Resources` drops the frame buffers after the QP, and only `received` reads one,
         // between its completion and its next posting.
         unsafe { chain.post_receives(&resources.qp) }
-            .map_err(|error| Fault::passing(format!("the device refused a receive: {error}")))
+            .map_err(|error| Fault::transient(format!("the device refused a receive: {error}")))
     }
 
     fn received(&mut self, buffer: u16, entry: &Entry) -> Result<Outcome, Fault> {
@@ -271,8 +273,11 @@ impl Inner {
     }
 }
 
-impl fmt::Debug for Wire {
+impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Wire").field("qpn", &self.qp().number).field("state", &self.0.state).finish_non_exhaustive()
+        f.debug_struct("Connection")
+            .field("qpn", &self.qp().number)
+            .field("state", &self.0.state)
+            .finish_non_exhaustive()
     }
 }

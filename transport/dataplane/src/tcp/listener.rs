@@ -10,6 +10,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use laneway_engine::Fault;
 use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -17,8 +18,6 @@ use tokio::net::TcpSocket;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
-
-use crate::provider::Fault;
 
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Connections that have yet to present a secret. One more drops the oldest, so slow ones shut nobody out.
@@ -46,7 +45,7 @@ pub async fn dial(address: SocketAddr, secret: Secret) -> Result<TcpStream, Faul
     };
     let result = timeout(PATIENCE, connect).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
     result.map_err(|error| {
-        Fault::passing(format!("cannot connect to the agent at {address}: {error}; is that port open between nodes?"))
+        Fault::transient(format!("cannot connect to the agent at {address}: {error}; is that port open between nodes?"))
     })
 }
 
@@ -58,24 +57,24 @@ fn lock(expected: &Expected) -> MutexGuard<'_, HashMap<String, oneshot::Sender<T
 
 /// An agent's one listening port.
 #[derive(Clone)]
-pub struct Door {
+pub struct Listener {
     address: SocketAddr,
     expected: Arc<Expected>,
 }
 
-impl Door {
+impl Listener {
     /// Listens, and gives the future that admits connections.
-    pub fn open(address: SocketAddr) -> io::Result<(Self, impl Future<Output = ()>)> {
+    pub fn bind(address: SocketAddr) -> io::Result<(Self, impl Future<Output = ()>)> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
-        let listener = socket.listen(4096)?;
-        let door = Self { address: listener.local_addr()?, expected: Arc::default() };
-        let expected = door.expected.clone();
+        let socket = socket.listen(4096)?;
+        let listener = Self { address: socket.local_addr()?, expected: Arc::default() };
+        let expected = listener.expected.clone();
         let serve = async move {
             let mut strangers = VecDeque::<JoinHandle<_>>::new();
             loop {
-                let Ok((stream, _)) = listener.accept().await else {
+                let Ok((stream, _)) = socket.accept().await else {
                     // Out of file descriptors, most likely.
                     tokio::time::sleep(Duration::from_millis(100)).await;
                     continue;
@@ -87,7 +86,7 @@ impl Door {
                 strangers.push_back(tokio::spawn(timeout(PATIENCE, admit(stream, expected.clone()))));
             }
         };
-        Ok((door, serve))
+        Ok((listener, serve))
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -102,7 +101,7 @@ impl Door {
             expected.retain(|_, sender| !sender.is_closed());
         }
         expected.insert(hash, sender);
-        async { receiver.await.map_err(|_| Fault::passing("another lane has published the same secret")) }
+        async { receiver.await.map_err(|_| Fault::transient("another lane has published the same secret")) }
     }
 }
 
@@ -126,30 +125,30 @@ mod tests {
 
     #[tokio::test]
     async fn a_secret_admits_one_connection_and_strangers_are_dropped() {
-        let (door, serve) = Door::open("127.0.0.1:0".parse().unwrap()).unwrap();
+        let (listener, serve) = Listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();
         tokio::spawn(serve);
         let secret = Secret::new().unwrap();
-        let (again, expected) = (Secret(secret.0), door.expect(secret.hash()));
+        let (again, expected) = (Secret(secret.0), listener.expect(secret.hash()));
 
-        assert!(is_dropped(dial(door.address(), Secret::new().unwrap()).await.unwrap()).await);
-        let dialled = dial(door.address(), secret).await.unwrap();
+        assert!(is_dropped(dial(listener.address(), Secret::new().unwrap()).await.unwrap()).await);
+        let dialled = dial(listener.address(), secret).await.unwrap();
         assert_eq!(expected.await.unwrap().peer_addr().unwrap(), dialled.local_addr().unwrap());
-        assert!(is_dropped(dial(door.address(), again).await.unwrap()).await);
+        assert!(is_dropped(dial(listener.address(), again).await.unwrap()).await);
     }
 
     #[tokio::test]
     async fn slow_handshakes_are_dropped_and_keep_no_agent_waiting() {
-        let (door, serve) = Door::open("127.0.0.1:0".parse().unwrap()).unwrap();
+        let (listener, serve) = Listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();
         tokio::spawn(serve);
         let mut slow = Vec::new();
         for _ in 0..3 * MAX_STRANGERS {
-            let mut stream = tokio::net::TcpStream::connect(door.address()).await.unwrap();
+            let mut stream = tokio::net::TcpStream::connect(listener.address()).await.unwrap();
             let _ = stream.write_all(b"half a secret").await;
             slow.push(stream.into_std().unwrap());
         }
         let secret = Secret::new().unwrap();
-        let expected = door.expect(secret.hash());
-        let _dialled = dial(door.address(), secret).await.unwrap();
+        let expected = listener.expect(secret.hash());
+        let _dialled = dial(listener.address(), secret).await.unwrap();
         expected.await.unwrap();
         let newest = slow.last().unwrap().peek(&mut [0]).unwrap_err();
         assert_eq!(newest.kind(), io::ErrorKind::WouldBlock, "the agent was let in only once the others had gone");

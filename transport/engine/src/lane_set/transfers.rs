@@ -17,8 +17,9 @@ use zerocopy::FromBytes;
 
 use crate::engine::{Context, Force};
 use crate::exports::GRACE;
-use crate::frame::{Frame, Grant};
-use crate::provider::{Chunk, Key, LaneId, Pin, WireId, Wires};
+use crate::frame::{Frame, KeyGrant, RemoteKey};
+use crate::ids::{ConnectionId, LaneId};
+use crate::provider::{Chunk, Provider, Registration};
 
 /// How many transfers that wait for a key are looked past. It also bounds the Resolves in flight on a lane.
 const LOOKAHEAD: usize = 32;
@@ -50,7 +51,7 @@ struct Progress {
 /// One lane's keys to one export.
 #[derive(Debug, Default)]
 struct Borrowed {
-    grants: Vec<Grant>,
+    grants: Vec<KeyGrant>,
     asking: bool,
     flying: usize,
     revoked: bool,
@@ -142,7 +143,7 @@ impl Transfers {
     }
 
     /// Gives chunks to the ready lanes, in turn, until they are full. True if there was any to give.
-    pub fn pump<W: Wires>(&mut self, carriers: &[LaneId], beside_calls: bool, cx: &mut Context<W>) -> bool {
+    pub fn pump<W: Provider>(&mut self, carriers: &[LaneId], beside_calls: bool, cx: &mut Context<W>) -> bool {
         let (mut idle, any) = (0, !self.queue.is_empty());
         while idle < carriers.len() && !self.queue.is_empty() {
             self.turn = (self.turn + 1) % carriers.len();
@@ -152,25 +153,25 @@ impl Transfers {
     }
 
     /// Takes one step for the first transfer that can take one on this lane.
-    fn feed<W: Wires>(&mut self, lane: LaneId, beside_calls: bool, cx: &mut Context<W>) -> bool {
-        let wire = WireId { lane_set: self.lane_set, lane };
-        let (pace, flow) = (cx.wires.pace(wire), &self.flows[lane.index()]);
-        let window = if beside_calls { pace.window_beside_calls } else { pace.window_bytes };
+    fn feed<W: Provider>(&mut self, lane: LaneId, beside_calls: bool, cx: &mut Context<W>) -> bool {
+        let connection = ConnectionId { lane_set: self.lane_set, lane };
+        let (flow_limits, flow) = (cx.provider.flow_limits(connection), &self.flows[lane.index()]);
+        let window = if beside_calls { flow_limits.bytes_in_flight_beside_calls } else { flow_limits.bytes_in_flight };
         // With room for two, a lane does not stand still while a chunk is acknowledged.
-        let most = pace.chunk_bytes.min((window / 2).try_into().unwrap_or(u32::MAX));
-        if flow.bytes >= window || flow.flying.len() >= pace.window_chunks {
+        let most = flow_limits.chunk_bytes.min((window / 2).try_into().unwrap_or(u32::MAX));
+        if flow.bytes >= window || flow.flying.len() >= flow_limits.chunks_in_flight {
             return false;
         }
-        let stepped = (self.steps.is_multiple_of(FAIR_SHARE) && self.step(BEHIND_BODIES, wire, most, cx))
-            || self.step(FRONT, wire, most, cx);
+        let stepped = (self.steps.is_multiple_of(FAIR_SHARE) && self.step(BEHIND_BODIES, connection, most, cx))
+            || self.step(FRONT, connection, most, cx);
         self.steps += u64::from(stepped);
         stepped
     }
 
-    fn step<W: Wires>(&mut self, mut from: Place, wire: WireId, most: u32, cx: &mut Context<W>) -> bool {
+    fn step<W: Provider>(&mut self, mut from: Place, connection: ConnectionId, most: u32, cx: &mut Context<W>) -> bool {
         for _ in 0..LOOKAHEAD {
             let Some((&place, &id)) = self.queue.range(from..).next() else { break };
-            match self.cut(id, wire, most, cx) {
+            match self.cut(id, connection, most, cx) {
                 Ok(false) => from = (place.0, place.1 + 1),
                 Ok(true) => return true,
                 Err(status) => {
@@ -183,7 +184,13 @@ impl Transfers {
     }
 
     /// Posts a transfer's next chunk, or tells that it must wait, or how it ends.
-    fn cut<W: Wires>(&mut self, id: TransferId, wire: WireId, most: u32, cx: &mut Context<W>) -> Result<bool, Status> {
+    fn cut<W: Provider>(
+        &mut self,
+        id: TransferId,
+        connection: ConnectionId,
+        most: u32,
+        cx: &mut Context<W>,
+    ) -> Result<bool, Status> {
         let Some(progress) = self.all.get_mut(&id) else { return Ok(false) };
         let Transfer { token, direction, .. } = progress.transfer;
         let Some(block) = cx.blocks.get(&progress.transfer.block) else { return Ok(false) };
@@ -197,28 +204,32 @@ impl Transfers {
         // A transfer of one chunk needs a key on one lane only.
         let is_asked = |flow: &Flow| flow.borrowed.get(&token).is_some_and(|borrowed| borrowed.asking);
         let may_ask = progress.reach - segment.remote > most.into() || !self.flows.iter().any(is_asked);
-        let flow = &mut self.flows[wire.lane.index()];
+        let flow = &mut self.flows[connection.lane.index()];
         let Some(grant) = flow.key_for(token, progress, segment)? else {
             if may_ask && flow.asking < LOOKAHEAD && !is_asked(flow) {
                 flow.borrowed.entry(token).or_default().asking = true;
                 flow.asking += 1;
-                cx.wires.send(wire, &Frame::Resolve { token, offset: segment.remote });
+                cx.provider.send(connection, &Frame::Resolve { token, offset: segment.remote });
             }
             return Ok(false);
         };
         if segment.len == 0 {
             return Err(Status::Done);
         }
-        let piece = match cx.wires.pin(wire, block, segment.local) {
-            Pin::Piece(piece) => piece,
-            Pin::Pending => return Ok(false),
-            Pin::Refused(why) => return Err(Status::LocalMemory(why)),
+        let piece = match cx.provider.register(connection, block, segment.local) {
+            Registration::Ready { range: piece, .. } => piece,
+            Registration::Pending => return Ok(false),
+            Registration::Refused(why) => return Err(Status::LocalMemory(why)),
         };
 
         let len = (piece.end - segment.local).min(grant.end - segment.remote).min(segment.len);
         let len = u32::try_from(len).unwrap_or(u32::MAX).min(most);
-        let remote = Key { address: grant.key.address.wrapping_add(segment.remote - grant.start), ..grant.key };
-        cx.wires.transfer(wire, block, Chunk { direction, offset: segment.local, len, remote });
+        let remote = RemoteKey { address: grant.key.address.wrapping_add(segment.remote - grant.start), ..grant.key };
+        cx.provider.transfer(
+            connection,
+            block,
+            Chunk { direction, offset: segment.local, len, remote, needs_flush: grant.needs_flush },
+        );
         flow.flying.push_back((id, progress.take(len.into())));
         flow.bytes += u64::from(len);
         flow.borrowed.entry(token).or_default().flying += 1;
@@ -228,7 +239,7 @@ impl Transfers {
         Ok(true)
     }
 
-    pub fn on_transferred<W: Wires>(&mut self, lane: LaneId, chunks: usize, cx: &mut Context<W>) {
+    pub fn on_transferred<W: Provider>(&mut self, lane: LaneId, chunks: usize, cx: &mut Context<W>) {
         for _ in 0..chunks {
             let flow = &mut self.flows[lane.index()];
             let Some((id, segment)) = flow.flying.pop_front() else { return };
@@ -241,7 +252,7 @@ impl Transfers {
             } += segment.len;
             progress.flying -= 1;
             flow.borrowed.entry(token).and_modify(|borrowed| borrowed.flying -= 1);
-            flow.release(token, WireId { lane_set: self.lane_set, lane }, cx);
+            flow.release(token, ConnectionId { lane_set: self.lane_set, lane }, cx);
             if progress.flying == 0 && (progress.ending.is_some() || progress.is_all_cut()) {
                 self.end(id, Status::Done, cx);
             }
@@ -260,7 +271,7 @@ impl Transfers {
         }
     }
 
-    pub fn on_grant(&mut self, lane: LaneId, grant: Grant) {
+    pub fn on_grant(&mut self, lane: LaneId, grant: KeyGrant) {
         self.flows[lane.index()].answered(grant.token).grants.push(grant);
     }
 
@@ -278,16 +289,16 @@ impl Transfers {
         refused.collect::<Vec<_>>().into_iter().for_each(|id| self.end(id, status, cx));
     }
 
-    pub fn on_revoke<W: Wires>(&mut self, lane: LaneId, token: Token, cx: &mut Context<W>) {
+    pub fn on_revoke<W: Provider>(&mut self, lane: LaneId, token: Token, cx: &mut Context<W>) {
         let flow = &mut self.flows[lane.index()];
         flow.borrowed.entry(token).or_default().revoked = true;
-        flow.release(token, WireId { lane_set: self.lane_set, lane }, cx);
+        flow.release(token, ConnectionId { lane_set: self.lane_set, lane }, cx);
     }
 }
 
 impl Flow {
     /// The key for the start of `segment`, if this lane has it and the whole transfer is allowed.
-    fn key_for(&self, token: Token, progress: &Progress, segment: Segment) -> Result<Option<Grant>, Status> {
+    fn key_for(&self, token: Token, progress: &Progress, segment: Segment) -> Result<Option<KeyGrant>, Status> {
         let Some(borrowed) = self.borrowed.get(&token) else { return Ok(None) };
         match borrowed.grants.first() {
             _ if borrowed.revoked => Err(Status::Revoked),
@@ -309,10 +320,10 @@ impl Flow {
     }
 
     /// Gives a revoked export's keys back, once no chunk uses them.
-    fn release<W: Wires>(&mut self, token: Token, wire: WireId, cx: &mut Context<W>) {
+    fn release<W: Provider>(&mut self, token: Token, connection: ConnectionId, cx: &mut Context<W>) {
         if self.borrowed.get(&token).is_some_and(|borrowed| borrowed.revoked && borrowed.flying == 0) {
             self.borrowed.remove(&token);
-            cx.wires.send(wire, &Frame::Released { token });
+            cx.provider.send(connection, &Frame::Released { token });
         }
     }
 }

@@ -1,7 +1,10 @@
-//! The one-sided work of a wire: chunks, and the keys that let its peer post them.
+//! The one-sided work of a connection: chunks, and the keys that let its peer post them.
 
 use std::ops::Range;
 
+use laneway_engine::frame::RemoteKey;
+use laneway_engine::provider::{Chunk, FlowLimits, Outcome};
+use laneway_engine::{ConnectionId, Fault};
 use laneway_ipc::BlockId;
 use laneway_ipc::bulk::{Direction, RegistrationError};
 use rustix::io::Errno;
@@ -11,23 +14,26 @@ use super::super::errands::{Errands, unpinnable};
 use super::super::keys::Steps;
 use super::super::memory::Access;
 use super::super::stores::Store;
-use super::{State, Wire};
-use crate::provider::{Chunk, Fault, Key, Outcome, Pace, WireId};
+use super::{Connection, State};
 
-pub(in crate::verbs) const PACE: Pace =
-    Pace { chunk_bytes: 512 << 10, window_bytes: 4 << 20, window_beside_calls: 4 << 20, window_chunks: 64 };
+pub(in crate::verbs) const FLOW_LIMITS: FlowLimits = FlowLimits {
+    chunk_bytes: 512 << 10,
+    bytes_in_flight: 4 << 20,
+    bytes_in_flight_beside_calls: 4 << 20,
+    chunks_in_flight: 64,
+};
 
-/// A wire, with the store of its device.
+/// A connection, with the store of its device.
 pub(in crate::verbs) struct Bulk<'a> {
-    pub id: WireId,
-    pub wire: &'a mut Wire,
+    pub id: ConnectionId,
+    pub connection: &'a mut Connection,
     pub store: &'a mut Store,
     pub errands: &'a Errands,
 }
 
-impl Wire {
-    pub(in crate::verbs) fn pace(&self) -> Pace {
-        Pace { chunk_bytes: PACE.chunk_bytes.min(self.0.resources.largest_message), ..PACE }
+impl Connection {
+    pub(in crate::verbs) fn flow_limits(&self) -> FlowLimits {
+        FlowLimits { chunk_bytes: FLOW_LIMITS.chunk_bytes.min(self.0.resources.largest_message), ..FLOW_LIMITS }
     }
 
     pub(in crate::verbs) fn send_entries(&self) -> u64 {
@@ -39,23 +45,23 @@ impl Bulk<'_> {
     pub fn transfer(&mut self, block: BlockId, chunk: Chunk) -> Option<Outcome> {
         let piece = self.store.pieces.get(block, chunk.offset);
         let Some((piece, local)) = piece.and_then(|it| Some((it, it.sge(chunk.offset, chunk.len.into())?))) else {
-            return self.wire.fail(Fault::permanent("a chunk lay outside the registered pieces of its block"));
+            return self.connection.fail(Fault::permanent("a chunk lay outside the registered pieces of its block"));
         };
         let flush = match chunk.direction {
-            Direction::Read => self.wire.attachment().context().limits.cuts_reads_short,
-            Direction::Write => chunk.remote.flush,
+            Direction::Read => self.connection.attachment().context().limits.cuts_reads_short,
+            Direction::Write => chunk.needs_flush,
         };
-        self.wire.0.backlog.push_chunk(chunk, piece, local, flush);
+        self.connection.0.backlog.push_chunk(chunk, piece, local, flush);
         None
     }
 
-    pub fn expose(
+    pub fn grant_key(
         &mut self,
         block: BlockId,
         range: Range<u64>,
         writable: bool,
-    ) -> Result<Option<Key>, RegistrationError> {
-        let (inner, len) = (&mut *self.wire.0, range.end.saturating_sub(range.start));
+    ) -> Result<Option<RemoteKey>, RegistrationError> {
+        let (inner, len) = (&mut *self.connection.0, range.end.saturating_sub(range.start));
         let piece = self.store.pieces.get(block, range.start);
         let Some((piece, bytes)) = piece.and_then(|it| Some((it, it.sge(range.start, len)?))) else {
             return Err(unpinnable(&Errno::INVAL.into()));
@@ -73,25 +79,25 @@ impl Bulk<'_> {
             Some(Err(why)) if !access.has(Access::PEER_READS_AND_WRITES) => return Err(why),
             Some(Err(_)) | None => inner.keys.give_whole(piece),
         };
-        Ok(Some(Key { address: bytes.0.addr, key, flush: piece.needs_flush() }))
+        Ok(Some(RemoteKey { address: bytes.0.addr, rkey: key }))
     }
 
     pub fn invalidate(&mut self, key: u32, mut report: impl FnMut(Outcome)) -> bool {
-        let State::Live = self.wire.0.state else { return false };
-        let Some(steps) = self.wire.0.keys.force(key) else { return false };
+        let State::Live = self.connection.0.state else { return false };
+        let Some(steps) = self.connection.0.keys.force(key) else { return false };
         self.follow(key, steps, &mut report);
         true
     }
 
     pub fn close(&mut self, key: u32, mut report: impl FnMut(Outcome)) {
-        let steps = self.wire.0.keys.close(key);
+        let steps = self.connection.0.keys.close(key);
         self.follow(key, steps, &mut report);
     }
 
     /// Does what is due for the requests that have completed.
     pub fn retire(&mut self, mut report: impl FnMut(Outcome)) {
         let mut moved = 0;
-        while let Some(duty) = self.wire.0.backlog.next_duty() {
+        while let Some(duty) = self.connection.0.backlog.next_duty() {
             match duty {
                 Duty::Moved { piece, chunks } => {
                     moved += chunks;
@@ -99,7 +105,7 @@ impl Bulk<'_> {
                 }
                 Duty::Bound => {}
                 Duty::Invalidated { key } => {
-                    let steps = self.wire.0.keys.invalidated(key);
+                    let steps = self.connection.0.keys.invalidated(key);
                     self.follow(key, steps, &mut report);
                 }
             }
@@ -110,12 +116,12 @@ impl Bulk<'_> {
     }
 
     fn follow(&mut self, key: u32, steps: Steps, report: &mut impl FnMut(Outcome)) {
-        let inner = &mut *self.wire.0;
+        let inner = &mut *self.connection.0;
         if steps.invalidate {
             inner.backlog.push_with(Request::Invalidate { key }, Duty::Invalidated { key });
         }
         if steps.report {
-            report(Outcome::Invalidated { key });
+            report(Outcome::Invalidated { rkey: key });
         }
         if steps.free_window
             && let Some(window) = inner.resources.qp.windows.remove(&key)

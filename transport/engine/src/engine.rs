@@ -1,5 +1,5 @@
 //! All the links of one member. No I/O and no clock: commands, descriptors and the
-//! time go in; descriptors and reports come out; wires are behind [`Wires`].
+//! time go in; descriptors and reports come out; connections are behind [`Provider`].
 //!
 //! The path of a turn allocates nothing and touches only its own link.
 
@@ -11,31 +11,32 @@ use laneway_ipc::bulk::{MAX_BLOCKS, RegistrationError, Token, TransferId};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, UpSeq};
 use laneway_ipc::{Block, BlockId};
 
-use crate::Histogram;
 use crate::exports::Exports;
-use crate::frame::Generation;
-pub use crate::lane::Timing;
+use crate::fault::Fault;
+use crate::histogram::Histogram;
+use crate::ids::{Generation, LaneId};
+use crate::lane::Timing;
 use crate::lane::idle_beat;
-pub use crate::lane_set::LinkSetup;
+use crate::lane_set::LaneSetParams;
 use crate::lane_set::{CALLS_EXPECTED, Link};
-use crate::provider::{Completion, Fault, Holdings, LaneId, Outcome, Wires};
+use crate::provider::{Completion, Outcome, Provider, ResourceCounts};
 
 /// Every link gets this many ticks in an idle beat. Busy ones get more.
 const SWEEPS: u32 = 5;
 
 #[derive(Debug)]
-pub enum Command<Wire> {
+pub enum Command<Connection> {
     /// The id is free, or has been reported [`Report::Detached`].
     Attach {
         lane_set: LaneSetId,
-        setup: LinkSetup,
+        params: LaneSetParams,
     },
-    /// The lane has had no wire, or its last has been reported [`Report::LaneDown`].
+    /// The lane has had no connection, or its last has been reported [`Report::LaneDown`].
     AddLane {
         lane_set: LaneSetId,
         lane: LaneId,
         generation: Generation,
-        wire: Wire,
+        connection: Connection,
     },
     FailLane {
         lane_set: LaneSetId,
@@ -105,9 +106,9 @@ pub struct Traffic {
 
 /// What an engine has done, and what it holds now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Readings {
+pub struct Stats {
     pub traffic: Traffic,
-    pub holdings: Holdings,
+    pub resources: ResourceCounts,
     pub blocks: u64,
     pub block_bytes: u64,
     pub exports: u64,
@@ -123,7 +124,7 @@ pub(crate) enum Force {
 
 /// What every link works with.
 pub(crate) struct Context<W> {
-    pub wires: W,
+    pub provider: W,
     pub now: Instant,
     pub timing: Timing,
     pub idle_beat: Duration,
@@ -160,13 +161,13 @@ pub struct Engine<W> {
     expelled: bool,
 }
 
-impl<W: Wires> Engine<W> {
-    pub fn new(wires: W, timing: Timing, now: Instant) -> Self {
+impl<W: Provider> Engine<W> {
+    pub fn new(provider: W, timing: Timing, now: Instant) -> Self {
         let (to_member, reports, blocks, exports, forces, traffic) = Default::default();
         let idle_beat = idle_beat(0);
         Self {
             cx: Context {
-                wires,
+                provider,
                 now,
                 timing,
                 idle_beat,
@@ -191,16 +192,16 @@ impl<W: Wires> Engine<W> {
         }
     }
 
-    pub fn wires(&mut self) -> &mut W {
-        &mut self.cx.wires
+    pub fn provider(&mut self) -> &mut W {
+        &mut self.cx.provider
     }
 
-    pub(crate) fn lanes(&self) -> usize {
+    pub fn lanes(&self) -> usize {
         self.lane_sets.iter().flatten().map(Link::lanes).sum()
     }
 
     /// Paces its idle heartbeats for a thread that has this many lanes in all.
-    pub(crate) fn share_thread(&mut self, lanes: usize) {
+    pub fn share_thread(&mut self, lanes: usize) {
         self.cx.idle_beat = idle_beat(lanes);
     }
 
@@ -231,18 +232,18 @@ impl<W: Wires> Engine<W> {
         }
     }
 
-    pub fn command(&mut self, command: Command<W::Wire>, now: Instant) {
+    pub fn command(&mut self, command: Command<W::Connection>, now: Instant) {
         self.cx.now = now;
         match command {
-            Command::Attach { lane_set, setup } => {
+            Command::Attach { lane_set, params } => {
                 if self.lane_sets.len() <= lane_set.index() {
                     self.lane_sets.resize_with(lane_set.index() + 1, || None);
                 }
                 self.lane_sets[lane_set.index()]
-                    .get_or_insert_with(|| Link::new(lane_set, setup, UpSeq(self.cx.up_seqs), now));
+                    .get_or_insert_with(|| Link::new(lane_set, params, UpSeq(self.cx.up_seqs), now));
             }
-            Command::AddLane { lane_set, lane, generation, wire } => {
-                self.with_link(lane_set, |lane_set, cx| lane_set.add_lane(lane, generation, wire, cx));
+            Command::AddLane { lane_set, lane, generation, connection } => {
+                self.with_link(lane_set, |lane_set, cx| lane_set.add_lane(lane, generation, connection, cx));
             }
             Command::FailLane { lane_set, lane, fault } => {
                 self.with_link(lane_set, |lane_set, cx| lane_set.fail(lane, fault, cx))
@@ -264,7 +265,7 @@ impl<W: Wires> Engine<W> {
             }
             Command::DropBlock { id } => {
                 if let Some(Ok(block)) = self.cx.blocks.remove(&id) {
-                    self.cx.wires.unpin(block.id);
+                    self.cx.provider.deregister(block.id);
                 }
             }
             Command::Leave => {
@@ -307,10 +308,10 @@ impl<W: Wires> Engine<W> {
         self.cx.blocks.get(&id)?.clone().ok()
     }
 
-    pub fn readings(&self) -> Readings {
-        Readings {
+    pub fn stats(&self) -> Stats {
+        Stats {
             traffic: self.cx.traffic,
-            holdings: self.cx.wires.holdings(),
+            resources: self.cx.provider.resource_counts(),
             blocks: self.cx.blocks.len() as u64,
             block_bytes: self.cx.blocks.values().flatten().fold(0, |sum, block| block.len.saturating_add(sum)),
             exports: self.cx.exports.len() as u64,
@@ -325,8 +326,8 @@ impl<W: Wires> Engine<W> {
     /// Handles completions and timers, and starts what has been posted. True if anything completed.
     pub fn step(&mut self, now: Instant) -> bool {
         self.cx.now = now;
-        self.cx.wires.flush();
-        self.cx.wires.poll(&mut self.completions);
+        self.cx.provider.flush();
+        self.cx.provider.poll(&mut self.completions);
         let busy = !self.completions.is_empty();
         if busy {
             self.complete(now);
@@ -337,7 +338,7 @@ impl<W: Wires> Engine<W> {
             self.tick(now);
         }
         if busy || is_due {
-            self.cx.wires.flush();
+            self.cx.provider.flush();
         }
         if self.leaving && self.lane_sets.iter().flatten().all(Link::has_parted) {
             self.leaving = false;
@@ -348,7 +349,7 @@ impl<W: Wires> Engine<W> {
 
     fn complete(&mut self, now: Instant) {
         let mut completions = std::mem::take(&mut self.completions);
-        for Completion { wire, outcome } in completions.drain(..) {
+        for Completion { connection, outcome } in completions.drain(..) {
             if let Outcome::Transferred { .. } | Outcome::Progress = outcome {
                 self.moved = now;
                 let is_chunk = outcome != Outcome::Progress || self.cx.exports.len() > 0;
@@ -356,7 +357,7 @@ impl<W: Wires> Engine<W> {
                     self.crowded = Some(now);
                 }
             }
-            self.with_link(wire.lane_set, |lane_set, cx| lane_set.complete(wire.lane, outcome, cx));
+            self.with_link(connection.lane_set, |lane_set, cx| lane_set.complete(connection.lane, outcome, cx));
         }
         self.completions = completions;
     }
@@ -369,9 +370,9 @@ impl<W: Wires> Engine<W> {
             match force {
                 Force::Transfer(lane_set, id) => self.with_link(lane_set, |lane_set, cx| lane_set.force(id, cx)),
                 Force::Export(token) => {
-                    for wire in self.cx.force_export(token) {
-                        let fault = Fault::passing("fenced to revoke an export that the other end did not give back");
-                        self.with_link(wire.lane_set, |lane_set, cx| lane_set.fail(wire.lane, fault, cx));
+                    for connection in self.cx.force_export(token) {
+                        let fault = Fault::transient("fenced to revoke an export that the other end did not give back");
+                        self.with_link(connection.lane_set, |lane_set, cx| lane_set.fail(connection.lane, fault, cx));
                     }
                 }
             }

@@ -18,15 +18,16 @@ use laneway_ipc::descriptor::Descriptor;
 use laneway_ipc::message::Incarnation;
 
 use crate::engine::{Context, Force};
-use crate::frame::{Frame, Grant};
-use crate::provider::{Pin, WireId, Wires};
+use crate::frame::{Frame, KeyGrant};
+use crate::ids::ConnectionId;
+use crate::provider::{Provider, Registration};
 
 /// How long a peer, or a chunk in flight, is waited for before force is used.
 pub const GRACE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Resolve {
-    pub wire: WireId,
+    pub connection: ConnectionId,
     pub peer: Incarnation,
     pub token: Token,
     pub offset: u64,
@@ -36,7 +37,7 @@ pub(crate) struct Resolve {
 struct Entry {
     export: Export,
     /// The lanes by which it can be touched.
-    holders: Vec<WireId>,
+    holders: Vec<ConnectionId>,
     /// While it is being revoked: when force is next used, and whether that is the last resort.
     force: Option<(Instant, bool)>,
 }
@@ -45,11 +46,11 @@ struct Entry {
 pub(crate) struct Exports {
     table: BTreeMap<Token, Entry>,
     /// Until they are released, even if they have been invalidated.
-    grants: BTreeMap<(WireId, Token), Vec<Grant>>,
-    invalidating: BTreeMap<(WireId, u32), Token>,
+    grants: BTreeMap<(ConnectionId, Token), Vec<KeyGrant>>,
+    invalidating: BTreeMap<(ConnectionId, u32), Token>,
     /// These wait for the library, a block, or the provider.
     parked: Vec<Resolve>,
-    fencing: BTreeSet<WireId>,
+    fencing: BTreeSet<ConnectionId>,
 }
 
 impl Exports {
@@ -57,22 +58,22 @@ impl Exports {
         self.table.len()
     }
 
-    fn tokens_on(&self, wire: WireId) -> impl Iterator<Item = Token> {
-        self.grants.range((wire, Token(0))..=(wire, Token(u64::MAX))).map(|(&(_, token), _)| token)
+    fn tokens_on(&self, connection: ConnectionId) -> impl Iterator<Item = Token> {
+        self.grants.range((connection, Token(0))..=(connection, Token(u64::MAX))).map(|(&(_, token), _)| token)
     }
 
-    pub fn any_on(&self, wire: WireId) -> bool {
-        self.tokens_on(wire).next().is_some()
+    pub fn any_on(&self, connection: ConnectionId) -> bool {
+        self.tokens_on(connection).next().is_some()
     }
 
-    /// Nothing more may be posted to this wire.
-    pub fn on_fencing(&mut self, wire: WireId) {
-        self.fencing.insert(wire);
-        self.parked.retain(|parked| parked.wire != wire);
+    /// Nothing more may be posted to this connection.
+    pub fn on_fencing(&mut self, connection: ConnectionId) {
+        self.fencing.insert(connection);
+        self.parked.retain(|parked| parked.connection != connection);
     }
 }
 
-impl<W: Wires> Context<W> {
+impl<W: Provider> Context<W> {
     pub fn export(&mut self, export: Export) -> Result<(), String> {
         if self.exports.table.len() >= MAX_EXPORTS {
             return Err(format!("it has more than {MAX_EXPORTS} exports"));
@@ -95,13 +96,13 @@ impl<W: Wires> Context<W> {
 
     fn answer(&mut self, resolve: Resolve) {
         match self.grant(resolve) {
-            Ok(Some(grant)) => self.wires.send(resolve.wire, &Frame::Grant(grant)),
+            Ok(Some(grant)) => self.provider.send(resolve.connection, &Frame::Grant(grant)),
             Ok(None) => self.exports.parked.push(resolve),
-            Err(status) => self.wires.send(resolve.wire, &Frame::Refuse { token: resolve.token, status }),
+            Err(status) => self.provider.send(resolve.connection, &Frame::Refuse { token: resolve.token, status }),
         }
     }
 
-    fn grant(&mut self, Resolve { wire, peer, token, offset }: Resolve) -> Result<Option<Grant>, Status> {
+    fn grant(&mut self, Resolve { connection, peer, token, offset }: Resolve) -> Result<Option<KeyGrant>, Status> {
         let Some(Entry { export, holders, force }) = self.exports.table.get_mut(&token) else { return Ok(None) };
         if force.is_some() {
             return Err(Status::Revoked);
@@ -114,36 +115,38 @@ impl<W: Wires> Context<W> {
         let end = export.offset.checked_add(export.len).filter(|&end| end <= block.len && export.len > 0);
         let (end, offset) = (end.ok_or(Status::OutOfRange)?, offset.min(export.len - 1));
 
-        let mut given = self.exports.grants.get(&(wire, token)).into_iter().flatten();
+        let mut given = self.exports.grants.get(&(connection, token)).into_iter().flatten();
         if let Some(grant) = given.find(|grant| (grant.start..grant.end).contains(&offset)) {
             return Ok(Some(*grant));
         }
-        let range = match self.wires.pin(wire, block, export.offset + offset) {
-            Pin::Piece(piece) => piece.start.max(export.offset)..piece.end.min(end),
-            Pin::Pending => return Ok(None),
-            Pin::Refused(why) => return Err(Status::RemoteMemory(why)),
+        let (range, needs_flush) = match self.provider.register(connection, block, export.offset + offset) {
+            Registration::Ready { range, needs_flush } => {
+                (range.start.max(export.offset)..range.end.min(end), needs_flush)
+            }
+            Registration::Pending => return Ok(None),
+            Registration::Refused(why) => return Err(Status::RemoteMemory(why)),
         };
         let (start, end) = (range.start - export.offset, range.end - export.offset);
-        let key = self.wires.expose(wire, block, range, export.writable).map_err(Status::RemoteMemory)?;
+        let key = self.provider.grant_key(connection, block, range, export.writable).map_err(Status::RemoteMemory)?;
         let Some(key) = key else { return Ok(None) };
-        let grant = Grant { token, len: export.len, writable: export.writable, start, end, key };
-        self.exports.grants.entry((wire, token)).or_default().push(grant);
-        if !holders.contains(&wire) {
-            holders.push(wire);
+        let grant = KeyGrant { token, len: export.len, writable: export.writable, start, end, key, needs_flush };
+        self.exports.grants.entry((connection, token)).or_default().push(grant);
+        if !holders.contains(&connection) {
+            holders.push(connection);
         }
         Ok(Some(grant))
     }
 
     pub fn revoke(&mut self, token: Token) {
         for resolve in self.exports.parked.extract_if(.., |parked| parked.token == token) {
-            self.wires.send(resolve.wire, &Frame::Refuse { token, status: Status::Revoked });
+            self.provider.send(resolve.connection, &Frame::Refuse { token, status: Status::Revoked });
         }
         match self.exports.table.get_mut(&token) {
             None => self.to_member.push(Descriptor::Revoked(token)),
             Some(Entry { force: Some(_), .. }) => {}
             Some(Entry { holders, force, .. }) => {
-                for &wire in holders.iter().filter(|wire| !self.exports.fencing.contains(wire)) {
-                    self.wires.send(wire, &Frame::Revoke { token });
+                for &connection in holders.iter().filter(|connection| !self.exports.fencing.contains(connection)) {
+                    self.provider.send(connection, &Frame::Revoke { token });
                 }
                 *force = Some((self.now + GRACE, false));
                 self.forces.insert((self.now + GRACE, Force::Export(token)));
@@ -152,10 +155,10 @@ impl<W: Wires> Context<W> {
         }
     }
 
-    /// Notes that `wire` cannot touch the export any more, and ends a revocation that waits for nothing else.
-    fn let_go(&mut self, token: Token, wire: Option<WireId>) {
+    /// Notes that `connection` cannot touch the export any more, and ends a revocation that waits for nothing else.
+    fn let_go(&mut self, token: Token, connection: Option<ConnectionId>) {
         let Some(Entry { holders, force, .. }) = self.exports.table.get_mut(&token) else { return };
-        holders.retain(|&holder| Some(holder) != wire);
+        holders.retain(|&holder| Some(holder) != connection);
         if let (true, Some((time, _))) = (holders.is_empty(), *force) {
             self.exports.table.remove(&token);
             self.forces.remove(&(time, Force::Export(token)));
@@ -163,46 +166,46 @@ impl<W: Wires> Context<W> {
         }
     }
 
-    pub fn on_released(&mut self, wire: WireId, token: Token) {
-        for grant in self.exports.grants.remove(&(wire, token)).unwrap_or_default() {
-            self.exports.invalidating.remove(&(wire, grant.key.key));
-            self.wires.close(wire, grant.key.key);
+    pub fn on_released(&mut self, connection: ConnectionId, token: Token) {
+        for grant in self.exports.grants.remove(&(connection, token)).unwrap_or_default() {
+            self.exports.invalidating.remove(&(connection, grant.key.rkey));
+            self.provider.release_key(connection, grant.key.rkey);
         }
-        self.let_go(token, Some(wire));
+        self.let_go(token, Some(connection));
     }
 
-    pub fn on_invalidated(&mut self, wire: WireId, key: u32) {
-        let Some(token) = self.exports.invalidating.remove(&(wire, key)) else { return };
-        let mut grants = self.exports.grants.get(&(wire, token)).into_iter().flatten();
-        if !grants.any(|grant| self.exports.invalidating.contains_key(&(wire, grant.key.key))) {
-            self.let_go(token, Some(wire));
+    pub fn on_invalidated(&mut self, connection: ConnectionId, key: u32) {
+        let Some(token) = self.exports.invalidating.remove(&(connection, key)) else { return };
+        let mut grants = self.exports.grants.get(&(connection, token)).into_iter().flatten();
+        if !grants.any(|grant| self.exports.invalidating.contains_key(&(connection, grant.key.rkey))) {
+            self.let_go(token, Some(connection));
         }
     }
 
-    pub fn on_fenced(&mut self, wire: WireId) {
-        self.exports.fencing.remove(&wire);
-        self.exports.invalidating.retain(|&(holder, _), _| holder != wire);
-        for token in self.exports.tokens_on(wire).collect::<Vec<_>>() {
-            self.exports.grants.remove(&(wire, token));
-            self.let_go(token, Some(wire));
+    pub fn on_fenced(&mut self, connection: ConnectionId) {
+        self.exports.fencing.remove(&connection);
+        self.exports.invalidating.retain(|&(holder, _), _| holder != connection);
+        for token in self.exports.tokens_on(connection).collect::<Vec<_>>() {
+            self.exports.grants.remove(&(connection, token));
+            self.let_go(token, Some(connection));
         }
     }
 
     /// Takes an export from the peers that have not given it back. Gives the lanes that must be fenced for that.
-    pub fn force_export(&mut self, token: Token) -> Vec<WireId> {
+    pub fn force_export(&mut self, token: Token) -> Vec<ConnectionId> {
         let Exports { table, grants, invalidating, fencing, .. } = &mut self.exports;
         let Some(Entry { holders, force: Some((time, last_resort)), .. }) = table.get_mut(&token) else {
             return Vec::new();
         };
-        let mut stubborn: Vec<_> = holders.iter().copied().filter(|wire| !fencing.contains(wire)).collect();
+        let mut stubborn: Vec<_> = holders.iter().copied().filter(|connection| !fencing.contains(connection)).collect();
         if !std::mem::replace(last_resort, true) {
             // An invalidation queues behind the lane's other work, which may be stuck too.
             *time = self.now + GRACE / 2;
             self.forces.insert((*time, Force::Export(token)));
-            stubborn.retain(|&wire| {
-                let keys = grants.get(&(wire, token)).into_iter().flatten().map(|grant| grant.key.key);
-                let all = keys.clone().all(|key| self.wires.invalidate(wire, key));
-                invalidating.extend(keys.filter(|_| all).map(|key| ((wire, key), token)));
+            stubborn.retain(|&connection| {
+                let keys = grants.get(&(connection, token)).into_iter().flatten().map(|grant| grant.key.rkey);
+                let all = keys.clone().all(|key| self.provider.invalidate_key(connection, key));
+                invalidating.extend(keys.filter(|_| all).map(|key| ((connection, key), token)));
                 !all
             });
         }

@@ -7,8 +7,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::frame::{Fenced, Generation, Hello};
-use crate::provider::Fault;
+use crate::fault::Fault;
+use crate::frame::{FencedGenerations, Hello};
+use crate::ids::Generation;
 
 /// An idle lane is pinged this often, unless its worker would then send more than this many pings a second.
 const IDLE_BEAT: Duration = Duration::from_secs(1);
@@ -57,7 +58,7 @@ pub enum Stage {
     AwaitingProbe,
     Open,
     /// Holds the newest View heard on this lane.
-    Ready(Fenced),
+    Ready(FencedGenerations),
 }
 
 #[derive(Debug)]
@@ -138,7 +139,7 @@ impl Pulse {
         } else {
             return Ok(());
         };
-        Err(Fault::passing(format!("no answer for {} ms {remark}", waited.as_millis())))
+        Err(Fault::transient(format!("no answer for {} ms {remark}", waited.as_millis())))
     }
 }
 

@@ -10,6 +10,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use laneway_engine::Fault;
+use laneway_engine::frame::{Frame, MAX_FRAME};
+use laneway_engine::provider::{Chunk, Outcome, Write};
 use laneway_ipc::bulk::Direction;
 use laneway_ipc::{Block, Region};
 use rustix::io::Errno;
@@ -18,8 +21,6 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::outgoing::Outgoing;
 use super::record::{Bytes, Kind, Record};
 use crate::exposed::Exposed;
-use crate::frame::{Frame, MAX_FRAME};
-use crate::provider::{Chunk, Fault, Outcome, Write};
 
 /// The most reads of one socket, and the bytes after which they stop, before the next has its turn.
 const READS: usize = 16;
@@ -41,7 +42,7 @@ struct Landing {
 }
 
 #[derive(Debug)]
-pub struct Wire {
+pub struct Connection {
     stream: TcpStream,
     region: Arc<Region>,
     outgoing: Outgoing,
@@ -59,10 +60,10 @@ pub struct Wire {
 }
 
 fn broke(what: &str) -> Fault {
-    Fault::passing(format!("the other end {what}"))
+    Fault::transient(format!("the other end {what}"))
 }
 
-impl Wire {
+impl Connection {
     pub fn new(stream: TcpStream, region: Arc<Region>) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
@@ -87,9 +88,9 @@ impl Wire {
         self.outgoing.copy(bytes);
     }
 
-    pub(super) fn transfer(&mut self, block: &Arc<Block>, Chunk { direction, offset, len, remote }: Chunk) {
+    pub(super) fn transfer(&mut self, block: &Arc<Block>, Chunk { direction, offset, len, remote, .. }: Chunk) {
         let kind = if direction == Direction::Read { Kind::Read } else { Kind::Write };
-        self.outgoing.copy(Record::new(kind, remote.address, len, remote.key).as_bytes());
+        self.outgoing.copy(Record::new(kind, remote.address, len, remote.rkey).as_bytes());
         let bytes = Bytes::of(block, offset, len);
         match direction {
             Direction::Read => self.chunks.push_back(Some(bytes)),
@@ -136,7 +137,7 @@ impl Wire {
             let read = match (read, self.outgoing.error) {
                 (Err(Errno::AGAIN | Errno::INTR), _) => break,
                 (Err(error), _) | (Ok(0), Some(error)) => {
-                    return Err(Fault::passing(format!("the connection broke: {error}")));
+                    return Err(Fault::transient(format!("the connection broke: {error}")));
                 }
                 (Ok(0), None) => return Err(broke("closed the connection")),
                 (Ok(read), _) => read,
@@ -231,7 +232,7 @@ fn in_export(exposed: &Exposed, record: &Record, write: bool) -> Result<Bytes, F
     Ok(Bytes::of(block.ok_or_else(|| broke("went beyond the rights of its key"))?, start, len))
 }
 
-impl AsFd for Wire {
+impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }
@@ -241,18 +242,21 @@ impl AsFd for Wire {
 mod tests {
     use std::net::TcpListener;
 
+    use laneway_engine::frame::RemoteKey;
     use laneway_ipc::{BlockId, Cell, Geometry, Memory, SharedMemory, SlotIndex, SlotSizes};
 
     use super::*;
-    use crate::provider::Key;
 
     const SIZES: SlotSizes = SlotSizes { request: 3 << 20, response: 64 };
     const GEOMETRY: Geometry = Geometry { slots: 6, outgoing: SIZES, incoming: SIZES };
 
-    fn pair() -> (Wire, Wire) {
+    fn pair() -> (Connection, Connection) {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let wire = |stream| Wire::new(stream, Arc::new(Region::create(GEOMETRY).unwrap().0)).unwrap();
-        (wire(TcpStream::connect(listener.local_addr().unwrap()).unwrap()), wire(listener.accept().unwrap().0))
+        let connection = |stream| Connection::new(stream, Arc::new(Region::create(GEOMETRY).unwrap().0)).unwrap();
+        (
+            connection(TcpStream::connect(listener.local_addr().unwrap()).unwrap()),
+            connection(listener.accept().unwrap().0),
+        )
     }
 
     #[test]
@@ -294,7 +298,7 @@ mod tests {
     }
 
     #[test]
-    fn a_write_outside_the_inbox_fails_the_wire() {
+    fn a_write_outside_the_inbox_fails_the_connection() {
         for offset in [GEOMETRY.inbox().len() as u64 - 7, u64::MAX - 1] {
             let record = Record::new(Kind::Message, offset, 8, 0);
             let fault = pair().0.parse(record.as_bytes(), &mut |_| panic!("nothing may complete")).unwrap_err();
@@ -304,20 +308,20 @@ mod tests {
 
     proptest::proptest! {
         #[test]
-        fn any_records_are_placed_in_the_inbox_or_fail_the_wire(
+        fn any_records_are_placed_in_the_inbox_or_fail_the_connection(
             records in proptest::collection::vec((0..9_u32, 0..80_u32, 0..65_u32, 0..4_u32, 0..100_usize), 1..8),
         ) {
             let sizes = SlotSizes { request: 64, response: 64 };
             let region = Arc::new(Region::create(Geometry { slots: 1, outgoing: sizes, incoming: sizes }).unwrap().0);
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-            let mut wire = Wire::new(TcpStream::connect(listener.local_addr().unwrap()).unwrap(), region.clone()).unwrap();
+            let mut connection = Connection::new(TcpStream::connect(listener.local_addr().unwrap()).unwrap(), region.clone()).unwrap();
             let mut bytes = Vec::new();
             for (kind, len, bits, word, body) in records {
                 let address = u64::MAX.checked_shr(bits).unwrap_or(0);
                 bytes.extend([&kind.to_le_bytes()[..], &len.to_le_bytes(), &address.to_le_bytes(), &word.to_le_bytes()].concat());
                 bytes.extend(vec![0xff; if body < 20 { body } else { len as usize }]);
             }
-            let _ = wire.parse(&bytes, &mut |_| {});
+            let _ = connection.parse(&bytes, &mut |_| {});
             assert!(region.memory.view(region.geometry.outbox()).iter().all(|byte| *byte == 0));
         }
     }
@@ -328,8 +332,8 @@ mod tests {
         Arc::new(Block { id: BlockId(0), len: 1 << 20, memory: Memory::Shared(memory) })
     }
 
-    /// Runs both wires until `from` has no chunk left, or `to` fails.
-    fn exchange(from: &mut Wire, to: &mut Wire) -> Result<(), Fault> {
+    /// Runs both connections until `from` has no chunk left, or `to` fails.
+    fn exchange(from: &mut Connection, to: &mut Connection) -> Result<(), Fault> {
         let mut buffer = vec![0; 1000];
         while from.chunks() > 0 {
             from.flush();
@@ -344,9 +348,15 @@ mod tests {
     fn chunks_move_exactly_their_ranges() {
         let ((mut from, mut to), mine, theirs) = (pair(), block(1), block(2));
         let key = to.exposed.open(&theirs, 100..900_000, true);
-        let at = |offset| Key { address: key.address + offset, ..key };
-        from.transfer(&mine, Chunk { direction: Direction::Write, offset: 0, len: 300_000, remote: at(0) });
-        from.transfer(&mine, Chunk { direction: Direction::Read, offset: 7, len: 5, remote: at(400_000) });
+        let at = |offset| RemoteKey { address: key.address + offset, ..key };
+        from.transfer(
+            &mine,
+            Chunk { direction: Direction::Write, offset: 0, len: 300_000, remote: at(0), needs_flush: false },
+        );
+        from.transfer(
+            &mine,
+            Chunk { direction: Direction::Read, offset: 7, len: 5, remote: at(400_000), needs_flush: false },
+        );
         exchange(&mut from, &mut to).unwrap();
         assert_eq!(mine.shared().unwrap().view(6..13), [1, 2, 2, 2, 2, 2, 1]);
         let theirs = theirs.shared().unwrap();
@@ -364,8 +374,11 @@ mod tests {
             for byte in [!round, !round, !round, round] {
                 source.fill(0..1 << 20, |bytes| bytes.fill(byte));
                 for (offset, len) in chunks {
-                    let remote = Key { address: key.address + offset, ..key };
-                    from.transfer(&mine, Chunk { direction: Direction::Write, offset, len, remote });
+                    let remote = RemoteKey { address: key.address + offset, ..key };
+                    from.transfer(
+                        &mine,
+                        Chunk { direction: Direction::Write, offset, len, remote, needs_flush: false },
+                    );
                 }
                 while !from.flush() {
                     to.read(&mut buffer, drop).unwrap();
@@ -386,17 +399,20 @@ mod tests {
     }
 
     #[test]
-    fn a_chunk_beyond_its_keys_rights_fails_the_wire_and_touches_nothing() {
+    fn a_chunk_beyond_its_keys_rights_fails_the_connection_and_touches_nothing() {
         for (writable, offset, closed) in
             [(false, 0, false), (true, 93, false), (true, u64::MAX, false), (true, 0, true)]
         {
             let ((mut from, mut to), theirs) = (pair(), block(2));
             let key = to.exposed.open(&theirs, 100..200, writable);
             if closed {
-                to.exposed.close(key.key);
+                to.exposed.close(key.rkey);
             }
-            let remote = Key { address: key.address.wrapping_add(offset), ..key };
-            from.transfer(&block(1), Chunk { direction: Direction::Write, offset: 0, len: 8, remote });
+            let remote = RemoteKey { address: key.address.wrapping_add(offset), ..key };
+            from.transfer(
+                &block(1),
+                Chunk { direction: Direction::Write, offset: 0, len: 8, remote, needs_flush: false },
+            );
             assert!(exchange(&mut from, &mut to).is_err());
             assert_eq!(theirs.shared().unwrap().view(0..300), [2; 300]);
         }

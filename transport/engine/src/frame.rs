@@ -9,19 +9,24 @@ use laneway_ipc::message::{Incarnation, Versions};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::provider::{Fault, InboxKey, Key, LaneId, MAX_LANES};
+use crate::fault::Fault;
+use crate::ids::{Generation, LaneId, MAX_LANES};
 
 /// No frame is longer.
 pub const MAX_FRAME: usize = 256;
 
 pub const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
 
-/// Counts a lane's rebuilds. Zero comes before the first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Generation(pub u32);
+/// A remote address and its rkey. It lets a peer's device reach an inbox or a range of a block through one
+/// connection, and it travels only over that connection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RemoteKey {
+    pub address: u64,
+    pub rkey: u32,
+}
 
 /// For each lane, the newest generation that carries nothing any more.
-pub type Fenced = [Generation; MAX_LANES];
+pub type FencedGenerations = [Generation; MAX_LANES];
 
 /// Stands for a UID or a digest in a frame of fixed size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,7 +41,7 @@ impl Fingerprint {
 
 /// What both ends of a lane set must agree on, as one of them sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Pact {
+pub struct LaneSetIdentity {
     pub transport_uid: Fingerprint,
     pub lane_set_uid: Fingerprint,
     pub epoch: u32,
@@ -49,12 +54,12 @@ pub struct Pact {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
     pub versions: Versions,
-    pub pact: Pact,
+    pub identity: LaneSetIdentity,
     pub lane: LaneId,
     pub generation: Generation,
     /// Random for each link, so it changes when the sender's agent restarts.
     pub instance: u64,
-    pub inbox: InboxKey,
+    pub inbox: RemoteKey,
 }
 
 impl Hello {
@@ -66,7 +71,7 @@ impl Hello {
                 self.versions, peer.versions
             )));
         }
-        let (mine, theirs) = (&self.pact, &peer.pact);
+        let (mine, theirs) = (&self.identity, &peer.identity);
         let fields = [
             ("transport UID", mine.transport_uid == theirs.transport_uid),
             ("epoch", mine.epoch == theirs.epoch),
@@ -78,7 +83,7 @@ impl Hello {
             ("generation", self.generation == peer.generation),
         ];
         match fields.iter().find(|(_, same)| !same) {
-            Some((field, _)) => Err(Fault::passing(format!("refused the other end: its {field} differs"))),
+            Some((field, _)) => Err(Fault::transient(format!("refused the other end: its {field} differs"))),
             None => Ok(()),
         }
     }
@@ -86,7 +91,7 @@ impl Hello {
 
 /// A key to one piece of an export, for one lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Grant {
+pub struct KeyGrant {
     pub token: Token,
     /// Of the whole export.
     pub len: u64,
@@ -94,7 +99,10 @@ pub struct Grant {
     /// The piece, as offsets in the export.
     pub start: u64,
     pub end: u64,
-    pub key: Key,
+    /// With the address of the range's first byte.
+    pub key: RemoteKey,
+    /// A write is not surely in this memory until a read behind it has completed.
+    pub needs_flush: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -103,7 +111,7 @@ pub enum Frame {
     /// What the sender has fenced. No turn of an earlier span follows it on this
     /// lane. `drained` adds that it has heard the same on all its open lanes.
     View {
-        fenced: Fenced,
+        fenced: FencedGenerations,
         drained: bool,
     },
     Resume {
@@ -123,7 +131,7 @@ pub enum Frame {
         token: Token,
         offset: u64,
     },
-    Grant(Grant),
+    Grant(KeyGrant),
     Refuse {
         token: Token,
         status: Status,
@@ -144,7 +152,8 @@ impl Frame {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Fault> {
-        postcard::from_bytes(bytes).map_err(|error| Fault::passing(format!("the peer sent a malformed frame: {error}")))
+        postcard::from_bytes(bytes)
+            .map_err(|error| Fault::transient(format!("the peer sent a malformed frame: {error}")))
     }
 }
 
@@ -156,7 +165,7 @@ mod tests {
         let (print, most) = (Fingerprint([0xff; 16]), Incarnation(u64::MAX));
         Hello {
             versions: Versions { oldest: u16::MAX, newest: u16::MAX },
-            pact: Pact {
+            identity: LaneSetIdentity {
                 transport_uid: print,
                 lane_set_uid: print,
                 epoch: u32::MAX,
@@ -168,7 +177,7 @@ mod tests {
             lane: LaneId(u8::MAX),
             generation: Generation(u32::MAX),
             instance: u64::MAX,
-            inbox: InboxKey { address: u64::MAX, key: u32::MAX },
+            inbox: RemoteKey { address: u64::MAX, rkey: u32::MAX },
         }
     }
 
@@ -184,12 +193,12 @@ mod tests {
         type Change = fn(&mut Hello);
         let changes: [(&str, Change); 8] = [
             ("protocol version", |peer| peer.versions = VERSIONS),
-            ("transport UID", |peer| peer.pact.transport_uid = Fingerprint::of("other")),
-            ("LaneSet UID", |peer| peer.pact.lane_set_uid = Fingerprint::of("other")),
-            ("epoch", |peer| peer.pact.epoch = 1),
-            ("configDigest", |peer| peer.pact.config_digest = Fingerprint::of("other")),
-            ("fabricDigest", |peer| peer.pact.fabric_digest = Fingerprint::of("other")),
-            ("incarnation", |peer| peer.pact.remote = Incarnation(1)),
+            ("transport UID", |peer| peer.identity.transport_uid = Fingerprint::of("other")),
+            ("LaneSet UID", |peer| peer.identity.lane_set_uid = Fingerprint::of("other")),
+            ("epoch", |peer| peer.identity.epoch = 1),
+            ("configDigest", |peer| peer.identity.config_digest = Fingerprint::of("other")),
+            ("fabricDigest", |peer| peer.identity.fabric_digest = Fingerprint::of("other")),
+            ("incarnation", |peer| peer.identity.remote = Incarnation(1)),
             ("generation", |peer| peer.generation = Generation(1)),
         ];
         assert_eq!(hello().check(&hello()), Ok(()));

@@ -1,48 +1,49 @@
-//! The data half: all the verbs wires of one member, as its worker drives them.
+//! The data half: all the verbs connections of one member, as its worker drives them.
 //!
 //! Nothing here blocks. The work of a poll goes by completion queues, of which a
-//! member has few, and by wires that have something to do: idle ones cost nothing.
-//! A queue is held only while one of its wires is, and is let go first, so that
+//! member has few, and by connections that have something to do: idle ones cost nothing.
+//! A queue is held only while one of its connections is, and is let go first, so that
 //! it is never the worker that destroys anything.
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use laneway_engine::frame::{Frame, RemoteKey};
+use laneway_engine::provider::{Chunk, Completion, FlowLimits, Outcome, Provider, Registration, ResourceCounts, Write};
+use laneway_engine::{ConnectionId, Fault};
 use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
 use rustix::event::epoll::EventFlags;
 
 use super::chain::Chain;
+use super::connection::Connection;
+use super::connection::bulk::{Bulk, FLOW_LIMITS};
 use super::errands::{Errand, Errands};
 use super::objects::{Batch, Entry};
 use super::queue::{Queue, Tag, Work};
 use super::stores::Stores;
-use super::wire::Wire;
-use super::wire::bulk::{Bulk, PACE};
-use crate::frame::Frame;
 use crate::poller::{Poller, Source};
-use crate::provider::{self, Chunk, Completion, Fault, Holdings, InboxKey, Key, Outcome, Pace, Pin, WireId, Write};
 
 /// A poll leaves a completion queue once it has this much to report from it.
 const POLL_BUDGET: usize = 128;
 
-/// A completion queue that has wires here.
+/// A completion queue that has connections here.
 struct Watched {
     queue: Arc<Queue>,
-    /// The wire in each seat of the queue, with the generation of its tag.
-    seats: Vec<Option<(u16, WireId)>>,
+    /// The connection in each seat of the queue, with the generation of its tag.
+    seats: Vec<Option<(u16, ConnectionId)>>,
     armed: bool,
     draining: bool,
 }
 
 impl Watched {
-    fn wire(&self, tag: Tag) -> Option<WireId> {
+    fn connection(&self, tag: Tag) -> Option<ConnectionId> {
         let (generation, id) = (*self.seats.get(usize::from(tag.seat))?)?;
         (generation == tag.generation).then_some(id)
     }
 
     fn fail(&self, action: &str, error: &std::io::Error) {
-        self.queue.ledger.fail_all(Fault::passing(format!("cannot {action} the completion queue: {error}")));
+        self.queue.ledger.fail_all(Fault::transient(format!("cannot {action} the completion queue: {error}")));
     }
 
     fn unwatch(&self, poller: &Poller) {
@@ -56,7 +57,7 @@ enum Place {
     #[default]
     Empty,
     Held {
-        wire: Wire,
+        connection: Connection,
         /// Its number in [`Stores`].
         store: usize,
         /// Whether it is in [`Table::busy`].
@@ -67,42 +68,42 @@ enum Place {
 
 #[derive(Default)]
 struct Table {
-    /// By [`WireId::index`].
+    /// By [`ConnectionId::index`].
     places: Vec<Place>,
-    /// Wires that may have something to post.
-    busy: Vec<WireId>,
+    /// VerbsProvider that may have something to post.
+    busy: Vec<ConnectionId>,
 }
 
 impl Table {
-    fn place(&mut self, id: WireId) -> &mut Place {
+    fn place(&mut self, id: ConnectionId) -> &mut Place {
         grown(&mut self.places, id.index())
     }
 
-    /// Gives a wire, and has the next flush look at it.
-    fn touch(&mut self, id: WireId) -> Option<&mut Wire> {
-        self.touch_with_store(id).map(|(wire, _)| wire)
+    /// Gives a connection, and has the next flush look at it.
+    fn touch(&mut self, id: ConnectionId) -> Option<&mut Connection> {
+        self.touch_with_store(id).map(|(connection, _)| connection)
     }
 
-    fn touch_with_store(&mut self, id: WireId) -> Option<(&mut Wire, usize)> {
-        let Place::Held { wire, store, busy } = self.places.get_mut(id.index())? else { return None };
+    fn touch_with_store(&mut self, id: ConnectionId) -> Option<(&mut Connection, usize)> {
+        let Place::Held { connection, store, busy } = self.places.get_mut(id.index())? else { return None };
         if !std::mem::replace(busy, true) {
             self.busy.push(id);
         }
-        Some((wire, *store))
+        Some((connection, *store))
     }
 
     /// Like [`Self::touch`].
-    fn bulk<'a>(&'a mut self, id: WireId, stores: &'a mut Stores) -> Option<Bulk<'a>> {
-        let (wire, store) = self.touch_with_store(id)?;
+    fn bulk<'a>(&'a mut self, id: ConnectionId, stores: &'a mut Stores) -> Option<Bulk<'a>> {
+        let (connection, store) = self.touch_with_store(id)?;
         let (store, errands) = stores.get(store);
-        Some(Bulk { id, wire, store, errands })
+        Some(Bulk { id, connection, store, errands })
     }
 
-    fn each_busy(&mut self, reports: &mut Vec<Completion>, mut act: impl FnMut(&mut Wire) -> Option<Outcome>) {
+    fn each_busy(&mut self, reports: &mut Vec<Completion>, mut act: impl FnMut(&mut Connection) -> Option<Outcome>) {
         for id in self.busy.drain(..) {
-            if let Some(Place::Held { wire, busy, .. }) = self.places.get_mut(id.index()) {
+            if let Some(Place::Held { connection, busy, .. }) = self.places.get_mut(id.index()) {
                 *busy = false;
-                report(reports, id, act(wire));
+                report(reports, id, act(connection));
             }
         }
     }
@@ -115,16 +116,16 @@ fn grown<T: Default>(table: &mut Vec<T>, index: usize) -> &mut T {
     &mut table[index]
 }
 
-fn report(completions: &mut Vec<Completion>, wire: WireId, outcome: Option<Outcome>) {
+fn report(completions: &mut Vec<Completion>, connection: ConnectionId, outcome: Option<Outcome>) {
     if let Some(outcome) = outcome {
-        completions.push(Completion { wire, outcome });
+        completions.push(Completion { connection, outcome });
     }
 }
 
-/// Dropping it fences the wires that it still has, there and then, which may block.
-pub(crate) struct Wires {
+/// Dropping it fences the connections that it still has, there and then, which may block.
+pub(crate) struct VerbsProvider {
     poller: Poller,
-    fence: Box<dyn Fn(WireId, Wire) + Send>,
+    fence: Box<dyn Fn(ConnectionId, Connection) + Send>,
     /// By the number in [`Source::Verbs`].
     queues: Vec<Option<Watched>>,
     table: Table,
@@ -135,10 +136,10 @@ pub(crate) struct Wires {
     batch: Box<Batch>,
 }
 
-impl Wires {
-    /// `fence` must sever or drop the wire on another thread, then have [`Self::fenced`] called.
+impl VerbsProvider {
+    /// `fence` must sever or drop the connection on another thread, then have [`Self::fenced`] called.
     /// `errand` must run its job on another thread, then have the worker poll.
-    pub fn new(poller: Poller, fence: Box<dyn Fn(WireId, Wire) + Send>, errand: Errand) -> Self {
+    pub fn new(poller: Poller, fence: Box<dyn Fn(ConnectionId, Connection) + Send>, errand: Errand) -> Self {
         Self {
             poller,
             fence,
@@ -151,8 +152,8 @@ impl Wires {
         }
     }
 
-    /// The wire that went to the `fence` callback has been severed or dropped.
-    pub fn fenced(&mut self, id: WireId) {
+    /// The connection that went to the `fence` callback has been severed or dropped.
+    pub fn fenced(&mut self, id: ConnectionId) {
         if let place @ Place::Fencing = self.table.place(id) {
             *place = Place::Empty;
             report(&mut self.pending, id, Some(Outcome::Fenced));
@@ -187,9 +188,9 @@ impl Wires {
         &mut self.stores.bounds
     }
 
-    /// Of the registration that the start of a block has for a wire.
+    /// Of the registration that the start of a block has for a connection.
     #[cfg(test)]
-    pub(super) fn access(&mut self, id: WireId, block: BlockId) -> super::memory::Access {
+    pub(super) fn access(&mut self, id: ConnectionId, block: BlockId) -> super::memory::Access {
         self.table.bulk(id, &mut self.stores).unwrap().store.pieces.get(block, 0).unwrap().mr.access
     }
 
@@ -197,9 +198,9 @@ impl Wires {
         self.queues.iter().position(|watched| watched.as_ref().is_some_and(|it| Arc::ptr_eq(&it.queue, queue)))
     }
 
-    /// Routes a wire's completions to it, and watches its queue if it is the first there.
-    fn seat(&mut self, id: WireId, wire: &Wire) -> std::io::Result<()> {
-        let (queue, tag) = (&wire.share().queue, wire.share().tag);
+    /// Routes a connection's completions to it, and watches its queue if it is the first there.
+    fn seat(&mut self, id: ConnectionId, connection: &Connection) -> std::io::Result<()> {
+        let (queue, tag) = (&connection.share().queue, connection.share().tag);
         let number = self.number_of(queue).or_else(|| self.queues.iter().position(Option::is_none));
         let number = number.unwrap_or(self.queues.len());
         let watched = match grown(&mut self.queues, number) {
@@ -219,10 +220,10 @@ impl Wires {
         Ok(())
     }
 
-    fn unseat(&mut self, wire: &Wire) {
-        let Some(number) = self.number_of(&wire.share().queue) else { return };
+    fn unseat(&mut self, connection: &Connection) {
+        let Some(number) = self.number_of(&connection.share().queue) else { return };
         let emptied = self.queues[number].take_if(|watched| {
-            *grown(&mut watched.seats, wire.share().tag.seat.into()) = None;
+            *grown(&mut watched.seats, connection.share().tag.seat.into()) = None;
             watched.seats.iter().all(Option::is_none)
         });
         if let Some(watched) = emptied {
@@ -253,16 +254,16 @@ impl Wires {
             emptied = entries.len() < Batch::LEN.into();
             for entry in entries {
                 let (tag, work) = Work::of(entry.id);
-                let Some(mut bulk) = watched.wire(tag).and_then(|id| table.bulk(id, stores)) else {
+                let Some(mut bulk) = watched.connection(tag).and_then(|id| table.bulk(id, stores)) else {
                     ledger.stray(tag, entry);
                     continue;
                 };
                 let id = bulk.id;
-                report(completions, id, bulk.wire.complete(work, &entry, chain));
+                report(completions, id, bulk.connection.complete(work, &entry, chain));
                 if let Work::Send { .. } = work {
                     bulk.retire(|outcome| report(completions, id, Some(outcome)));
                 }
-                if bulk.wire.is_flushed() {
+                if bulk.connection.is_flushed() {
                     enough = usize::MAX;
                 }
             }
@@ -272,105 +273,106 @@ impl Wires {
         }
         if ledger.take_alarm() {
             for &(_, id) in watched.seats.iter().flatten() {
-                report(completions, id, table.touch(id).and_then(Wire::heed_events));
+                report(completions, id, table.touch(id).and_then(Connection::heed_events));
             }
         }
     }
 
-    /// Catches up on what happened to a wire on its way here.
-    fn catch_up(&mut self, id: WireId, early: &[Entry]) {
-        let Some(wire) = self.table.touch(id) else { return };
+    /// Catches up on what happened to a connection on its way here.
+    fn catch_up(&mut self, id: ConnectionId, early: &[Entry]) {
+        let Some(connection) = self.table.touch(id) else { return };
         for entry in early {
-            report(&mut self.pending, id, wire.complete(Work::of(entry.id).1, entry, &mut self.chain));
+            report(&mut self.pending, id, connection.complete(Work::of(entry.id).1, entry, &mut self.chain));
         }
-        report(&mut self.pending, id, wire.heed_events().or_else(|| wire.settle()));
+        report(&mut self.pending, id, connection.heed_events().or_else(|| connection.settle()));
     }
 }
 
-impl provider::Wires for Wires {
-    type Wire = Wire;
+impl Provider for VerbsProvider {
+    type Connection = Connection;
 
-    fn add(&mut self, id: WireId, mut wire: Wire) -> InboxKey {
+    fn add(&mut self, id: ConnectionId, mut connection: Connection) -> RemoteKey {
         if !matches!(self.table.place(id), Place::Empty) {
-            let fault = Fault::passing("a lane got a new wire before its last was fenced");
+            let fault = Fault::transient("a lane got a new connection before its last was fenced");
             report(&mut self.pending, id, Some(Outcome::Failed(fault)));
-            return InboxKey::default();
+            return RemoteKey::default();
         }
-        if let Err(error) = self.seat(id, &wire) {
-            let fault = Fault::passing(format!("cannot watch a completion channel: {error}"));
-            report(&mut self.pending, id, wire.fail(fault));
+        if let Err(error) = self.seat(id, &connection) {
+            let fault = Fault::transient(format!("cannot watch a completion channel: {error}"));
+            report(&mut self.pending, id, connection.fail(fault));
         }
-        let (key, early) = (wire.inbox(), wire.share().queue.ledger.adopt(wire.share().tag));
-        *self.table.place(id) = Place::Held { store: self.stores.join(&wire), wire, busy: false };
+        let (key, early) = (connection.inbox(), connection.share().queue.ledger.adopt(connection.share().tag));
+        *self.table.place(id) = Place::Held { store: self.stores.join(&connection), connection, busy: false };
         self.catch_up(id, &early);
         key
     }
 
-    fn aim(&mut self, id: WireId, key: InboxKey) {
-        if let Some(wire) = self.table.touch(id) {
-            wire.aim(key);
+    fn set_remote_inbox(&mut self, id: ConnectionId, key: RemoteKey) {
+        if let Some(connection) = self.table.touch(id) {
+            connection.set_remote_inbox(key);
         }
     }
 
-    fn write(&mut self, id: WireId, write: Write) {
-        report(&mut self.pending, id, self.table.touch(id).and_then(|wire| wire.write(write)));
+    fn write(&mut self, id: ConnectionId, write: Write) {
+        report(&mut self.pending, id, self.table.touch(id).and_then(|connection| connection.write(write)));
     }
 
-    fn send(&mut self, id: WireId, frame: &Frame) {
-        if let Some(wire) = self.table.touch(id) {
-            wire.send(frame);
+    fn send(&mut self, id: ConnectionId, frame: &Frame) {
+        if let Some(connection) = self.table.touch(id) {
+            connection.send(frame);
         }
     }
 
-    fn pace(&self, id: WireId) -> Pace {
+    fn flow_limits(&self, id: ConnectionId) -> FlowLimits {
         match self.table.places.get(id.index()) {
-            Some(Place::Held { wire, .. }) => wire.pace(),
-            _ => PACE,
+            Some(Place::Held { connection, .. }) => connection.flow_limits(),
+            _ => FLOW_LIMITS,
         }
     }
 
-    fn pin(&mut self, id: WireId, block: &Arc<Block>, offset: u64) -> Pin {
+    fn register(&mut self, id: ConnectionId, block: &Arc<Block>, offset: u64) -> Registration {
         let bulk = self.table.bulk(id, &mut self.stores);
-        bulk.map_or(Pin::Pending, |bulk| bulk.store.pieces.pin(id, block, offset, bulk.errands))
+        bulk.map_or(Registration::Pending, |bulk| bulk.store.pieces.register(id, block, offset, bulk.errands))
     }
 
-    fn unpin(&mut self, block: BlockId) {
-        self.stores.unpin(block, &mut self.pending);
+    fn deregister(&mut self, block: BlockId) {
+        self.stores.deregister(block, &mut self.pending);
     }
 
-    fn transfer(&mut self, id: WireId, block: &Arc<Block>, chunk: Chunk) {
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
         let bulk = self.table.bulk(id, &mut self.stores);
         report(&mut self.pending, id, bulk.and_then(|mut bulk| bulk.transfer(block.id, chunk)));
     }
 
-    fn expose(
+    fn grant_key(
         &mut self,
-        id: WireId,
+        id: ConnectionId,
         block: &Arc<Block>,
         range: Range<u64>,
         writable: bool,
-    ) -> Result<Option<Key>, RegistrationError> {
-        self.table.bulk(id, &mut self.stores).map_or(Ok(None), |mut bulk| bulk.expose(block.id, range, writable))
+    ) -> Result<Option<RemoteKey>, RegistrationError> {
+        self.table.bulk(id, &mut self.stores).map_or(Ok(None), |mut bulk| bulk.grant_key(block.id, range, writable))
     }
 
-    fn invalidate(&mut self, id: WireId, key: u32) -> bool {
+    fn invalidate_key(&mut self, id: ConnectionId, key: u32) -> bool {
         let bulk = self.table.bulk(id, &mut self.stores);
         bulk.is_some_and(|mut bulk| bulk.invalidate(key, |outcome| report(&mut self.pending, id, Some(outcome))))
     }
 
-    fn close(&mut self, id: WireId, key: u32) {
+    fn release_key(&mut self, id: ConnectionId, key: u32) {
         if let Some(mut bulk) = self.table.bulk(id, &mut self.stores) {
             bulk.close(key, |outcome| report(&mut self.pending, id, Some(outcome)));
         }
     }
 
-    fn holdings(&self) -> Holdings {
-        let entries = |place: &Place| if let Place::Held { wire, .. } = place { wire.send_entries() } else { 0 };
-        self.stores.holdings(self.table.places.iter().map(entries).sum())
+    fn resource_counts(&self) -> ResourceCounts {
+        let entries =
+            |place: &Place| if let Place::Held { connection, .. } = place { connection.send_entries() } else { 0 };
+        self.stores.resource_counts(self.table.places.iter().map(entries).sum())
     }
 
     fn flush(&mut self) {
-        self.table.each_busy(&mut self.pending, |wire| wire.post(&mut self.chain));
+        self.table.each_busy(&mut self.pending, |connection| connection.post(&mut self.chain));
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) {
@@ -382,16 +384,17 @@ impl provider::Wires for Wires {
             self.poll_queue(number, completions);
         }
         // Completions make room for the backlog and use up receives, yet may report nothing that leads to a flush.
-        self.table.each_busy(completions, |wire| wire.settle().or_else(|| wire.post(&mut self.chain)));
+        self.table
+            .each_busy(completions, |connection| connection.settle().or_else(|| connection.post(&mut self.chain)));
     }
 
-    fn fence(&mut self, id: WireId) {
-        self.pending.retain(|completion| completion.wire != id);
+    fn fence(&mut self, id: ConnectionId) {
+        self.pending.retain(|completion| completion.connection != id);
         match std::mem::replace(self.table.place(id), Place::Fencing) {
-            Place::Held { wire, store, .. } => {
-                self.unseat(&wire);
+            Place::Held { connection, store, .. } => {
+                self.unseat(&connection);
                 self.stores.leave(store, id);
-                (self.fence)(id, wire);
+                (self.fence)(id, connection);
             }
             Place::Empty => self.fenced(id),
             Place::Fencing => {}
@@ -399,7 +402,7 @@ impl provider::Wires for Wires {
     }
 }
 
-impl Drop for Wires {
+impl Drop for VerbsProvider {
     fn drop(&mut self) {
         self.queues.iter().flatten().for_each(|watched| watched.unwatch(&self.poller));
     }

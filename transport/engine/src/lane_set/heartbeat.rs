@@ -10,7 +10,7 @@ use super::Link;
 use crate::engine::Context;
 use crate::frame::Frame;
 use crate::lane::Lane;
-use crate::provider::Wires;
+use crate::provider::Provider;
 
 /// The slowest that a healthy lane is taken to be: 100 MB/s.
 const NANOS_PER_BYTE: u64 = 10;
@@ -23,7 +23,7 @@ impl Link {
     }
 
     /// Pings and judges the lanes. Tells whether it wants quick ticks.
-    pub fn tick<W: Wires>(&mut self, cx: &mut Context<W>) -> bool {
+    pub fn tick<W: Provider>(&mut self, cx: &mut Context<W>) -> bool {
         let (now, timing) = (cx.now, cx.timing);
         let interval = ((now - self.stirred) / 4).min(cx.idle_beat).max(timing.tick());
         let mut witness = false;
@@ -33,12 +33,12 @@ impl Link {
         let suspect = self.lanes.iter().filter_map(Lane::open).any(|live| live.pulse.is_waiting(now, timing.tick()));
 
         for lane in self.lane_ids() {
-            let wire = self.wire(lane);
+            let connection = self.connection(lane);
             let Some(live) = self.lanes[lane.index()].live() else { continue };
             // A ping can wait behind one message, and behind the chunks of either end.
-            let bulk = self.transfers.is_flying(lane) || cx.exports.any_on(wire);
-            let ahead =
-                self.setup.geometry.largest_message() as u64 + if bulk { cx.wires.pace(wire).window_bytes } else { 0 };
+            let bulk = self.transfers.is_flying(lane) || cx.exports.any_on(connection);
+            let ahead = self.params.geometry.largest_message() as u64
+                + if bulk { cx.provider.flow_limits(connection).bytes_in_flight } else { 0 };
             let allowance = Duration::from_nanos(ahead * NANOS_PER_BYTE);
             // A handshake takes several round trips, and has no claim to haste.
             if let Err(fault) = live.pulse.check(now, timing, allowance, witness && live.is_open()) {
@@ -47,9 +47,9 @@ impl Link {
                 let owes_beat = std::mem::take(&mut live.pulse.owes_beat);
                 if live.pulse.is_due(now, if suspect { Duration::ZERO } else { interval }) {
                     live.pulse.ask(now);
-                    cx.wires.send(wire, &Frame::Ping);
+                    cx.provider.send(connection, &Frame::Ping);
                 } else if owes_beat {
-                    cx.wires.send(wire, &Frame::Pong);
+                    cx.provider.send(connection, &Frame::Pong);
                 }
             }
         }

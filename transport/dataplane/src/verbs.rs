@@ -1,8 +1,8 @@
-//! The `Verbs` provider: each wire is a reliable-connected queue pair (QP).
+//! The `Verbs` provider: each connection is a reliable-connected queue pair (QP).
 //!
 //! The control half may block. [`Devices`] opens devices and hears their events,
-//! a member's [`Domain`] makes an [`Opened`] QP, and connecting that gives a
-//! [`Wire`]. The data half, `Wires`, never blocks and belongs to one worker:
+//! a member's [`MemberDevices`] makes an [`UnconnectedQp`] QP, and connecting that gives a
+//! [`Connection`]. The data half, `VerbsProvider`, never blocks and belongs to one worker:
 //! it has errands register blocks and allocate memory windows.
 //! No type of `rdma-sys` leaves this module.
 #![allow(unsafe_code)]
@@ -11,6 +11,7 @@ mod attributes;
 mod backlog;
 mod cache;
 mod chain;
+mod connection;
 mod context;
 mod depths;
 mod devices;
@@ -24,21 +25,20 @@ mod objects;
 mod pieces;
 mod policy;
 mod pool;
+mod provider;
 mod queue;
 mod stores;
 #[cfg(test)]
 mod tests;
-mod wire;
-mod wires;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use attributes::Attributes;
+pub use connection::Connection;
 pub use devices::Devices;
-pub use domain::{Domain, Opened};
+pub use domain::{MemberDevices, UnconnectedQp};
 pub use events::Event;
-pub use wire::Wire;
-pub(crate) use wires::Wires;
+pub(crate) use provider::VerbsProvider;
 
 /// Ignores poison: all that these locks guard is valid between any two statements.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

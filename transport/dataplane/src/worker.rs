@@ -1,6 +1,6 @@
 //! A worker thread, as the control side sees it.
 //!
-//! One worker owns a member's rings, links and wires, so the path of a message
+//! One worker owns a member's rings, links and connections, so the path of a message
 //! takes no lock. The control side reaches it only by mail.
 
 mod member;
@@ -15,6 +15,7 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak, mpsc};
 
+use laneway_engine::{Command, ConnectionId, Report, Stats, Timing};
 use laneway_ipc::Spin;
 use laneway_ipc::ring::{Doorbell, Rings};
 use rustix::event::{EventfdFlags, eventfd};
@@ -22,11 +23,9 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
-pub use self::profile::{Stage, Stages};
-pub use self::thread::Loop;
-use crate::engine::{Command, Readings, Report, Timing};
-use crate::provider::WireId;
-use crate::providers::Wire;
+pub use self::profile::{CallStage, CallStages};
+pub use self::thread::EventLoop;
+use crate::providers::Connection;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -43,12 +42,12 @@ enum Mail {
         reports: UnboundedSender<Report>,
         lease: Arc<Lease>,
     },
-    Command(Command<Wire>),
-    Reaped(WireId),
-    /// An errand has been run, or a local wire has brought something.
+    Command(Command<Connection>),
+    Reaped(ConnectionId),
+    /// An errand has been run, or a local connection has brought something.
     Wake,
-    Read(oneshot::Sender<(Readings, Option<Stages>)>),
-    /// The sender is dropped once the member's wires are.
+    Read(oneshot::Sender<(Stats, Option<CallStages>)>),
+    /// The sender is dropped once the member's connections are.
     Unseat(Option<oneshot::Sender<()>>),
 }
 
@@ -111,7 +110,7 @@ impl Worker {
             // A worker that is gone would leave its members hanging. A restarted agent does not.
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
                 loop {
-                    turns.turn();
+                    turns.run_once();
                 }
             }));
             std::process::abort();
@@ -120,12 +119,12 @@ impl Worker {
     }
 
     /// One that works only while its loop is turned.
-    pub fn new(name: &str, settings: Settings) -> io::Result<(Self, Loop)> {
+    pub fn new(name: &str, settings: Settings) -> io::Result<(Self, EventLoop)> {
         let (sender, receiver) = mpsc::channel();
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (flag, asleep, taken) = Default::default();
         let mailbox = Arc::new(Mailbox { sender, flag, asleep, wake, taken });
-        Ok((Self(mailbox.clone()), Loop::new(name, settings, mailbox, receiver)?))
+        Ok((Self(mailbox.clone()), EventLoop::new(name, settings, mailbox, receiver)?))
     }
 
     /// How many members it serves.
@@ -134,38 +133,38 @@ impl Worker {
     }
 
     /// Starts serving a member. `None` if every seat is taken.
-    pub fn seat(&self, rings: Rings, doorbell: Doorbell) -> Option<(Seat, UnboundedReceiver<Report>)> {
+    pub fn attach(&self, rings: Rings, doorbell: Doorbell) -> Option<(MemberHandle, UnboundedReceiver<Report>)> {
         let mut taken = self.0.taken();
         let seat = (0..=u16::MAX).find(|&seat| taken.insert(seat))?;
         drop(taken);
         let lease = Arc::new(Lease { seat, mailbox: self.0.clone() });
         let (reports, receiver) = unbounded_channel();
         lease.post(Mail::Seat { rings, doorbell, reports, lease: lease.clone() });
-        Some((Seat(lease), receiver))
+        Some((MemberHandle(lease), receiver))
     }
 }
 
 /// A member's place at a worker. Dropping it fences all the member's lanes.
-pub struct Seat(Arc<Lease>);
+pub struct MemberHandle(Arc<Lease>);
 
-impl Seat {
-    pub fn command(&self, command: Command<Wire>) {
+impl MemberHandle {
+    pub fn command(&self, command: Command<Connection>) {
         self.0.post(Mail::Command(command));
     }
 
-    pub fn meter(&self) -> Meter {
-        Meter(Arc::downgrade(&self.0))
+    pub fn stats_handle(&self) -> StatsHandle {
+        StatsHandle(Arc::downgrade(&self.0))
     }
 
     /// Like dropping it, but ends only when nothing can touch the member's memory.
-    pub async fn vacate(self) {
+    pub async fn detach(self) {
         let (sender, vacated) = oneshot::channel();
         self.0.post(Mail::Unseat(Some(sender)));
         let _ = vacated.await;
     }
 }
 
-impl Drop for Seat {
+impl Drop for MemberHandle {
     fn drop(&mut self) {
         self.0.post(Mail::Unseat(None));
     }
@@ -173,11 +172,11 @@ impl Drop for Seat {
 
 /// Reads a member's engine, at no cost to it between readings.
 #[derive(Clone)]
-pub struct Meter(Weak<Lease>);
+pub struct StatsHandle(Weak<Lease>);
 
-impl Meter {
+impl StatsHandle {
     /// `None` once the member has gone.
-    pub async fn read(&self) -> Option<(Readings, Option<Stages>)> {
+    pub async fn read(&self) -> Option<(Stats, Option<CallStages>)> {
         let (sender, readings) = oneshot::channel();
         self.0.upgrade()?.post(Mail::Read(sender));
         readings.await.ok()

@@ -1,42 +1,47 @@
 //! The `Tcp` provider: one connection for each lane, on which the receiving agent
 //! does what a device would, and places each write in the inbox or an export.
 
-mod door;
+mod connection;
+mod listener;
 mod outgoing;
 mod record;
 mod stage;
-mod wire;
 
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
+use laneway_engine::frame::{Frame, RemoteKey};
+use laneway_engine::provider::{Chunk, Completion, FlowLimits, Outcome, Provider, Registration, ResourceCounts, Write};
+use laneway_engine::{ConnectionId, Fault};
 use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
 use rustix::event::epoll::EventFlags;
 
-pub use self::door::{Door, Secret, dial};
-pub use self::wire::Wire;
-use crate::frame::Frame;
+pub use self::connection::Connection;
+pub use self::listener::{Listener, Secret, dial};
 use crate::poller::{Poller, Source};
-use crate::provider::{self, Chunk, Completion, Fault, Holdings, InboxKey, Key, Outcome, Pace, Pin, WireId, Write};
 
 /// A call can wait behind a whole window on each lane. With the smaller one, a sender waits for acknowledgements.
-const PACE: Pace =
-    Pace { chunk_bytes: 512 << 10, window_bytes: 2 << 20, window_beside_calls: 256 << 10, window_chunks: 256 };
+const FLOW_LIMITS: FlowLimits = FlowLimits {
+    chunk_bytes: 512 << 10,
+    bytes_in_flight: 2 << 20,
+    bytes_in_flight_beside_calls: 256 << 10,
+    chunks_in_flight: 256,
+};
 
 struct Entry {
-    id: WireId,
-    wire: Wire,
-    /// It is in [`Wires::unflushed`].
+    id: ConnectionId,
+    connection: Connection,
+    /// It is in [`TcpProvider::unflushed`].
     unflushed: bool,
     /// The socket is full, and is watched for room.
     blocked: bool,
 }
 
-pub(crate) struct Wires {
+pub(crate) struct TcpProvider {
     poller: Poller,
-    /// By [`WireId::index`]. A wire that fails is dropped at once.
+    /// By [`ConnectionId::index`]. A connection that fails is dropped at once.
     entries: Vec<Option<Box<Entry>>>,
     count: usize,
     unflushed: Vec<usize>,
@@ -50,7 +55,7 @@ fn source(index: usize) -> Source {
     Source::Tcp(index as u32)
 }
 
-impl Wires {
+impl TcpProvider {
     pub fn new(poller: Poller) -> Self {
         let (unflushed, readable, pending, buffer) = Default::default();
         Self { poller, entries: Vec::new(), count: 0, unflushed, readable, pending, buffer }
@@ -74,110 +79,110 @@ impl Wires {
         }
     }
 
-    fn post(&mut self, index: usize, post: impl FnOnce(&mut Wire)) {
+    fn post(&mut self, index: usize, post: impl FnOnce(&mut Connection)) {
         if let Some(Some(entry)) = self.entries.get_mut(index) {
-            post(&mut entry.wire);
+            post(&mut entry.connection);
             if !std::mem::replace(&mut entry.unflushed, true) {
                 self.unflushed.push(index);
             }
         }
     }
 
-    fn remove(&mut self, index: usize) -> Option<WireId> {
+    fn remove(&mut self, index: usize) -> Option<ConnectionId> {
         let entry = self.entries.get_mut(index)?.take()?;
-        self.poller.unwatch(entry.wire.as_fd());
+        self.poller.unwatch(entry.connection.as_fd());
         self.count -= 1;
         Some(entry.id)
     }
 
     fn fail(&mut self, index: usize, fault: Fault) {
-        if let Some(wire) = self.remove(index) {
-            self.pending.push(Completion { wire, outcome: Outcome::Failed(fault) });
+        if let Some(connection) = self.remove(index) {
+            self.pending.push(Completion { connection, outcome: Outcome::Failed(fault) });
         }
     }
 
     fn flush_one(&mut self, index: usize) -> Result<(), Fault> {
         let Some(Some(entry)) = self.entries.get_mut(index) else { return Ok(()) };
         entry.unflushed = false;
-        let blocked = !entry.wire.flush();
+        let blocked = !entry.connection.flush();
         if std::mem::replace(&mut entry.blocked, blocked) != blocked {
             let flags = if blocked { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
-            self.poller.rewatch(entry.wire.as_fd(), source(index), flags).map_err(unwatchable)?;
+            self.poller.rewatch(entry.connection.as_fd(), source(index), flags).map_err(unwatchable)?;
         }
         Ok(())
     }
 }
 
 fn unwatchable(error: std::io::Error) -> Fault {
-    Fault::passing(format!("cannot watch the connection: {error}"))
+    Fault::transient(format!("cannot watch the connection: {error}"))
 }
 
-impl provider::Wires for Wires {
-    type Wire = Wire;
+impl Provider for TcpProvider {
+    type Connection = Connection;
 
-    fn add(&mut self, id: WireId, wire: Wire) -> InboxKey {
+    fn add(&mut self, id: ConnectionId, connection: Connection) -> RemoteKey {
         let index = id.index();
         if self.entries.len() <= index {
             self.entries.resize_with(index + 1, || None);
         }
-        let watched = self.poller.watch(wire.as_fd(), source(index), EventFlags::IN);
-        self.entries[index] = Some(Box::new(Entry { id, wire, unflushed: false, blocked: false }));
+        let watched = self.poller.watch(connection.as_fd(), source(index), EventFlags::IN);
+        self.entries[index] = Some(Box::new(Entry { id, connection, unflushed: false, blocked: false }));
         self.count += 1;
         if let Err(error) = watched {
             self.fail(index, unwatchable(error));
         }
-        InboxKey::default()
+        RemoteKey::default()
     }
 
-    fn aim(&mut self, _: WireId, _: InboxKey) {}
+    fn set_remote_inbox(&mut self, _: ConnectionId, _: RemoteKey) {}
 
-    fn write(&mut self, id: WireId, write: Write) {
-        self.post(id.index(), |wire| wire.write(write));
+    fn write(&mut self, id: ConnectionId, write: Write) {
+        self.post(id.index(), |connection| connection.write(write));
     }
 
-    fn send(&mut self, id: WireId, frame: &Frame) {
-        self.post(id.index(), |wire| wire.send(frame));
+    fn send(&mut self, id: ConnectionId, frame: &Frame) {
+        self.post(id.index(), |connection| connection.send(frame));
     }
 
-    fn pace(&self, _: WireId) -> Pace {
-        PACE
+    fn flow_limits(&self, _: ConnectionId) -> FlowLimits {
+        FLOW_LIMITS
     }
 
-    fn pin(&mut self, _: WireId, block: &Arc<Block>, _: u64) -> Pin {
-        Pin::if_mapped(block)
+    fn register(&mut self, _: ConnectionId, block: &Arc<Block>, _: u64) -> Registration {
+        Registration::if_mapped(block)
     }
 
-    fn unpin(&mut self, _: BlockId) {}
+    fn deregister(&mut self, _: BlockId) {}
 
-    fn transfer(&mut self, id: WireId, block: &Arc<Block>, chunk: Chunk) {
-        self.post(id.index(), |wire| wire.transfer(block, chunk));
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
+        self.post(id.index(), |connection| connection.transfer(block, chunk));
     }
 
-    fn expose(
+    fn grant_key(
         &mut self,
-        id: WireId,
+        id: ConnectionId,
         block: &Arc<Block>,
         range: Range<u64>,
         writable: bool,
-    ) -> Result<Option<Key>, RegistrationError> {
+    ) -> Result<Option<RemoteKey>, RegistrationError> {
         let entry = self.entries.get_mut(id.index()).and_then(Option::as_mut);
-        Ok(entry.map(|entry| entry.wire.exposed.open(block, range, writable)))
+        Ok(entry.map(|entry| entry.connection.exposed.open(block, range, writable)))
     }
 
     /// A record that is half sent or half received cannot be left out of the stream.
-    fn invalidate(&mut self, _: WireId, _: u32) -> bool {
+    fn invalidate_key(&mut self, _: ConnectionId, _: u32) -> bool {
         false
     }
 
-    fn close(&mut self, id: WireId, key: u32) {
+    fn release_key(&mut self, id: ConnectionId, key: u32) {
         if let Some(Some(entry)) = self.entries.get_mut(id.index()) {
-            entry.wire.exposed.close(key);
+            entry.connection.exposed.close(key);
         }
     }
 
-    fn holdings(&self) -> Holdings {
-        let send_entries = self.entries.iter().flatten().map(|entry| entry.wire.chunks() as u64).sum();
-        Holdings { send_entries, ..Holdings::default() }
+    fn resource_counts(&self) -> ResourceCounts {
+        let send_entries = self.entries.iter().flatten().map(|entry| entry.connection.chunks() as u64).sum();
+        ResourceCounts { send_entries, ..ResourceCounts::default() }
     }
 
     fn flush(&mut self) {
@@ -191,16 +196,17 @@ impl provider::Wires for Wires {
     fn poll(&mut self, completions: &mut Vec<Completion>) {
         while let Some(index) = self.readable.pop() {
             let Some(Some(entry)) = self.entries.get_mut(index) else { continue };
-            let (wire, ahead) = (entry.id, entry.wire.read_ahead());
+            let (connection, ahead) = (entry.id, entry.connection.read_ahead());
             self.buffer.resize(ahead.max(self.buffer.len()), 0);
-            let read =
-                entry.wire.read(&mut self.buffer[..ahead], |outcome| completions.push(Completion { wire, outcome }));
+            let read = entry
+                .connection
+                .read(&mut self.buffer[..ahead], |outcome| completions.push(Completion { connection, outcome }));
             match read {
                 Err(fault) => self.fail(index, fault),
                 Ok(moving) => {
-                    completions.extend(moving.then_some(Completion { wire, outcome: Outcome::Progress }));
+                    completions.extend(moving.then_some(Completion { connection, outcome: Outcome::Progress }));
                     // The peer's reads and writes are answered here.
-                    if !entry.blocked && entry.wire.has_output() {
+                    if !entry.blocked && entry.connection.has_output() {
                         self.post(index, |_| {});
                     }
                 }
@@ -210,8 +216,8 @@ impl provider::Wires for Wires {
     }
 
     /// Only this thread copies from the socket, so closing it is the whole fence.
-    fn fence(&mut self, id: WireId) {
+    fn fence(&mut self, id: ConnectionId) {
         self.remove(id.index());
-        self.pending.push(Completion { wire: id, outcome: Outcome::Fenced });
+        self.pending.push(Completion { connection: id, outcome: Outcome::Fenced });
     }
 }

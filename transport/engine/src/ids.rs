@@ -1,0 +1,38 @@
+//! The numbers that name lanes, their generations and their connections.
+
+use laneway_ipc::descriptor::LaneSetId;
+use serde::{Deserialize, Serialize};
+
+/// The most lanes that a lane set can have.
+pub const MAX_LANES: usize = 16;
+
+/// A lane's position in its lane set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct LaneId(pub u8);
+
+impl LaneId {
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
+/// Names the connection of one lane among a member's. A lane gets its next connection only
+/// after the last has been fenced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ConnectionId {
+    pub lane_set: LaneSetId,
+    pub lane: LaneId,
+}
+
+impl ConnectionId {
+    /// Small and dense enough to index a table.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.lane_set.index() * MAX_LANES + self.lane.index()
+    }
+}
+
+/// Counts a lane's rebuilds. Zero comes before the first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Generation(pub u32);
