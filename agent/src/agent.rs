@@ -12,13 +12,11 @@ use laneway_dataplane::worker::Worker;
 use laneway_ipc::message::Incarnation;
 use tokio::sync::Semaphore;
 
-use crate::feed::Feed;
+use crate::connect::{Connector, Rendezvous};
+use crate::limits::{MemoryQuota, PodQuotas};
 use crate::metrics::Metrics;
-use crate::node::Node;
-use crate::open::{Opener, Rendezvous};
-use crate::pins::Pins;
-use crate::quota::Quotas;
-use crate::topology::Place;
+use crate::node::{Location, Node};
+use crate::watch::SharedWatch;
 
 /// Writes to lane sets that are under way at once. Each takes a connection, and a restart has one for every set.
 const MAX_PUBLISHING: usize = 16;
@@ -31,9 +29,9 @@ pub enum Presence {
 }
 
 /// The watches of one transport, which run while it has a member here.
-pub struct TransportFeeds {
-    pub transport: Feed<Transport>,
-    pub members: Feed<TransportMember>,
+pub struct TransportWatches {
+    pub transport: SharedWatch<Transport>,
+    pub members: SharedWatch<TransportMember>,
 }
 
 pub struct Agent {
@@ -43,20 +41,20 @@ pub struct Agent {
     /// Tells this run of the agent from every other.
     pub id: u64,
     pub started: Instant,
-    pub lane_sets: Feed<LaneSet>,
+    pub lane_sets: SharedWatch<LaneSet>,
     /// Held while a pod without an index of its own is given one.
     pub indexing: tokio::sync::Mutex<()>,
-    pub quotas: Quotas,
-    pub pins: Pins,
+    pub pod_quotas: PodQuotas,
+    pub memory_quota: Arc<MemoryQuota>,
     pub metrics: Metrics,
     pub publishing: Arc<Semaphore>,
-    /// Each with where it is pinned.
-    workers: Vec<(Worker, Place)>,
+    /// Each worker with the location of the processor that it is pinned to.
+    workers: Vec<(Worker, Location)>,
     listener: Option<Listener>,
     rendezvous: Rendezvous,
     #[cfg(feature = "verbs")]
     devices: laneway_dataplane::verbs::Devices,
-    transports: Mutex<HashMap<(String, String), Weak<TransportFeeds>>>,
+    transports: Mutex<HashMap<(String, String), Weak<TransportWatches>>>,
     present: Mutex<HashMap<Incarnation, Presence>>,
 }
 
@@ -69,15 +67,16 @@ impl Agent {
         client: Client,
         node_name: String,
         node: Node,
-        workers: Vec<(Worker, Place)>,
+        workers: Vec<(Worker, Location)>,
         listener: Option<Listener>,
     ) -> Self {
         let own = watcher::Config::default().labels(&node_label(&node_name));
         Self {
-            lane_sets: Feed::start(Api::all(client.clone()), own),
+            lane_sets: SharedWatch::start(Api::all(client.clone()), own),
             #[cfg(feature = "verbs")]
             devices: {
-                let (node, runtime) = (node.clone(), tokio::runtime::Handle::current());
+                let node = node.clone();
+                let runtime = tokio::runtime::Handle::current();
                 laneway_dataplane::verbs::Devices::new(move |event| {
                     tracing::info!(device = event.device, port = event.port, "{}", event.what);
                     let node = node.clone();
@@ -90,8 +89,8 @@ impl Agent {
             id: fastrand::u64(..),
             started: Instant::now(),
             indexing: tokio::sync::Mutex::new(()),
-            quotas: Quotas::default(),
-            pins: Pins::for_this_kernel(),
+            pod_quotas: PodQuotas::default(),
+            memory_quota: Arc::new(MemoryQuota::for_this_kernel()),
             metrics: Metrics::default(),
             publishing: Arc::new(Semaphore::new(MAX_PUBLISHING)),
             workers,
@@ -102,17 +101,17 @@ impl Agent {
         }
     }
 
-    /// The idlest of those nearest to a member.
-    pub fn worker_near(&self, near: &Place) -> Option<&Worker> {
+    /// The least loaded of the workers that are nearest to a member.
+    pub fn worker_near(&self, near: &Location) -> Option<&Worker> {
         self.workers
             .iter()
-            .min_by_key(|(worker, place)| (place.distance(near), worker.load()))
+            .min_by_key(|(worker, location)| (location.distance(near), worker.load()))
             .map(|(worker, _)| worker)
     }
 
     /// For one member, whose memory gets protection domains of its own.
-    pub fn opener(&self) -> Opener {
-        Opener {
+    pub fn connector(&self) -> Connector {
+        Connector {
             listener: self.listener.clone(),
             rendezvous: self.rendezvous.clone(),
             #[cfg(feature = "verbs")]
@@ -120,24 +119,25 @@ impl Agent {
         }
     }
 
-    pub fn feeds(&self, namespace: &str, name: &str) -> Arc<TransportFeeds> {
+    pub fn watches(&self, namespace: &str, name: &str) -> Arc<TransportWatches> {
         let mut transports = lock(&self.transports);
-        transports.retain(|_, feeds| feeds.strong_count() > 0);
+        transports.retain(|_, watches| watches.strong_count() > 0);
         let known = transports.entry((namespace.into(), name.into())).or_default();
         known.upgrade().unwrap_or_else(|| {
-            let (client, all) = (&self.client, watcher::Config::default);
-            let feeds = Arc::new(TransportFeeds {
-                transport: Feed::start(
+            let client = &self.client;
+            let all = watcher::Config::default;
+            let watches = Arc::new(TransportWatches {
+                transport: SharedWatch::start(
                     Api::namespaced(client.clone(), namespace),
                     all().fields(&format!("metadata.name={name}")),
                 ),
-                members: Feed::start(
+                members: SharedWatch::start(
                     Api::namespaced(client.clone(), namespace),
                     all().labels(&format!("{TRANSPORT_LABEL}={name}")),
                 ),
             });
-            *known = Arc::downgrade(&feeds);
-            feeds
+            *known = Arc::downgrade(&watches);
+            watches
         })
     }
 
@@ -146,28 +146,29 @@ impl Agent {
     }
 
     /// `None` if a session has that incarnation already.
-    pub fn register(self: &Arc<Self>, incarnation: Incarnation) -> Option<Registration> {
+    pub fn mark_present(self: &Arc<Self>, incarnation: Incarnation) -> Option<PresenceGuard> {
         let mut present = lock(&self.present);
-        (!present.contains_key(&incarnation)).then(|| {
-            present.insert(incarnation, Presence::Here);
-            Registration { agent: self.clone(), incarnation }
-        })
+        if present.contains_key(&incarnation) {
+            return None;
+        }
+        present.insert(incarnation, Presence::Here);
+        Some(PresenceGuard { agent: self.clone(), incarnation })
     }
 }
 
 /// Says that a member has a session, until it is dropped.
-pub struct Registration {
+pub struct PresenceGuard {
     agent: Arc<Agent>,
     incarnation: Incarnation,
 }
 
-impl Registration {
+impl PresenceGuard {
     pub fn mark_leaving(&self) {
         lock(&self.agent.present).insert(self.incarnation, Presence::Leaving);
     }
 }
 
-impl Drop for Registration {
+impl Drop for PresenceGuard {
     fn drop(&mut self) {
         lock(&self.agent.present).remove(&self.incarnation);
     }

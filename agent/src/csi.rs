@@ -5,6 +5,7 @@
 
 mod authority;
 mod driver;
+mod names;
 mod registrar;
 #[cfg(test)]
 mod tests;
@@ -21,11 +22,12 @@ use tokio::net::UnixStream;
 use tonic::transport::Server;
 
 use self::driver::Driver;
+pub use self::names::{DRIVER_NAME, POD_NAME_KEY, POD_NAMESPACE_KEY, POD_UID_KEY};
 use self::proto::identity_server::IdentityServer;
 use self::proto::node_server::NodeServer;
 use self::proto::registration::registration_server::RegistrationServer;
 use self::registrar::Registrar;
-use crate::volume::{Listener, Volumes};
+use crate::volume::{PathListener, Volumes};
 
 /// Generated from `proto/`.
 pub mod proto {
@@ -35,16 +37,6 @@ pub mod proto {
         tonic::include_proto!("pluginregistration");
     }
 }
-
-/// The name that pods give as `csi.driver`.
-pub const DRIVER_NAME: &str = "laneway.dev";
-
-/// The key in a volume's context for its pod's namespace.
-pub const POD_NAMESPACE_KEY: &str = "csi.storage.k8s.io/pod.namespace";
-/// The key in a volume's context for its pod's name.
-pub const POD_NAME_KEY: &str = "csi.storage.k8s.io/pod.name";
-/// The key in a volume's context for its pod's UID.
-pub const POD_UID_KEY: &str = "csi.storage.k8s.io/pod.uid";
 
 /// The CSI socket's name in [`plugin_dir`].
 pub const SOCKET_NAME: &str = "csi.sock";
@@ -84,13 +76,13 @@ pub async fn serve(kubelet_dir: &Path, node_name: &str, volumes: Volumes) -> any
 struct Socket {
     dir: PathBuf,
     name: &'static str,
-    listener: Listener,
+    listener: PathListener,
 }
 
 impl Socket {
     fn bind(dir: PathBuf, name: &'static str) -> anyhow::Result<Self> {
         std::fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
-        let listener = Listener::bind(&dir, name, SocketType::STREAM, 0o600)?;
+        let listener = PathListener::bind(&dir, name, SocketType::STREAM, 0o600)?;
         Ok(Self { dir, name, listener })
     }
 

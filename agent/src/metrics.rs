@@ -1,4 +1,4 @@
-//! `/metrics`. Nothing is counted here: each scrape asks the workers, the ledger of pins and sysfs.
+//! `/metrics`. Nothing is counted here: each scrape asks the workers, the memory quota and sysfs.
 //!
 //! No label names a peer, a lane or an incarnation, so the series grow only with the node's members and ports.
 
@@ -15,9 +15,8 @@ use laneway_engine::Stats;
 use laneway_ipc::message::RankGrant;
 
 use self::page::Page;
-use crate::agent::Agent;
-use crate::discover;
-use crate::node::status;
+use crate::limits::MemoryQuota;
+use crate::node::{Node, discover, status};
 
 /// A name, its help, and its value.
 type Family = (&'static str, &'static str, fn(&Stats) -> u64);
@@ -41,70 +40,69 @@ const FAMILIES: [Family; 14] = [
 
 type Labels = [(&'static str, String); 4];
 
-/// The meters of the node's members, each with its labels, oldest first.
+/// Where to read the statistics of the node's members, each with its labels, oldest first.
 #[derive(Default)]
 pub struct Metrics {
-    meters: Mutex<BTreeMap<u64, (Labels, StatsHandle)>>,
+    handles: Mutex<BTreeMap<u64, (Labels, StatsHandle)>>,
     next_key: AtomicU64,
 }
 
 /// Keeps a member in the metrics, until it is dropped.
-pub struct Listing<'a> {
+pub struct MetricsGuard<'a> {
     metrics: &'a Metrics,
     key: u64,
 }
 
 impl Metrics {
-    fn meters(&self) -> MutexGuard<'_, BTreeMap<u64, (Labels, StatsHandle)>> {
-        self.meters.lock().unwrap_or_else(PoisonError::into_inner)
+    fn handles(&self) -> MutexGuard<'_, BTreeMap<u64, (Labels, StatsHandle)>> {
+        self.handles.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn list(
+    /// The text of one scrape.
+    pub async fn render(&self, node: &Node, memory_quota: &MemoryQuota) -> anyhow::Result<String> {
+        let mut page = Page::default();
+        let about = [("node", node.name().to_owned()), ("version", env!("CARGO_PKG_VERSION").into())];
+        page.number("agent_info", "Always 1.", &about, 1);
+        for (namespace, bytes) in memory_quota.usage() {
+            let help = "Slots and blocks that count against pinnedMemory.";
+            page.number("pinned_bytes", help, &[("namespace", namespace)], bytes);
+        }
+        members(&mut page, self).await;
+        ports(&mut page, node).await?;
+        Ok(page.text()?)
+    }
+
+    pub fn add_member(
         &self,
         namespace: &str,
         transport: &str,
         RankGrant { role, rank, .. }: &RankGrant,
-        meter: StatsHandle,
-    ) -> Listing<'_> {
+        handle: StatsHandle,
+    ) -> MetricsGuard<'_> {
         let labels = [("namespace", namespace), ("transport", transport), ("role", role), ("rank", &rank.to_string())];
         let key = self.next_key.fetch_add(1, Ordering::Relaxed);
-        self.meters().insert(key, (labels.map(|(name, value)| (name, value.to_owned())), meter));
-        Listing { metrics: self, key }
+        self.handles().insert(key, (labels.map(|(name, value)| (name, value.to_owned())), handle));
+        MetricsGuard { metrics: self, key }
     }
 }
 
-impl Drop for Listing<'_> {
+impl Drop for MetricsGuard<'_> {
     fn drop(&mut self) {
-        self.metrics.meters().remove(&self.key);
+        self.metrics.handles().remove(&self.key);
     }
-}
-
-pub async fn render(agent: &Agent) -> anyhow::Result<String> {
-    let mut page = Page::default();
-    let about = [("node", agent.node_name.clone()), ("version", env!("CARGO_PKG_VERSION").into())];
-    page.number("agent_info", "Always 1.", &about, 1);
-    for (namespace, bytes) in agent.pins.usage() {
-        page.number(
-            "pinned_bytes",
-            "Slots and blocks that count against pinnedMemory.",
-            &[("namespace", namespace)],
-            bytes,
-        );
-    }
-    members(&mut page, &agent.metrics).await;
-    ports(&mut page, agent).await?;
-    Ok(page.text()?)
 }
 
 async fn members(page: &mut Page, metrics: &Metrics) {
-    let meters: Vec<_> = metrics.meters().values().cloned().collect();
-    let readings = meters.into_iter().map(|(labels, meter)| async move { Some((labels, meter.read().await?)) });
+    let handles: Vec<_> = metrics.handles().values().cloned().collect();
+    let stats = handles.into_iter().map(|(labels, handle)| async move { Some((labels, handle.read().await?)) });
     // A member that is leaving has the same labels as its successor, which then takes its place.
-    let members: BTreeMap<_, _> = join_all(readings).await.into_iter().flatten().collect();
-    for (labels, (readings, stages)) in members {
-        FAMILIES.iter().for_each(|(name, help, value)| page.number(name, help, &labels, value(&readings)));
+    let members: BTreeMap<_, _> = join_all(stats).await.into_iter().flatten().collect();
+    for (labels, (stats, stages)) in members {
+        for (name, help, value) in FAMILIES {
+            page.number(name, help, &labels, value(&stats));
+        }
         let help = "From a request or message of the member's until its answer.";
-        page.histogram("call_seconds", help, &labels, &readings.traffic.calls);
+        page.histogram("call_seconds", help, &labels, &stats.traffic.calls);
         for (histogram, (_, name)) in stages.iter().flatten().zip(CallStage::ALL) {
             let labels = [&labels[..], &[("stage", name.into())]].concat();
             page.histogram("stage_seconds", "The time of each stage of a call, with --profile.", &labels, histogram);
@@ -112,9 +110,10 @@ async fn members(page: &mut Page, metrics: &Metrics) {
     }
 }
 
-async fn ports(page: &mut Page, agent: &Agent) -> anyhow::Result<()> {
-    let (inventory, sysfs) = (agent.node.inventory().borrow().clone(), agent.node.sysfs().to_owned());
-    let ports = status::judged(&inventory, &inventory.spec, &Fabric::default());
+async fn ports(page: &mut Page, node: &Node) -> anyhow::Result<()> {
+    let inventory = node.inventory().borrow().clone();
+    let sysfs = node.sysfs().to_owned();
+    let ports = status::with_verdicts(&inventory, &inventory.spec, &Fabric::default());
     // Reading a counter can take a firmware command.
     let read =
         move || ports.into_iter().map(|port| (discover::error_counters(&sysfs, &port), port)).collect::<Vec<_>>();

@@ -1,13 +1,16 @@
-//! One member, from its connection to its end: carries out what [`Lanes`] decides.
+//! One member, from its connection to its end: carries out what its connection manager decides.
 //!
 //! A session ends in one of three ways. If the member has left or is refused, its
 //! peers are told and its rank is given up. If the agent itself cannot go on, the
 //! socket is only closed, and the library attaches again as it would after a restart.
 
-mod allowance;
-mod attempts;
+mod claim;
+mod ending;
 mod join;
-mod line;
+mod orphans;
+mod publish;
+mod rank;
+mod socket;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,9 +18,9 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kube::api::{Patch, PatchParams};
 use kube::{Api, ResourceExt};
-use laneway_crds::{LaneSet, Policy, Transport, TransportMember};
+
+use laneway_crds::{LaneSet, Policy, Transport, TransportExt, TransportMember};
 use laneway_dataplane::worker::MemberHandle;
 use laneway_engine::{Command, Report};
 use laneway_ipc::bulk::RegistrationError;
@@ -27,122 +30,119 @@ use laneway_ipc::ring::Doorbell;
 use laneway_ipc::{Block, BlockId, BlockKind, Geometry, Region};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
-use serde_json::json;
+
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tracing::{Instrument, debug, info, warn};
 
-use self::allowance::Allowance;
-use self::attempts::Attempts;
+use self::claim::{Claim, MemberStatus};
+use self::ending::Ending;
+pub use self::orphans::sweep_orphans;
+use self::publish::publish;
+
 use self::join::Joined;
-use self::line::Line;
+use self::socket::MemberSocket;
 use crate::agent::Agent;
-use crate::api::in_time;
-use crate::claim::{Claim, Standing};
-use crate::feed::Change;
-use crate::lanes::{Action, Lanes, Publication};
-use crate::offload::Offload;
-use crate::volume::{Connection, PodRef};
+
+use crate::cm::{Action, ConnectionManager};
+use crate::connect::{Attempts, Offload};
+use crate::limits::MemberQuota;
+use crate::volume::{PodConnection, PodRef};
+use crate::watch::Change;
 
 /// How long a leaving member's last replies get to reach its peers.
-const PARTING: Duration = Duration::from_secs(5);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Debug)]
-enum Ending {
-    Left,
-    Refused(Refusal, String),
-    Dropped(String),
-}
-
-impl From<io::Error> for Ending {
-    fn from(error: io::Error) -> Self {
-        use io::ErrorKind::*;
-        match error.kind() {
-            UnexpectedEof | BrokenPipe | ConnectionReset => Self::Left,
-            InvalidData => Self::Refused(Refusal::Unsupported, format!("the agent cut this member off: {error}")),
-            _ => Self::Dropped(error.to_string()),
-        }
-    }
-}
-
-pub async fn serve(agent: Arc<Agent>, Connection { pod, socket, place }: Connection) {
+pub async fn serve(agent: Arc<Agent>, PodConnection { pod, socket, permit }: PodConnection) {
     let span = tracing::info_span!("member", namespace = pod.namespace, pod = pod.name);
     let session = async {
-        let Ok(mut line) = Line::new(socket, place) else { return };
-        match join::join(&agent, &pod, &mut line).await {
-            Ok(joined) => attend(&agent, &pod, line, joined).await,
-            Err(ending) => say_goodbye(&mut line, &ending).await,
+        let Ok(mut socket) = MemberSocket::new(socket, permit) else { return };
+        match join::join(&agent, &pod, &mut socket).await {
+            Ok(joined) => run_member(&agent, &pod, socket, joined).await,
+            Err(ending) => report_ending(&mut socket, &ending).await,
         }
     };
     session.instrument(span).await;
 }
 
-async fn say_goodbye(line: &mut Line, ending: &Ending) {
+async fn report_ending(socket: &mut MemberSocket, ending: &Ending) {
     match ending {
         Ending::Left => info!("left"),
         Ending::Dropped(reason) => warn!("closed the connection: {reason}"),
         Ending::Refused(refusal, reason) => {
             info!("refused: {reason}");
-            line.refuse(*refusal, reason.clone()).await;
+            socket.refuse(*refusal, reason.clone()).await;
         }
     }
 }
 
-async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
+async fn run_member(agent: &Arc<Agent>, pod: &PodRef, socket: MemberSocket, joined: Joined) {
     let Joined {
         join,
         near,
         rings,
-        registration,
+        presence,
         claim,
         active,
         limit,
-        feeds,
+        watches,
         transport,
-        share: _share,
+        pod_permit: _pod_permit,
         mapping: _mapping,
     } = joined;
     let grant = claim.grant();
     let me = Identity { role: grant.role.clone(), rank: grant.rank, incarnation: join.incarnation };
     info!(transport = join.transport, incarnation = %me.incarnation, again = join.granted.is_some(), "joined as {me}");
 
-    let Ok((doorbell, their_doorbell)) = Doorbell::pair() else { return warn!("out of file descriptors") };
-    let Some((worker, reports)) = agent.worker_near(&near).and_then(|worker| worker.attach(rings, doorbell)) else {
-        return warn!("no worker has room");
+    debug!(protocol = socket.version(), "agreed on a version of the socket protocol");
+    let Ok((doorbell, their_doorbell)) = Doorbell::pair() else {
+        warn!("out of file descriptors");
+        return;
     };
-    let _listing = agent.metrics.list(&pod.namespace, &join.transport, &grant, worker.stats_handle());
+    let Some((worker, reports)) = agent.worker_near(&near).and_then(|worker| worker.attach(rings, doorbell)) else {
+        warn!("no worker has room");
+        return;
+    };
+    let _metrics_guard = agent.metrics.add_member(&pod.namespace, &join.transport, &grant, worker.stats_handle());
     let mut session = Session {
-        allowance: Allowance::new(agent.clone(), pod.namespace.clone(), me.to_string(), limit),
-        lanes: Lanes::new(me, grant.transport_uid.clone(), active, fastrand::u64(..)).near(near),
-        line,
+        quota: MemberQuota::new(
+            agent.memory_quota.clone(),
+            agent.node_name.clone(),
+            pod.namespace.clone(),
+            me.to_string(),
+            limit,
+        ),
+        cm: ConnectionManager::new(me, grant.transport_uid.clone(), active, fastrand::u64(..)).near(near),
+        socket,
         worker,
         reports,
         regions: BTreeMap::new(),
-        attempts: Attempts::new(agent.opener(), agent.node.clone()),
+        attempts: Attempts::new(agent.connector(), agent.node.clone()),
         api: Api::namespaced(agent.client.clone(), &pod.namespace),
         publishing: agent.publishing.clone(),
         writes: JoinSet::new(),
-        standing: watch::Sender::new(Standing { phase: join.phase, wants: Vec::new(), refused: None }),
+        status: watch::Sender::new(MemberStatus { phase: join.phase, wants: Vec::new(), refused: None }),
     };
     let fds = [their_doorbell].into_iter().chain(pidfd_open(getpid(), PidfdFlags::empty()).ok()).collect();
-    session.line.tell(ToMember::Joined { agent: agent.id, grant, config: session.lanes.member_config() }, fds);
+    session.socket.tell(ToMember::Joined { agent: agent.id, grant, config: session.cm.member_config() }, fds);
 
-    let standing = session.standing.subscribe();
+    let status = session.status.subscribe();
     let ending = tokio::select! {
-        Err(ending) = session.run(agent, &claim, transport, feeds.members.subscribe()) => ending,
-        (refusal, reason) = claim.keep(standing) => Ending::Refused(refusal, reason),
+        Err(ending) = session.run(agent, &claim, transport, watches.members.subscribe()) => ending,
+        (refusal, reason) = claim.keep(status) => Ending::Refused(refusal, reason),
     };
     if let Ending::Dropped(_) = ending {
         // The member takes its next admission as proof that this session touches its memory no more.
         session.worker.detach().await;
-        return say_goodbye(&mut session.line, &ending).await;
+        report_ending(&mut session.socket, &ending).await;
+        return;
     }
-    registration.mark_leaving();
+    presence.mark_leaving();
     session.worker.command(Command::Leave);
-    say_goodbye(&mut session.line, &ending).await;
+    report_ending(&mut session.socket, &ending).await;
     let parted = async { while session.reports.recv().await.is_some_and(|report| report != Report::Parted) {} };
-    let _ = tokio::time::timeout(PARTING, parted).await;
+    let _ = tokio::time::timeout(LEAVE_TIMEOUT, parted).await;
     drop(session);
     if let Err(error) = claim.release().await {
         warn!(%error, "cannot delete the TransportMember now; it will be swept up");
@@ -150,9 +150,9 @@ async fn attend(agent: &Arc<Agent>, pod: &PodRef, line: Line, joined: Joined) {
 }
 
 struct Session {
-    lanes: Lanes<laneway_dataplane::Connection>,
-    allowance: Allowance,
-    line: Line,
+    cm: ConnectionManager<laneway_dataplane::Connection>,
+    quota: MemberQuota,
+    socket: MemberSocket,
     worker: MemberHandle,
     reports: UnboundedReceiver<Report>,
     regions: BTreeMap<LaneSetId, Offload<Arc<Region>>>,
@@ -160,7 +160,7 @@ struct Session {
     api: Api<LaneSet>,
     publishing: Arc<Semaphore>,
     writes: JoinSet<(LaneSetId, Option<String>)>,
-    standing: watch::Sender<Standing>,
+    status: watch::Sender<MemberStatus>,
 }
 
 impl Session {
@@ -176,52 +176,55 @@ impl Session {
         let incarnation = claim.incarnation().to_owned();
         let is_ours =
             move |set: &LaneSet| set.spec.a.incarnation == incarnation || set.spec.b.incarnation == incarnation;
-        let (mut sets, mut inventory) = (agent.lane_sets.subscribe_to(is_ours), agent.node.inventory());
-        self.lanes.on_inventory(inventory.borrow_and_update().clone(), Instant::now());
-        let mut shortages = agent.pins.shortages.subscribe();
-        let (name, transport_uid, mut seen_self) = (claim.name(), claim.grant().transport_uid, false);
+        let mut sets = agent.lane_sets.subscribe_to(is_ours);
+        let mut inventory = agent.node.inventory();
+        self.cm.on_inventory(inventory.borrow_and_update().clone(), Instant::now());
+        let mut shortages = agent.memory_quota.shortages.subscribe();
+        let name = claim.name();
+        let transport_uid = claim.grant().transport_uid;
+        let mut seen_self = false;
         loop {
             self.act();
-            let refused = self.allowance.refusal();
-            self.standing.send_if_modified(|standing| {
-                let differs = standing.refused.as_ref() != refused;
-                standing.refused = refused.cloned();
+            let refused = self.quota.refusal();
+            self.status.send_if_modified(|status| {
+                let differs = status.refused.as_ref() != refused;
+                status.refused = refused.cloned();
                 differs
             });
-            let deadline = self.lanes.deadline().into_iter().chain(self.allowance.deadline()).min();
+            let deadline = self.cm.deadline().into_iter().chain(self.quota.deadline()).min();
             tokio::select! {
-                message = self.line.receive() => self.on_message(message?).await?,
+                message = self.socket.receive() => self.on_message(message?).await?,
                 Some(report) = self.reports.recv() => self.on_report(report)?,
-                Some((attempt, progress)) = self.attempts.next() => self.lanes.on_progress(attempt, progress, Instant::now()),
+                Some((attempt, progress)) = self.attempts.next() => self.cm.on_progress(attempt, progress, Instant::now()),
                 Some(Ok((lane_set, version))) = self.writes.join_next() => {
-                    self.lanes.on_published(lane_set, version.as_deref(), Instant::now());
+                    self.cm.on_published(lane_set, version.as_deref(), Instant::now());
                 }
                 Some(change) = sets.recv() => match change {
-                    Change::Applied(set) => self.lanes.on_lane_set(set, true, Instant::now()),
-                    Change::Deleted(set) => self.lanes.on_lane_set(set, false, Instant::now()),
+                    Change::Applied(set) => self.cm.on_lane_set(set, true, Instant::now()),
+                    Change::Deleted(set) => self.cm.on_lane_set(set, false, Instant::now()),
                     Change::Synced => {}
                 },
                 Some(change) = members.recv() => {
                     // The watch may be behind, so it only prompts the claim to look for itself.
-                    let doubt = match &change {
+                    let may_differ = match &change {
                         Change::Applied(member) if member.name_any() == name => {
                             seen_self = true;
-                            !claim.agrees(member, &self.standing.borrow())
+                            !claim.agrees(member, &self.status.borrow())
                         }
                         Change::Applied(_) => false,
                         Change::Deleted(member) => member.name_any() == name,
                         Change::Synced => !seen_self,
                     };
-                    self.standing.send_if_modified(|_| doubt);
+                    self.status.send_if_modified(|_| may_differ);
                     self.on_member(change);
                 }
-                Ok(namespace) = shortages.recv() => if namespace == self.allowance.namespace {
-                    self.line.tell(ToMember::DropIdleBlocks, Vec::new());
+                Ok(namespace) = shortages.recv() => if namespace == self.quota.namespace {
+                    self.socket.tell(ToMember::DropIdleBlocks, Vec::new());
                 },
                 Some(change) = transport.recv() => self.on_transport(change, &transport_uid)?,
-                Ok(()) = inventory.changed() => self.lanes.on_inventory(inventory.borrow_and_update().clone(), Instant::now()),
+                Ok(()) = inventory.changed() => self.cm.on_inventory(inventory.borrow_and_update().clone(), Instant::now()),
                 () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {
-                    self.lanes.tick(Instant::now());
+                    self.cm.tick(Instant::now());
                     self.update_wants();
                 }
             }
@@ -231,11 +234,10 @@ impl Session {
     fn on_transport(&mut self, change: Change<Transport>, uid: &str) -> Result<(), Ending> {
         match change {
             Change::Applied(transport) if transport.uid().as_deref() == Some(uid) => {
-                self.allowance.limit = transport.limit(Policy::pinned_memory);
-                transport
-                    .active_config()
-                    .into_iter()
-                    .for_each(|active| self.lanes.on_transport(active, Instant::now()));
+                self.quota.limit = transport.limit(Policy::pinned_memory);
+                if let Some(active) = transport.active_config() {
+                    self.cm.on_transport(active, Instant::now());
+                }
                 self.update_wants();
             }
             Change::Applied(transport) | Change::Deleted(transport) => {
@@ -249,40 +251,40 @@ impl Session {
 
     fn on_member(&mut self, change: Change<TransportMember>) {
         match change {
-            Change::Applied(member) => self.lanes.on_member(&member, true, Instant::now()),
-            Change::Deleted(member) => self.lanes.on_member(&member, false, Instant::now()),
-            Change::Synced => self.lanes.on_members_synced(Instant::now()),
+            Change::Applied(member) => self.cm.on_member(&member, true, Instant::now()),
+            Change::Deleted(member) => self.cm.on_member(&member, false, Instant::now()),
+            Change::Synced => self.cm.on_members_synced(Instant::now()),
         }
         self.update_wants();
     }
 
     fn update_wants(&mut self) {
-        if let Some(wants) = self.lanes.changed_wants() {
-            self.standing.send_if_modified(|standing| std::mem::replace(&mut standing.wants, wants) != standing.wants);
+        if let Some(wants) = self.cm.changed_wants() {
+            self.status.send_if_modified(|status| std::mem::replace(&mut status.wants, wants) != status.wants);
         }
     }
 
     async fn on_message(&mut self, (message, fds): (ToAgent, Vec<OwnedFd>)) -> Result<(), Ending> {
-        let broke =
-            |what: &str| Ending::Refused(Refusal::Unsupported, format!("the agent cut this member off: {what}"));
         match message {
-            ToAgent::Join(_) => return Err(broke("it joined twice")),
+            ToAgent::Join(_) => return Err(Ending::cut_off("it joined twice")),
             ToAgent::Region { lane_set } => {
                 let (geometry, fd) = self
-                    .lanes
+                    .cm
                     .awaited_geometry(lane_set)
                     .zip(fds.first())
-                    .ok_or_else(|| broke("it sent a stray region"))?;
-                let adopted = self.adopt_region(fd, geometry).await;
-                self.lanes.on_region(
-                    lane_set,
-                    adopted.map(|region| drop(self.regions.insert(lane_set, region))),
-                    Instant::now(),
-                );
+                    .ok_or_else(|| Ending::cut_off("it sent a stray region"))?;
+                let outcome = match self.adopt_region(fd, geometry).await {
+                    Ok(region) => {
+                        self.regions.insert(lane_set, region);
+                        Ok(())
+                    }
+                    Err(reason) => Err(reason),
+                };
+                self.cm.on_region(lane_set, outcome, Instant::now());
             }
-            ToAgent::NoRegion { lane_set, reason } => self.lanes.on_region(lane_set, Err(reason), Instant::now()),
+            ToAgent::NoRegion { lane_set, reason } => self.cm.on_region(lane_set, Err(reason), Instant::now()),
             ToAgent::AddBlock { id, len, kind } => {
-                let fd = fds.into_iter().next().ok_or_else(|| broke("it sent a block without its memory"))?;
+                let fd = fds.into_iter().next().ok_or_else(|| Ending::cut_off("it sent a block without its memory"))?;
                 let block = self.adopt_block(id, len, kind, fd).await.map_err(|error| {
                     debug!(%error, len, "cannot take a block of memory");
                     RegistrationError::Errno(error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()))
@@ -296,16 +298,20 @@ impl Session {
                 });
             }
             ToAgent::DropBlock { id } => {
-                self.allowance.note_return();
+                self.quota.note_release();
                 self.worker.command(Command::DropBlock { id });
             }
             ToAgent::Phase(phase) => {
-                self.standing.send_if_modified(|standing| {
-                    phase > standing.phase && std::mem::replace(&mut standing.phase, phase) != phase
+                self.status.send_if_modified(|status| {
+                    let advances = phase > status.phase;
+                    if advances {
+                        status.phase = phase;
+                    }
+                    advances
                 });
             }
             ToAgent::Want { peer, wanted } => {
-                self.lanes.on_want(peer, wanted);
+                self.cm.on_want(peer, wanted);
                 self.update_wants();
             }
         }
@@ -316,13 +322,14 @@ impl Session {
         let region =
             Region::adopt(fd.as_fd(), geometry).map_err(|error| format!("its slots cannot be mapped: {error}"))?;
         let region = Offload::new(Arc::new(region));
-        self.allowance.admit(Arc::<Region>::clone(&region), geometry.region_size() as u64).await.map(|()| region)
+        self.quota.admit(Arc::<Region>::clone(&region), geometry.region_size() as u64).await?;
+        Ok(region)
     }
 
     async fn adopt_block(&mut self, id: BlockId, len: u64, kind: BlockKind, fd: OwnedFd) -> io::Result<Arc<Block>> {
         let block = Offload::new(Arc::new(Block::adopt_populated(id, len, kind, fd)?));
-        if self.allowance.admit(Arc::<Block>::clone(&block), len).await.is_err() {
-            self.line.tell(ToMember::BlockRefused { id }, Vec::new());
+        if self.quota.admit(Arc::<Block>::clone(&block), len).await.is_err() {
+            self.socket.tell(ToMember::BlockRefused { id }, Vec::new());
             return Err(Errno::DQUOT.into());
         }
         Ok(block.into_inner())
@@ -331,27 +338,27 @@ impl Session {
     fn on_report(&mut self, report: Report) -> Result<(), Ending> {
         match &report {
             Report::Expelled { reason } => {
-                return Err(Ending::Refused(Refusal::Unsupported, format!("the agent cut this member off: {reason}")));
+                return Err(Ending::cut_off(reason));
             }
             Report::LaneDown { lane_set, lane, generation, fault } => {
-                if let Some(name) = self.lanes.running_lane_set(*lane_set) {
+                if let Some(name) = self.cm.running_lane_set(*lane_set) {
                     info!(lane_set = name, lane = lane.0, generation = generation.0, "fenced a lane: {fault}");
                 }
             }
             other => debug!(?other),
         }
-        self.lanes.on_report(report, Instant::now());
+        self.cm.on_report(report, Instant::now());
         Ok(())
     }
 
     fn act(&mut self) {
-        while let Some(action) = self.lanes.next_action() {
+        while let Some(action) = self.cm.next_action() {
             match action {
-                Action::Tell(message) => self.line.tell(message, Vec::new()),
+                Action::Tell(message) => self.socket.tell(message, Vec::new()),
                 Action::Command(command) => self.worker.command(command),
-                Action::Open(opening) => {
-                    if let Some(region) = self.regions.get(&opening.attempt.connection.lane_set) {
-                        self.attempts.start(opening, Arc::clone(region));
+                Action::Open(request) => {
+                    if let Some(region) = self.regions.get(&request.attempt.connection.lane_set) {
+                        self.attempts.start(request, Arc::clone(region));
                     }
                 }
                 Action::Connect(attempt, peer) => self.attempts.answer(attempt, peer),
@@ -362,34 +369,10 @@ impl Session {
                 }
                 Action::Release(lane_set) => {
                     if self.regions.remove(&lane_set).is_some() {
-                        self.allowance.note_return();
+                        self.quota.note_release();
                     }
                 }
             }
         }
     }
-}
-
-/// Writes one half and nothing else. It needs no resourceVersion, since a half names
-/// the epoch and generations that it is about; so the two ends never conflict.
-async fn publish(
-    api: Api<LaneSet>,
-    turns: Arc<Semaphore>,
-    Publication { lane_set, name, uid, side, half }: Publication,
-) -> (LaneSetId, Option<String>) {
-    let patch = json!([
-        {"op": "test", "path": "/metadata/uid", "value": uid},
-        {"op": "add", "path": format!("/status/{}", side.field()), "value": half},
-    ]);
-    let written = async {
-        let patch = Patch::<()>::Json(serde_json::from_value(patch).map_err(kube::Error::SerdeError)?);
-        // The wait for a turn does not count against the request's time.
-        let _turn = turns.acquire().await;
-        in_time(api.patch_status(&name, &PatchParams::default(), &patch)).await
-    };
-    let written = written.await.inspect_err(|error| match crate::api::refusal(error) {
-        Some(401 | 403) => warn!(lane_set = name, %error, "cannot publish"),
-        _ => debug!(lane_set = name, %error, "cannot publish"),
-    });
-    (lane_set, written.ok().map(|set| set.resource_version().unwrap_or_default()))
 }

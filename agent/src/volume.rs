@@ -4,27 +4,31 @@
 //! which the kubelet keeps unique. The kubelet does not publish again after the agent restarts, so every volume is
 //! recorded on disk before its socket exists, and bound again at start. Nothing here needs the API server.
 
+mod errors;
 mod listener;
+mod pod;
 mod record;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{fmt, io};
 
 use rustix::net::SocketType;
-use serde::{Deserialize, Serialize};
+
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 
-pub(crate) use self::listener::Listener;
+use self::errors::{failed, unless_missing};
+pub(crate) use self::listener::PathListener;
+pub use self::pod::PodRef;
 use self::record::{Record, Records};
-use crate::quota::MAX_MEMBERS;
+use crate::limits::MAX_MEMBERS;
 
 /// The socket's name in each volume.
 pub const SOCKET_NAME: &str = "agent.sock";
@@ -32,28 +36,14 @@ pub const SOCKET_NAME: &str = "agent.sock";
 /// Connections that may wait for the agent. Further ones wait in the kernel, where they cost no descriptor.
 const QUEUE: usize = 64;
 
-/// A pod, as the kubelet named it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct PodRef {
-    pub namespace: String,
-    pub name: String,
-    pub uid: String,
-}
-
-impl fmt::Display for PodRef {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.namespace, self.name)
-    }
-}
-
 /// A process of `pod` has connected.
 #[derive(Debug)]
-pub struct Connection {
+pub struct PodConnection {
     pub pod: PodRef,
     /// `SOCK_SEQPACKET`, non-blocking and close-on-exec.
     pub socket: OwnedFd,
     /// One of the connections that the pod may have.
-    pub place: OwnedSemaphorePermit,
+    pub permit: OwnedSemaphorePermit,
 }
 
 /// The volumes of this node. Dropping the last clone stops listening, and leaves sockets and records for the next agent.
@@ -63,7 +53,7 @@ pub struct Volumes(Arc<Mutex<Table>>);
 impl Volumes {
     /// Binds the volumes recorded under `plugin_dir` again. Needs a tokio runtime, and the caller must be the only
     /// agent that uses the directory.
-    pub fn open(plugin_dir: &Path) -> io::Result<(Self, mpsc::Receiver<Connection>)> {
+    pub fn open(plugin_dir: &Path) -> io::Result<(Self, mpsc::Receiver<PodConnection>)> {
         let (connections, receiver) = mpsc::channel(QUEUE);
         let mut table =
             Table { records: Records::open(plugin_dir.join("volumes"))?, volumes: HashMap::new(), connections };
@@ -97,12 +87,12 @@ impl Volumes {
 struct Table {
     records: Records,
     volumes: HashMap<PathBuf, Volume>,
-    connections: mpsc::Sender<Connection>,
+    connections: mpsc::Sender<PodConnection>,
 }
 
 struct Volume {
     pod: PodRef,
-    listener: Arc<Listener>,
+    listener: Arc<PathListener>,
     acceptor: JoinHandle<()>,
 }
 
@@ -128,7 +118,7 @@ impl Table {
     }
 
     fn listen(&mut self, Record { target, pod }: Record) -> io::Result<()> {
-        let listener = Arc::new(Listener::bind(&target, SOCKET_NAME, SocketType::SEQPACKET, 0o666)?);
+        let listener = Arc::new(PathListener::bind(&target, SOCKET_NAME, SocketType::SEQPACKET, 0o666)?);
         let acceptor = tokio::spawn(accept(Arc::clone(&listener), pod.clone(), self.connections.clone()));
         self.volumes.insert(target, Volume { pod, listener, acceptor });
         Ok(())
@@ -158,12 +148,15 @@ impl Table {
     }
 }
 
-async fn accept(listener: Arc<Listener>, pod: PodRef, connections: mpsc::Sender<Connection>) {
+async fn accept(listener: Arc<PathListener>, pod: PodRef, connections: mpsc::Sender<PodConnection>) {
     // More than its members, so that one member too many can be told why it is refused.
-    let places = Arc::new(Semaphore::new(MAX_MEMBERS + QUEUE));
-    while let Ok(place) = Arc::clone(&places).acquire_owned().await
-        && connections.send(Connection { pod: pod.clone(), socket: listener.accept().await, place }).await.is_ok()
-    {}
+    let permits = Arc::new(Semaphore::new(MAX_MEMBERS + QUEUE));
+    while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
+        let socket = listener.accept().await;
+        if connections.send(PodConnection { pod: pod.clone(), socket, permit }).await.is_err() {
+            return;
+        }
+    }
 }
 
 fn remove_socket_dir(target: &Path) -> io::Result<()> {
@@ -173,12 +166,4 @@ fn remove_socket_dir(target: &Path) -> io::Result<()> {
 
 fn vanished(target: &Path) -> bool {
     matches!(target.try_exists(), Ok(false))
-}
-
-fn unless_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
-
-fn failed(action: &str, path: &Path, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("cannot {action} {}: {error}", path.display()))
 }

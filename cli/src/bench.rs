@@ -14,10 +14,8 @@ use laneway::MAX_BODY;
 use laneway_crds::{Quantity, parse_duration};
 
 use self::measure::{Bench, Row, Test};
+use self::protocol::PEER_TIMEOUT;
 use crate::output::{self, Format};
-
-/// How long either side waits for the other, whatever the transport's `requestTimeout`.
-const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("side").args(["serve", "peer"]).required(true))]
@@ -62,9 +60,9 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let me = laneway::join(&args.transport).wait()?.with_timeout(PATIENCE);
+    let me = laneway::join(&args.transport).wait()?.with_timeout(PEER_TIMEOUT);
     let Some(role) = &args.peer else { return server::serve(&me) };
-    let peer = me.peer(role, 0).wait()?.with_timeout(PATIENCE);
+    let peer = me.peer(role, 0).wait()?.with_timeout(PEER_TIMEOUT);
     let bench = Bench::start(me, peer, args.duration, args.buffers.map_or(usize::MAX, |count| count as usize))?;
 
     // It is drawn only on a terminal, and only between measurements.

@@ -16,7 +16,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 /// How long the API server may take to answer one request.
-const PATIENCE: Duration = Duration::from_secs(30);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -112,16 +112,16 @@ impl Cluster {
                 other => other.map(|_| true),
             }
         };
-        self.answer(written).await
+        self.request(written).await
     }
 
     /// Tenants may not read these.
     pub async fn nodes(&self) -> anyhow::Result<Vec<FabricNode>> {
-        Ok(self.answer(Api::all(self.client.clone()).list(&ListParams::default())).await?.items)
+        Ok(self.request(Api::all(self.client.clone()).list(&ListParams::default())).await?.items)
     }
 
     pub async fn list<K: Namespaced>(&self, params: &ListParams) -> anyhow::Result<Vec<Arc<K>>> {
-        Ok(sorted(self.answer(self.api::<K>().list(params)).await?.into_iter().map(Arc::new).collect()))
+        Ok(sorted(self.request(self.api::<K>().list(params)).await?.into_iter().map(Arc::new).collect()))
     }
 
     pub fn api<K: Namespaced>(&self) -> Api<K> {
@@ -131,11 +131,12 @@ impl Cluster {
         }
     }
 
-    pub async fn answer<T>(&self, request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
+    pub async fn request<T>(&self, request: impl Future<Output = kube::Result<T>>) -> anyhow::Result<T> {
         let server = &self.server;
-        let answer = tokio::time::timeout(PATIENCE, request).await;
-        let answer = answer.map_err(|_| anyhow!("the cluster at {server} did not answer in {PATIENCE:?}"))?;
-        answer.map_err(|error| match error {
+        let response = tokio::time::timeout(REQUEST_TIMEOUT, request).await;
+        let response =
+            response.map_err(|_| anyhow!("the cluster at {server} did not answer in {REQUEST_TIMEOUT:?}"))?;
+        response.map_err(|error| match error {
             kube::Error::Api(status)
                 if status.code == 404 && status.details.as_ref().is_none_or(|d| d.name.is_empty()) =>
             {

@@ -34,7 +34,7 @@ pub async fn run(Args { target: (name, port), flags }: Args, cordon: bool) -> an
     let cluster = flags.connect().await?;
     let api = Api::<FabricNode>::all(cluster.client.clone());
     for _ in 0..TRIES {
-        let node = cluster.answer(api.get_opt(&name)).await?;
+        let node = cluster.request(api.get_opt(&name)).await?;
         let node = node.with_context(|| format!("there is no FabricNode {name:?}: see `kubectl get fabricnodes`"))?;
         let ports = node.status.iter().flat_map(|status| &status.ports);
         let present: Vec<_> =

@@ -22,7 +22,7 @@ const TRANSPORT: &str = "demo";
 const SHARDS: usize = 2;
 const LOADERS: usize = 2;
 const LANES: usize = 2;
-const STEP_PATIENCE: Duration = Duration::from_secs(180);
+const STEP_TIMEOUT: Duration = Duration::from_secs(180);
 const POLL: Duration = Duration::from_millis(100);
 
 pub async fn run() -> anyhow::Result<()> {
@@ -32,11 +32,11 @@ pub async fn run() -> anyhow::Result<()> {
         tempfile::Builder::new().prefix("laneway-demo-").tempdir().context("cannot make a temporary directory")?;
 
     // Eight busy processes may share a few cores, or an emulator, so silence says little about a lane.
-    let patient = std::env::var_os("LANEWAY_LANE_TIMEOUT").unwrap_or_else(|| "5s".into());
-    let dev = Dev::start(dir.path(), None, vec![("LANEWAY_LANE_TIMEOUT", patient)]).await?;
+    let lane_timeout = std::env::var_os("LANEWAY_LANE_TIMEOUT").unwrap_or_else(|| "5s".into());
+    let dev = Dev::start(dir.path(), None, vec![("LANEWAY_LANE_TIMEOUT", lane_timeout)]).await?;
     let mut demo = Demo { dev, dir: dir.path().to_owned(), program, shards: Vec::new(), loaders: Vec::new() };
     let result = tokio::select! {
-        result = demo.play() => result.map_err(Some),
+        result = demo.run() => result.map_err(Some),
         () = interrupted => Err(None),
     };
     for process in demo.loaders.iter_mut().chain(&mut demo.shards) {
@@ -64,7 +64,7 @@ struct Process {
 }
 
 impl Demo {
-    async fn play(&mut self) -> anyhow::Result<()> {
+    async fn run(&mut self) -> anyhow::Result<()> {
         let (provider, device) = choose_provider();
         print(format_args!("Provider {provider}, {device}."))?;
         print(format_args!(
@@ -72,7 +72,8 @@ impl Demo {
         ))?;
         self.dev.apply(Plan::parse(manifest(provider).as_bytes(), None)?).await?;
 
-        let (stop_file, shards) = (self.dir.join("stop"), SHARDS.to_string());
+        let stop_file = self.dir.join("stop");
+        let shards = SHARDS.to_string();
         for rank in 0..SHARDS {
             self.shards.push(self.spawn(format!("ps-{rank}"), &["serve", "--shards", &shards])?);
         }
@@ -127,7 +128,7 @@ impl Demo {
             {
                 return Ok(now);
             }
-            ensure!(since.elapsed() < STEP_PATIENCE, "waited {STEP_PATIENCE:?} for {what}:\n{}", lanes::table(&now));
+            ensure!(since.elapsed() < STEP_TIMEOUT, "waited {STEP_TIMEOUT:?} for {what}:\n{}", lanes::table(&now));
             self.pause().await?;
         }
     }
@@ -139,8 +140,8 @@ impl Demo {
         for (rank, before) in before.into_iter().enumerate() {
             while self.loaders[rank].progress().0 <= before {
                 ensure!(
-                    since.elapsed() < STEP_PATIENCE,
-                    "{} made no progress in {STEP_PATIENCE:?}",
+                    since.elapsed() < STEP_TIMEOUT,
+                    "{} made no progress in {STEP_TIMEOUT:?}",
                     self.loaders[rank].pod
                 );
                 self.pause().await?;
@@ -174,10 +175,11 @@ impl Process {
 
     /// Waits for a loader's verdict, and prints it.
     async fn finish(&mut self) -> anyhow::Result<()> {
-        let Ok(status) = tokio::time::timeout(STEP_PATIENCE, self.child.wait()).await else {
-            bail!("{} did not finish in {STEP_PATIENCE:?}", self.pod);
+        let Ok(status) = tokio::time::timeout(STEP_TIMEOUT, self.child.wait()).await else {
+            bail!("{} did not finish in {STEP_TIMEOUT:?}", self.pod);
         };
-        let (status, log) = (status?, std::fs::read_to_string(&self.log)?);
+        let status = status?;
+        let log = std::fs::read_to_string(&self.log)?;
         match log.lines().last() {
             Some(verdict) if status.success() && verdict.starts_with("checked") => {
                 print(format_args!("{}: {verdict}", self.pod))
@@ -202,7 +204,7 @@ fn choose_provider() -> (Provider, String) {
     if !cfg!(feature = "verbs") {
         return tcp("this build has no verbs".to_owned());
     }
-    let ports = laneway_agent::discover::ports(Path::new("/sys"));
+    let ports = laneway_agent::node::discover::ports(Path::new("/sys"));
     let verdicts = select::ports(&ports, &FabricNodeSpec::default(), &Fabric::default());
     let usable = verdicts.iter().filter(|verdict| verdict.choice.is_some());
     let usable: Vec<_> = usable.map(|verdict| format!("device {} port {}", verdict.device, verdict.port)).collect();
@@ -221,7 +223,7 @@ fn manifest(provider: Provider) -> String {
         {"name": "ps", "selector": selector("ps"), "replicas": SHARDS},
         {"name": "trainer", "selector": selector("trainer"), "replicas": LOADERS, "connectsTo": [{"role": "ps"}]},
     ]);
-    let timeout = format!("{}s", STEP_PATIENCE.as_secs());
+    let timeout = format!("{}s", STEP_TIMEOUT.as_secs());
     let spec = json!({"roles": roles, "lanes": LANES, "requestTimeout": timeout, "fabric": {"providers": [provider]}});
     json!({"apiVersion": "laneway.dev/v1alpha1", "kind": "Transport", "metadata": {"name": TRANSPORT}, "spec": spec})
         .to_string()

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use kube::ResourceExt;
 use laneway_agent::node::{Inventory, status};
-use laneway_crds::{Config, PortStatus, size};
+use laneway_crds::{Config, PortStatus};
+use laneway_ipc::format_size;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use serde::Serialize;
@@ -47,7 +48,8 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let config = args.file.as_deref().map(|file| config(file, args.transport.as_deref())).transpose()?;
     ensure!(args.sysfs.is_dir(), "{} is not a directory (--sysfs)", args.sysfs.display());
     let inventory = Inventory::read(&args.sysfs);
-    let ports = status::judged(&inventory, &inventory.spec, &config.clone().map(|it| it.fabric).unwrap_or_default());
+    let ports =
+        status::with_verdicts(&inventory, &inventory.spec, &config.clone().map(|it| it.fabric).unwrap_or_default());
     let [(_, usable, _, verdict), (_, shared, _, mode)] = status::findings(&ports, inventory.exclusive, &args.sysfs);
     let warnings: Vec<_> = [(!shared).then_some(mode), memlock(config.as_ref())].into_iter().flatten().collect();
 
@@ -63,7 +65,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             let header = ["PORT", "STATE", "RATE", "PCI", "NUMA", "USABLE", "GID", "REASON"];
             output::print(output::table(&header, ports.into_iter().map(row)))?;
         }
-        warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+        for warning in warnings.iter() {
+            output::note(format_args!("warning: {warning}"));
+        }
     }
     ensure!(usable, "{verdict}");
     Ok(())
@@ -83,16 +87,18 @@ fn memlock(config: Option<&Config>) -> Option<String> {
     let exempt = capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
     let limit = getrlimit(Resource::Memlock).maximum.filter(|_| !exempt)?;
     let slots = config.and_then(|config| config.roles.iter().filter_map(|role| config.slot_memory(&role.name)).max());
-    let need = slots.map(|bytes| format!(" (up to {} of slots for one member)", size(bytes))).unwrap_or_default();
+    let need =
+        slots.map(|bytes| format!(" (up to {} of slots for one member)", format_size(bytes))).unwrap_or_default();
     Some(format!(
         "this process may lock {}, and an agent locks all its members' slots and buffers{need}: give it CAP_IPC_LOCK, \
          as the chart does, or raise `ulimit -l`",
-        size(limit)
+        format_size(limit)
     ))
 }
 
 fn row(it: Port) -> Vec<String> {
-    let (name, usable) = (format!("{}/{}", it.device, it.port), if it.usable { "yes" } else { "no" });
+    let name = format!("{}/{}", it.device, it.port);
+    let usable = if it.usable { "yes" } else { "no" };
     vec![
         name,
         it.state,

@@ -94,7 +94,8 @@ fn lanes_of(set: &LaneSet) -> impl Iterator<Item = Lane> {
     let spec = &set.spec;
     spec.lanes.iter().enumerate().map(move |(index, lane)| {
         let end = |side| {
-            let (end, present) = (spec.end(side), set.report(side, index));
+            let end = spec.end(side);
+            let present = set.report(side, index);
             End {
                 member: end.member.clone(),
                 role: end.role.clone(),

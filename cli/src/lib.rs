@@ -6,6 +6,7 @@ mod child;
 mod cluster;
 mod completion;
 mod cordon;
+mod daemon;
 mod demo;
 pub mod dev;
 mod doctor;
@@ -20,11 +21,9 @@ mod status;
 mod top;
 mod validate;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
-use tracing_subscriber::EnvFilter;
 
 /// RDMA connections for the pods of a Kubernetes job.
 #[derive(Parser)]
@@ -88,19 +87,9 @@ pub fn command(name: &'static str) -> ExitCode {
     })
 }
 
-/// Runs a daemon, with its log on standard error.
+/// The entry point of the operator and of the agent.
 pub fn daemon(run: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
-    let filter = EnvFilter::builder().with_default_directive(tracing::Level::INFO.into()).from_env_lossy();
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
-    match std::env::var("LANEWAY_LOG_FORMAT").unwrap_or_default().as_str() {
-        "" | "text" => log.with_ansi(std::io::stderr().is_terminal()).init(),
-        "json" => log.json().flatten_event(true).with_span_list(false).init(),
-        other => return exit(Err(anyhow::anyhow!("LANEWAY_LOG_FORMAT is {other:?}, and must be text or json"))),
-    }
-
-    // The control side waits on the API server, and needs no thread for each of a large node's cores.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
-    exit(runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(run)))
+    exit(daemon::run(run))
 }
 
 /// Reports a program's result.

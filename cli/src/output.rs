@@ -60,15 +60,15 @@ pub fn coloured(text: &str) -> String {
     if unwanted || std::env::var_os("TERM").is_some_and(|term| term == "dumb") || !io::stdout().is_terminal() {
         return text.into();
     }
-    let colour = |piece: &str| {
-        let word = piece.trim_end();
+    let colour = |token: &str| {
+        let word = token.trim_end();
         let code = match word {
             "Connecting" | "Joining" | "Draining" | "~" | "!" => 33,
             "Dirty" | "Failed" | "Unknown" | "Gone" | "X" | "?" => 31,
             "AllReady" | "." => 32,
-            _ => return piece.to_owned(),
+            _ => return token.to_owned(),
         };
-        format!("\x1b[{code}m{word}\x1b[0m{}", &piece[word.len()..])
+        format!("\x1b[{code}m{word}\x1b[0m{}", &token[word.len()..])
     };
     text.split_inclusive(char::is_whitespace).map(colour).collect()
 }

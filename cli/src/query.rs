@@ -74,7 +74,8 @@ impl Scope {
     }
 
     pub async fn snapshot(&self, cluster: &Cluster) -> anyhow::Result<Snapshot> {
-        let (transports, labelled) = (self.transports(cluster).await?, labelled(self.transport.as_deref()));
+        let transports = self.transports(cluster).await?;
+        let labelled = labelled(self.transport.as_deref());
         let (members, lane_sets) = tokio::try_join!(cluster.list(&labelled), cluster.list(&labelled))?;
         Ok(Snapshot { transports, members, lane_sets })
     }
@@ -113,7 +114,8 @@ async fn follow(
     let (members, b) = reflect(cluster, &labelled(transport));
     let (lane_sets, c) = reflect(cluster, &labelled(transport));
     let mut changes = stream::select_all([a, b, c]).ready_chunks(1024);
-    let (mut listed, mut failing) = (false, false);
+    let mut listed = false;
+    let mut failing = false;
     loop {
         match tokio::time::timeout(REFRESH, changes.next()).await.map(|batch| batch.map(Result::from_iter)) {
             Ok(None) => return Ok(()),
@@ -126,7 +128,8 @@ async fn follow(
         }
         listed = listed || is_ready(&transports) && is_ready(&members) && is_ready(&lane_sets);
         if listed {
-            let (transports, members) = (sorted(transports.state()), sorted(members.state()));
+            let transports = sorted(transports.state());
+            let members = sorted(members.state());
             show(cluster, &Snapshot { transports, members, lane_sets: sorted(lane_sets.state()) }).await?;
         }
     }
@@ -136,7 +139,8 @@ fn reflect<K: Namespaced>(
     cluster: &Cluster,
     params: &ListParams,
 ) -> (reflector::Store<K>, BoxStream<'static, Result<(), watcher::Error>>) {
-    let (label_selector, field_selector) = (params.label_selector.clone(), params.field_selector.clone());
+    let label_selector = params.label_selector.clone();
+    let field_selector = params.field_selector.clone();
     let config = watcher::Config { label_selector, field_selector, ..watcher::Config::default() };
     let (store, writer) = reflector::store();
     (store, watcher(cluster.api::<K>(), config).default_backoff().reflect(writer).map_ok(drop).boxed())

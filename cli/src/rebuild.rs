@@ -8,7 +8,7 @@ use laneway_crds::{LaneSet, REBUILD_ANNOTATION, RebuildRequest, Transport};
 
 use crate::{cluster, output};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const OPERATOR_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,7 +29,8 @@ pub struct Args {
 }
 
 pub async fn run(Args { transport, node, lane_set, lane, flags }: Args) -> anyhow::Result<()> {
-    let (cluster, request) = (flags.connect().await?, RebuildRequest { number: 0, node, lane_set, lane });
+    let cluster = flags.connect().await?;
+    let request = RebuildRequest { number: 0, node, lane_set, lane };
     let is_narrow = request != RebuildRequest::default();
     let mut seen = cluster.transport(&transport).await?;
     if is_narrow {
@@ -47,8 +48,11 @@ pub async fn run(Args { transport, node, lane_set, lane, flags }: Args) -> anyho
         if (!is_narrow || is_taken_up(&seen)) && cluster.merge(&cluster.api::<Transport>(), &transport, patch).await? {
             return output::print(format_args!("transport {transport}: rebuild requested{request}"));
         }
-        ensure!(start.elapsed() < PATIENCE, "the operator has not taken up the last rebuild request: is it running?");
-        tokio::time::sleep(PATIENCE / 100).await;
+        ensure!(
+            start.elapsed() < OPERATOR_TIMEOUT,
+            "the operator has not taken up the last rebuild request: is it running?"
+        );
+        tokio::time::sleep(OPERATOR_TIMEOUT / 100).await;
         seen = cluster.transport(&transport).await?;
     }
 }

@@ -19,8 +19,8 @@ use serde_json::Value;
 
 use crate::cluster::Cluster;
 use crate::query::{Scope, Snapshot};
-use crate::scrape::{AT_ONCE, Scraper};
-use crate::status::{Status, Surroundings};
+use crate::scrape::{MAX_CONCURRENT, Scraper};
+use crate::status::{PodsAndNodes, Status};
 use crate::{lanes, output};
 
 const LOG_LINES: i64 = 5000;
@@ -38,7 +38,8 @@ pub struct Args {
 type Files = BTreeMap<String, anyhow::Result<String>>;
 
 pub async fn run(Args { scope, file }: Args) -> anyhow::Result<()> {
-    let (cluster, now) = (scope.connect().await?, Timestamp::now());
+    let cluster = scope.connect().await?;
+    let now = Timestamp::now();
     let mut files = gather(&cluster, &scope.snapshot(&cluster).await?).await?;
     let missing: Vec<_> =
         files.iter().filter_map(|(name, text)| Some(format!("{name}: {:#}\n", text.as_ref().err()?))).collect();
@@ -57,8 +58,9 @@ pub async fn run(Args { scope, file }: Args) -> anyhow::Result<()> {
 }
 
 async fn gather(cluster: &Cluster, snapshot: &Snapshot) -> anyhow::Result<Files> {
-    let around = Surroundings::read(cluster, snapshot).await;
-    let status = Status::all(snapshot, &around).iter().map(|it| format!("{}\n{}\n", it.title(), it.text())).collect();
+    let pods_and_nodes = PodsAndNodes::read(cluster, snapshot).await;
+    let status =
+        Status::all(snapshot, &pods_and_nodes).iter().map(|it| format!("{}\n{}\n", it.title(), it.text())).collect();
     let events = cluster.list::<Event>(&ListParams::default()).await.map(|mut events| {
         let uids: BTreeSet<_> = snapshot.transports.iter().map(|transport| transport.uid()).collect();
         events.retain(|event| event.regarding.as_ref().is_some_and(|about| uids.contains(&about.uid)));
@@ -80,12 +82,14 @@ async fn gather(cluster: &Cluster, snapshot: &Snapshot) -> anyhow::Result<Files>
     let used: BTreeSet<_> = snapshot.members.iter().map(|member| member.spec.node.clone()).collect();
     let matters = |node: &String| used.is_empty() || used.contains(node);
     let scraper = Scraper::new(cluster)?;
-    let nodes = stream::iter(around.nodes.iter().filter(|node| matters(&node.name_any())));
+    let nodes = stream::iter(pods_and_nodes.nodes.iter().filter(|node| matters(&node.name_any())));
     let pages = nodes.map(async |node| (format!("metrics/{}.txt", node.name_any()), scraper.page(node).await));
-    files.extend(pages.buffered(AT_ONCE).collect::<Vec<_>>().await);
+    files.extend(pages.buffered(MAX_CONCURRENT).collect::<Vec<_>>().await);
     match logs(cluster, matters).await {
         Ok(logs) => files.extend(logs),
-        Err(error) => _ = files.insert("logs".into(), Err(error)),
+        Err(error) => {
+            files.insert("logs".into(), Err(error));
+        }
     }
     Ok(files)
 }
@@ -102,22 +106,25 @@ async fn logs(cluster: &Cluster, matters: impl Fn(&String) -> bool) -> anyhow::R
             let is_ours = spec.service_account_name == Some(format!("laneway-{component}"));
             if is_ours && (component == "operator" || spec.node_name.as_ref().is_some_and(&matters)) {
                 let mut containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-                wanted.extend(containers.any(|it| it.restart_count > 0).then(|| (pod.clone(), component, true)));
+                if containers.any(|it| it.restart_count > 0) {
+                    wanted.push((pod.clone(), component, true));
+                }
                 wanted.push((pod, component, false));
             }
         }
     }
     let logs = stream::iter(wanted).map(async |(pod, component, previous)| {
-        let (namespace, name, container) =
-            (pod.namespace().unwrap_or_default(), pod.name_any(), Some(component.into()));
+        let namespace = pod.namespace().unwrap_or_default();
+        let name = pod.name_any();
+        let container = Some(component.into());
         let api = Api::<Pod>::namespaced(cluster.client.clone(), &namespace);
         let params = LogParams { container, previous, tail_lines: Some(LOG_LINES), ..LogParams::default() };
         (
             format!("logs/{namespace}/{name}{}.log", if previous { ".previous" } else { "" }),
-            cluster.answer(api.logs(&name, &params)).await,
+            cluster.request(api.logs(&name, &params)).await,
         )
     });
-    Ok(logs.buffered(AT_ONCE).collect().await)
+    Ok(logs.buffered(MAX_CONCURRENT).collect().await)
 }
 
 fn cleaned<T: Serialize>(objects: impl IntoIterator<Item = T>) -> anyhow::Result<String> {
@@ -128,13 +135,19 @@ fn cleaned<T: Serialize>(objects: impl IntoIterator<Item = T>) -> anyhow::Result
 
 fn clean(value: &mut Value) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(clean),
+        Value::Array(items) => {
+            for item in items {
+                clean(item);
+            }
+        }
         Value::Object(fields) => {
             fields.retain(|name, _| !["managedFields", "secretHash"].contains(&name.as_str()));
             if let Some(Value::Object(annotations)) = fields.get_mut("annotations") {
                 annotations.retain(|name, _| name.starts_with("laneway.dev/"));
             }
-            fields.values_mut().for_each(clean);
+            for field in fields.values_mut() {
+                clean(field);
+            }
         }
         _ => {}
     }

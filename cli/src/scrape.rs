@@ -12,32 +12,35 @@ use laneway_crds::FabricNode;
 use crate::cluster::{self, Cluster};
 
 /// How many agents are asked at once.
-pub const AT_ONCE: usize = 32;
+pub const MAX_CONCURRENT: usize = 32;
 
 pub struct Scraper<'a> {
     cluster: &'a Cluster,
     direct: reqwest::Client,
     /// Nodes that are not tried directly again.
-    distant: Mutex<BTreeSet<String>>,
+    unreachable: Mutex<BTreeSet<String>>,
 }
 
 impl<'a> Scraper<'a> {
     pub fn new(cluster: &'a Cluster) -> anyhow::Result<Self> {
         let direct = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
         let direct = direct.connect_timeout(Duration::from_secs(1)).timeout(Duration::from_secs(10)).build()?;
-        Ok(Self { cluster, direct, distant: Mutex::default() })
+        Ok(Self { cluster, direct, unreachable: Mutex::default() })
     }
 
     pub async fn page(&self, node: &FabricNode) -> anyhow::Result<String> {
-        let (name, status) = (node.name_any(), node.status.clone().unwrap_or_default());
+        let name = node.name_any();
+        let status = node.status.clone().unwrap_or_default();
         let address: SocketAddr = status.metrics_address.context("its agent serves no metrics")?.parse()?;
         let Some(pod) = status.agent_pod else { return self.directly(&name, address).await };
-        if self.distant.lock().is_ok_and(|distant| !distant.contains(&name))
+        if self.unreachable.lock().is_ok_and(|unreachable| !unreachable.contains(&name))
             && let Ok(page) = self.directly(&name, address).await
         {
             return Ok(page);
         }
-        self.distant.lock().iter_mut().for_each(|distant| _ = distant.insert(name.clone()));
+        if let Ok(mut unreachable) = self.unreachable.lock() {
+            unreachable.insert(name.clone());
+        }
         let proxied = self.by_proxy(&pod, address.port()).await;
         proxied.with_context(|| format!("its agent answers neither at {address} nor through the proxy of pod {pod}"))
     }
@@ -57,7 +60,7 @@ impl<'a> Scraper<'a> {
         let (namespace, pod) = names.context("that is not a pod's name")?;
         let request =
             axum::http::Request::get(format!("/api/v1/namespaces/{namespace}/pods/{pod}:{port}/proxy/metrics"));
-        self.cluster.answer(self.cluster.client.request_text(request.body(Vec::new())?)).await
+        self.cluster.request(self.cluster.client.request_text(request.body(Vec::new())?)).await
     }
 }
 

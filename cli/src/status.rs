@@ -4,7 +4,7 @@
 
 mod cause;
 mod matrix;
-mod surroundings;
+mod pods_and_nodes;
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -14,8 +14,8 @@ use kube::ResourceExt;
 use laneway_crds::{Epoch, LaneSet, LaneState, Phase, Provider, Transport, TransportStatus, condition};
 use serde::Serialize;
 
-pub use self::surroundings::Surroundings;
-use self::surroundings::Unjoined;
+pub use self::pods_and_nodes::PodsAndNodes;
+use self::pods_and_nodes::Unjoined;
 use crate::lanes;
 use crate::output::{self, or_dash};
 use crate::query::{Query, REFRESH, Snapshot};
@@ -62,19 +62,21 @@ struct Member {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut shown = BTreeMap::new();
     let mut shown_json = String::new();
-    let (mut around, mut read_at) = (Surroundings::default(), None::<Instant>);
+    let mut pods_and_nodes = PodsAndNodes::default();
+    let mut read_at = None::<Instant>;
     args.observe(async |cluster, snapshot| {
         if read_at.is_none_or(|time| time.elapsed() >= REFRESH) {
-            (around, read_at) = (Surroundings::read(cluster, snapshot).await, Some(Instant::now()));
+            pods_and_nodes = PodsAndNodes::read(cluster, snapshot).await;
+            read_at = Some(Instant::now());
         }
-        let all = Status::all(snapshot, &around);
+        let all = Status::all(snapshot, &pods_and_nodes);
         if args.is_json() {
             let json = serde_json::to_string_pretty(&all)?;
-            return if std::mem::replace(&mut shown_json, json) == shown_json {
-                Ok(())
-            } else {
-                output::print(&shown_json)
-            };
+            if json != shown_json {
+                output::print(&json)?;
+                shown_json = json;
+            }
+            return Ok(());
         }
         let now: BTreeMap<_, _> = all.iter().map(|status| (status.title(), status.text())).collect();
         for title in shown.keys().filter(|title| !now.contains_key(*title)) {
@@ -90,11 +92,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 impl Status {
-    pub fn all(snapshot: &Snapshot, around: &Surroundings) -> Vec<Self> {
-        snapshot.transports.iter().map(|transport| Self::new(transport, snapshot, around)).collect()
+    pub fn all(snapshot: &Snapshot, pods_and_nodes: &PodsAndNodes) -> Vec<Self> {
+        snapshot.transports.iter().map(|transport| Self::new(transport, snapshot, pods_and_nodes)).collect()
     }
 
-    fn new(transport: &Transport, snapshot: &Snapshot, around: &Surroundings) -> Self {
+    fn new(transport: &Transport, snapshot: &Snapshot, pods_and_nodes: &PodsAndNodes) -> Self {
         let uid = transport.uid().unwrap_or_default();
         let members = snapshot.members.iter().map(|member| member.spec.clone());
         let members = members.filter(|member| member.transport_uid == uid).map(|member| Member {
@@ -114,17 +116,18 @@ impl Status {
         let mut providers: Vec<_> = all.iter().map(|lane| lane.provider).collect();
         providers.sort();
         providers.dedup();
-        let (lanes, matrix) = (all.len(), matrix::draw(&all));
+        let lanes = all.len();
+        let matrix = matrix::draw(&all);
         let not_ready: Vec<_> = all.into_iter().filter(|lane| lane.state != LaneState::Ready).collect();
 
-        let unjoined_pods = around.unjoined(transport, &snapshot.members);
+        let unjoined_pods = pods_and_nodes.unjoined(transport, &snapshot.members);
         let TransportStatus { epoch, config_digest, fabric_digest, conditions, .. } =
             transport.status.clone().unwrap_or_default();
         Self {
             namespace: transport.namespace().unwrap_or_default(),
             name: transport.name_any(),
             ready: transport.condition(condition::READY).is_some_and(|ready| ready.status == "True"),
-            likeliest_cause: cause::likeliest(transport, &sets, &unjoined_pods, &around.nodes),
+            likeliest_cause: cause::likeliest(transport, &sets, &unjoined_pods, &pods_and_nodes.nodes),
             unjoined_pods,
             matrix,
             epoch,

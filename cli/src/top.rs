@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use futures::{StreamExt, stream};
 use kube::ResourceExt;
-use laneway_crds::{TransportMember, TransportMemberSpec, parse_duration, size};
+use laneway_crds::{TransportMember, TransportMemberSpec, parse_duration};
+use laneway_ipc::format_size;
 use serde::Serialize;
 
 use crate::cluster::Cluster;
 use crate::output::{self, or_dash};
 use crate::query::{Query, Scope};
-use crate::scrape::{self, AT_ONCE, Scraper};
+use crate::scrape::{self, MAX_CONCURRENT, Scraper};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,7 +33,7 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-struct Who {
+struct MemberKey {
     namespace: String,
     transport: String,
     role: String,
@@ -48,13 +49,13 @@ struct Totals {
     buckets: Vec<(f64, f64)>,
 }
 
-type Reading = BTreeMap<Who, (Instant, Totals)>;
+type Reading = BTreeMap<MemberKey, (Instant, Totals)>;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Rates {
     #[serde(flatten)]
-    who: Who,
+    member_key: MemberKey,
     calls_per_second: f64,
     served_per_second: f64,
     p50_seconds: Option<f64>,
@@ -72,9 +73,12 @@ pub async fn run(Args { query, interval }: Args) -> anyhow::Result<()> {
     let mut before = read(&query.scope, &cluster, &scraper).await?.0;
     loop {
         tokio::time::sleep(interval).await;
-        let (now, troubles) = read(&query.scope, &cluster, &scraper).await?;
-        let rates: Vec<_> = now.iter().filter_map(|(who, now)| Some(Rates::new(who, before.get(who)?, now))).collect();
-        ensure!(query.watch || !rates.is_empty() || troubles.is_empty(), "{}", troubles.join("\n"));
+        let (now, errors) = read(&query.scope, &cluster, &scraper).await?;
+        let rates: Vec<_> = now
+            .iter()
+            .filter_map(|(member_key, now)| Some(Rates::new(member_key, before.get(member_key)?, now)))
+            .collect();
+        ensure!(query.watch || !rates.is_empty() || errors.is_empty(), "{}", errors.join("\n"));
         if query.is_json() {
             output::print(serde_json::to_string_pretty(&rates)?)?;
         } else if rates.is_empty() {
@@ -83,7 +87,9 @@ pub async fn run(Args { query, interval }: Args) -> anyhow::Result<()> {
             let clear = if query.watch && std::io::stdout().is_terminal() { "\x1b[H\x1b[J" } else { "" };
             output::print(format_args!("{clear}{}", table(&rates, query.scope.all_namespaces)))?;
         }
-        troubles.iter().for_each(output::note);
+        for error in &errors {
+            output::note(error);
+        }
         if !query.watch {
             return Ok(());
         }
@@ -94,47 +100,55 @@ pub async fn run(Args { query, interval }: Args) -> anyhow::Result<()> {
 /// Also says which nodes could not be read, and why.
 async fn read(scope: &Scope, cluster: &Cluster, scraper: &Scraper<'_>) -> anyhow::Result<(Reading, Vec<String>)> {
     let members = scope.members(cluster).await?;
-    let who = |member: &Arc<TransportMember>| {
+    let member_key = |member: &Arc<TransportMember>| {
         let TransportMemberSpec { transport, role, rank, node, .. } = member.spec.clone();
-        Who { namespace: member.namespace().unwrap_or_default(), transport, role, rank, node }
+        MemberKey { namespace: member.namespace().unwrap_or_default(), transport, role, rank, node }
     };
-    let wanted: BTreeSet<_> = members.iter().map(who).collect();
+    let wanted: BTreeSet<_> = members.iter().map(member_key).collect();
     let mut nodes = cluster.nodes().await.context("top needs the right to list FabricNodes")?;
-    let names: BTreeSet<_> = wanted.iter().map(|who| &who.node).collect();
+    let names: BTreeSet<_> = wanted.iter().map(|member_key| &member_key.node).collect();
     nodes.retain(|node| names.contains(&node.name_any()));
 
     let pages = stream::iter(&nodes).map(async |node| (node.name_any(), scraper.page(node).await, Instant::now()));
-    let (mut reading, mut troubles) = (Reading::new(), Vec::new());
-    for (node, page, time) in pages.buffered(AT_ONCE).collect::<Vec<_>>().await {
+    let mut reading = Reading::new();
+    let mut errors = Vec::new();
+    for (node, page, time) in pages.buffered(MAX_CONCURRENT).collect::<Vec<_>>().await {
         match page {
-            Ok(page) => reading.extend(totals(&page, &node).into_iter().map(|(who, totals)| (who, (time, totals)))),
-            Err(error) => troubles.push(output::plain(&format!("cannot read node {node}: {error:#}"))),
+            Ok(page) => reading
+                .extend(totals(&page, &node).into_iter().map(|(member_key, totals)| (member_key, (time, totals)))),
+            Err(error) => errors.push(output::plain(&format!("cannot read node {node}: {error:#}"))),
         }
     }
-    reading.retain(|who, _| wanted.contains(who));
-    Ok((reading, troubles))
+    reading.retain(|member_key, _| wanted.contains(member_key));
+    Ok((reading, errors))
 }
 
-fn totals(page: &str, node: &str) -> BTreeMap<Who, Totals> {
+fn totals(page: &str, node: &str) -> BTreeMap<MemberKey, Totals> {
     let mut all = BTreeMap::<_, Totals>::new();
     let mut add = |sample: scrape::Sample| {
         let [namespace, transport, role] =
             ["namespace", "transport", "role"].map(|name| sample.label(name).map(String::from));
         let rank = sample.label("rank")?.parse().ok()?;
-        let who = Who { namespace: namespace?, transport: transport?, role: role?, rank, node: node.into() };
-        let totals = all.entry(who).or_default();
+        let member_key =
+            MemberKey { namespace: namespace?, transport: transport?, role: role?, rank, node: node.into() };
+        let totals = all.entry(member_key).or_default();
         match sample.name {
             "call_seconds_bucket" => totals.buckets.push((sample.label("le")?.parse().ok()?, sample.value)),
-            name => _ = totals.counters.insert(name.into(), sample.value),
+            name => {
+                totals.counters.insert(name.into(), sample.value);
+            }
         }
         Some(())
     };
-    scrape::samples(page).for_each(|sample| _ = add(sample));
+    for sample in scrape::samples(page) {
+        // A sample without the labels of a member is skipped.
+        add(sample);
+    }
     all
 }
 
 impl Rates {
-    fn new(who: &Who, (then, old): &(Instant, Totals), (now, new): &(Instant, Totals)) -> Self {
+    fn new(member_key: &MemberKey, (then, old): &(Instant, Totals), (now, new): &(Instant, Totals)) -> Self {
         let total = |totals: &Totals, name: &str| totals.counters.get(name).copied().unwrap_or_default();
         // A member or an agent that restarts counts from zero.
         let restarted = new.counters.iter().any(|(name, value)| name.ends_with("_total") && *value < total(old, name));
@@ -144,7 +158,7 @@ impl Rates {
         let buckets: Vec<_> =
             new.buckets.iter().zip(earlier).map(|((bound, count), old)| (*bound, count - old)).collect();
         Self {
-            who: who.clone(),
+            member_key: member_key.clone(),
             calls_per_second: rate("call_seconds_count"),
             served_per_second: rate("calls_served_total"),
             p50_seconds: quantile(&buckets, 0.5),
@@ -161,7 +175,8 @@ impl Rates {
 fn quantile(buckets: &[(f64, f64)], share: f64) -> Option<f64> {
     let rank = Some(buckets.last()?.1 * share).filter(|rank| *rank > 0.0)?;
     let index = buckets.iter().position(|(_, count)| *count >= rank)?;
-    let ((low, below), (high, count)) = (index.checked_sub(1).map_or((0.0, 0.0), |last| buckets[last]), buckets[index]);
+    let (low, below) = index.checked_sub(1).map_or((0.0, 0.0), |last| buckets[last]);
+    let (high, count) = buckets[index];
     Some(if high.is_finite() { low + (high - low) * (rank - below) / (count - below) } else { low })
 }
 
@@ -184,10 +199,10 @@ fn table(all: &[Rates], namespaces: bool) -> String {
         or_dash(seconds.and_then(|it| Some(format!("{:.1?}", Duration::try_from_secs_f64(it).ok()?))))
     };
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is only shown")]
-    let bytes = |rate: f64| size(rate as u64);
+    let bytes = |rate: f64| format_size(rate as u64);
     let skip = usize::from(!namespaces);
     let row = |it: &Rates| {
-        let Who { namespace, transport, role, rank, node } = it.who.clone();
+        let MemberKey { namespace, transport, role, rank, node } = it.member_key.clone();
         let mut row = vec![namespace, transport, format!("{role}-{rank}"), node];
         row.extend([it.calls_per_second, it.served_per_second].map(|rate| format!("{rate:.0}")));
         row.extend([it.p50_seconds, it.p99_seconds].map(time));

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use kube::ResourceExt;
-use laneway_crds::{Config, MEASURED_LANE_SETS, Transport, manifest, resolve, size};
+use laneway_crds::{Config, MEASURED_LANE_SETS, Transport, manifest, resolve};
+use laneway_ipc::format_size;
 use serde::Serialize;
 
 use crate::dev::api::check_metadata;
@@ -42,7 +43,8 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     for file in &args.files {
         let transports = parse(&read(file)?).with_context(|| title(file))?;
         for (transport, config) in &transports {
-            let (name, count) = (transport.name_any(), config.eager_lane_sets());
+            let name = transport.name_any();
+            let count = config.eager_lane_sets();
             if count > MEASURED_LANE_SETS {
                 output::note(format_args!(
                     "warning: transport {name} has {count} lane sets, and no more than {MEASURED_LANE_SETS} have been \
@@ -70,7 +72,7 @@ pub fn read(file: &Path) -> anyhow::Result<Vec<u8>> {
         std::fs::File::open(file).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
     };
     let length = read.with_context(|| format!("cannot read {}", title(file)))?;
-    ensure!(length as u64 <= MAX_BYTES, "{} is over {}: is it a manifest?", title(file), size(MAX_BYTES));
+    ensure!(length as u64 <= MAX_BYTES, "{} is over {}: is it a manifest?", title(file), format_size(MAX_BYTES));
     Ok(bytes)
 }
 
@@ -109,7 +111,8 @@ impl Summary {
 
     fn text(&self) -> String {
         let known = |value: Option<String>| value.unwrap_or_else(|| "unknown without replicas".into());
-        let memory = self.memory_per_member.iter().map(|(role, bytes)| format!("{role}: {}", known(bytes.map(size))));
+        let memory =
+            self.memory_per_member.iter().map(|(role, bytes)| format!("{role}: {}", known(bytes.map(format_size))));
         [
             format!("transport {} is valid", self.name),
             format!("  configDigest       {}", self.config_digest),

@@ -2,9 +2,9 @@
 //!
 //! Every answer about a pair of roles or members is the same from either end.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
-use crate::{Connect, Fabric, Pairing, Role, SelectorOperator};
+use crate::{Connect, Fabric, Pairing, Role, TransportSpec, digest};
 
 /// The size of both slots for calls towards a role that the caller's role does not name.
 pub const RETURN_SLOT_SIZE: u32 = 4096;
@@ -32,6 +32,24 @@ pub struct Connection {
 }
 
 impl Config {
+    /// The digest of the lanes and the slot geometry.
+    pub fn config_digest(&self) -> String {
+        let default = TransportSpec::default();
+        let bytes = |size: u32| Some(u64::from(size));
+        let lines = [
+            digest::line("lanes", Some(self.lanes), Some(default.lanes)),
+            digest::line("slotsPerLane", Some(self.slots_per_lane), Some(default.slots_per_lane)),
+            digest::line("requestSlotSize", bytes(self.request_slot_size), default.request_slot_size.bytes()),
+            digest::line("responseSlotSize", bytes(self.response_slot_size), default.response_slot_size.bytes()),
+        ];
+        digest::of_lines("config", lines)
+    }
+
+    /// The digest of the fabric settings, except for those that name a node's own hardware.
+    pub fn fabric_digest(&self) -> String {
+        digest::of_fabric(&self.fabric)
+    }
+
     pub fn role(&self, name: &str) -> Option<&RoleConfig> {
         self.roles.iter().find(|role| role.name == name)
     }
@@ -112,7 +130,8 @@ impl Config {
 
     /// The bytes of slot bodies at each end of one lane set between these roles: both directions' slots.
     pub fn slot_memory_per_peer(&self, role: &str, peer_role: &str) -> u64 {
-        let (out, back) = (self.slot_sizes(role, peer_role), self.slot_sizes(peer_role, role));
+        let out = self.slot_sizes(role, peer_role);
+        let back = self.slot_sizes(peer_role, role);
         let slot: u64 = [out.0, out.1, back.0, back.1].into_iter().map(u64::from).sum();
         u64::from(self.lanes) * u64::from(self.slots_per_lane) * slot
     }
@@ -129,48 +148,4 @@ fn peers(role: &Role, peer: &Role, pairing: Pairing) -> Option<u64> {
         Pairing::SameLocalRank => peer.replicas?.into(),
     };
     Some(all.saturating_sub((role.name == peer.name).into()))
-}
-
-impl Role {
-    /// Whether a pod with these labels takes the role.
-    pub fn matches(&self, labels: &BTreeMap<String, String>) -> bool {
-        self.selector.match_labels.iter().all(|(key, value)| labels.get(key) == Some(value))
-            && self.selector.match_expressions.iter().all(|requirement| {
-                let value = labels.get(&requirement.key);
-                let listed = value.is_some_and(|value| requirement.values.contains(value));
-                match requirement.operator {
-                    SelectorOperator::In => listed,
-                    SelectorOperator::NotIn => !listed,
-                    SelectorOperator::Exists => value.is_some(),
-                    SelectorOperator::DoesNotExist => value.is_none(),
-                }
-            })
-    }
-
-    /// `replicas` x `processesPerPod`.
-    pub fn expected_members(&self) -> Option<u64> {
-        Some(u64::from(self.replicas?) * u64::from(self.processes_per_pod))
-    }
-
-    /// A rank's place within its pod.
-    pub fn local_rank(&self, rank: u32) -> u32 {
-        rank % self.processes_per_pod.max(1)
-    }
-}
-
-/// As `kubectl get pods -l` takes it.
-impl std::fmt::Display for crate::Selector {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let labels = self.match_labels.iter().map(|(key, value)| format!("{key}={value}"));
-        let expressions = self.match_expressions.iter().map(|requirement| {
-            let (key, values) = (&requirement.key, requirement.values.join(","));
-            match requirement.operator {
-                SelectorOperator::In => format!("{key} in ({values})"),
-                SelectorOperator::NotIn => format!("{key} notin ({values})"),
-                SelectorOperator::Exists => key.clone(),
-                SelectorOperator::DoesNotExist => format!("!{key}"),
-            }
-        });
-        f.pad(&labels.chain(expressions).collect::<Vec<_>>().join(","))
-    }
 }

@@ -7,31 +7,12 @@
 use std::{collections::BTreeSet, fmt::Display};
 
 use ipnet::IpNet;
-use sha2::{Digest, Sha256};
 
-use crate::{Config, Fabric, TransportSpec, select::PARTITION_MASK};
+use crate::{Fabric, fabric::PARTITION_MASK, hash::sha256_hex};
 
-impl Config {
-    /// Covers lanes and slot geometry.
-    pub fn config_digest(&self) -> String {
-        let default = TransportSpec::default();
-        let bytes = |size: u32| Some(u64::from(size));
-        digest(
-            "config",
-            [
-                line("lanes", Some(self.lanes), Some(default.lanes)),
-                line("slotsPerLane", Some(self.slots_per_lane), Some(default.slots_per_lane)),
-                line("requestSlotSize", bytes(self.request_slot_size), default.request_slot_size.bytes()),
-                line("responseSlotSize", bytes(self.response_slot_size), default.response_slot_size.bytes()),
-            ],
-        )
-    }
-
-    /// Covers the fabric settings, but for those that name a node's own hardware.
-    pub fn fabric_digest(&self) -> String {
-        let (ours, default) = (fabric_settings(&self.fabric), fabric_settings(&Fabric::default()));
-        digest("fabric", ours.into_iter().zip(default).map(|((field, ours), (_, default))| line(field, ours, default)))
-    }
+pub(crate) fn of_fabric(fabric: &Fabric) -> String {
+    let settings = fabric_settings(fabric).into_iter().zip(fabric_settings(&Fabric::default()));
+    of_lines("fabric", settings.map(|((field, value), (_, default))| line(field, value, default)))
 }
 
 fn fabric_settings(fabric: &Fabric) -> [(&'static str, Option<String>); 14] {
@@ -79,24 +60,12 @@ fn fabric_settings(fabric: &Fabric) -> [(&'static str, Option<String>); 14] {
     ]
 }
 
-fn line<T: Display + PartialEq>(field: &str, value: Option<T>, default: Option<T>) -> Option<String> {
+/// The line for one setting, or `None` if the setting is at its default.
+pub(crate) fn line<T: Display + PartialEq>(field: &str, value: Option<T>, default: Option<T>) -> Option<String> {
     value.filter(|value| Some(value) != default.as_ref()).map(|value| format!("{field}={value}\n"))
 }
 
-fn digest(heading: &str, lines: impl IntoIterator<Item = Option<String>>) -> String {
+pub(crate) fn of_lines(heading: &str, lines: impl IntoIterator<Item = Option<String>>) -> String {
     let lines: BTreeSet<String> = lines.into_iter().flatten().collect();
-    hex(&Sha256::digest(format!("laneway.dev/{heading}\n{}", String::from_iter(lines))))
-}
-
-/// Sixteen hex digits that stand for a text of any length.
-pub(crate) fn short_hash(text: &str) -> String {
-    hex(&Sha256::digest(text)[..8])
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes
-        .iter()
-        .flat_map(|byte| [byte >> 4, byte & 15])
-        .filter_map(|digit| char::from_digit(digit.into(), 16))
-        .collect()
+    sha256_hex(&format!("laneway.dev/{heading}\n{}", String::from_iter(lines)))
 }

@@ -8,7 +8,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::schema;
+use crate::schema::extensions;
 
 /// The most ports that a FabricNode lists.
 pub const MAX_PORTS: usize = 256;
@@ -104,7 +104,7 @@ pub struct FabricNodeStatus {
     pub agent_version: String,
     /// Whether the node has a usable port, what it waits for if not, and whether its RDMA namespace mode is shared.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 8), transform = schema::keyed_by("type"))]
+    #[schemars(length(max = 8), transform = extensions::keyed_by("type"))]
     pub conditions: Vec<Condition>,
 }
 

@@ -10,7 +10,9 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Generation, MAX_LANES, Provider, schema};
+use crate::{Epoch, Generation, Provider, schema::extensions};
+
+pub const MAX_LANES: u32 = 16;
 
 /// The two ends and the lanes that they should have. Written by the operator.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -48,7 +50,7 @@ use crate::{Epoch, Generation, MAX_LANES, Provider, schema};
 ]))]
 pub struct LaneSetSpec {
     /// The name of the Transport.
-    #[schemars(length(max = 63), transform = schema::immutable)]
+    #[schemars(length(max = 63), transform = extensions::immutable)]
     pub transport: String,
     /// The UID of the Transport.
     #[schemars(length(max = 64))]

@@ -5,30 +5,43 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::duplicated_attributes, reason = "printer columns of one type look like duplicates")]
 
+pub mod backoff;
 pub mod condition;
 mod config;
 mod digest;
+mod display;
+mod fabric;
 mod fabric_node;
+mod hash;
+mod invalid;
 mod lane_set;
+mod limit;
 pub mod manifest;
 mod member;
 mod names;
+pub mod pairing;
 mod policy;
-mod rebuild;
+pub mod provider;
+mod rebuild_request;
 mod resolve;
+mod role;
 mod schema;
 pub mod select;
 mod transport;
 mod units;
 
 pub use config::*;
+pub use fabric::*;
 pub use fabric_node::*;
+pub use invalid::Invalid;
 pub use lane_set::*;
+pub use limit::Limit;
 pub use member::*;
 pub use names::*;
-pub use policy::{Limit, Policy};
-pub use rebuild::{MAX_REBUILD_REQUESTS, RebuildRequest};
-pub use resolve::{Invalid, resolve};
+pub use policy::Policy;
+pub use rebuild_request::{MAX_REBUILD_REQUESTS, RebuildRequest};
+pub use resolve::{TransportExt, resolve};
+pub use role::*;
 pub use schema::crds;
 pub use transport::*;
-pub use units::{Epoch, Generation, Quantity, parse_duration, size};
+pub use units::{Epoch, Generation, Quantity, parse_duration};

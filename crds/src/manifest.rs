@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize, de::DeserializeSeed};
 use serde_json::Value;
 
 pub use self::bounds::MAX_BYTES;
-use self::bounds::{MAX_DEPTH, MAX_EXPANDED, Meter};
+use self::bounds::{MAX_DEPTH, MAX_EXPANDED, SizeCheck};
 use crate::{
     Invalid, Transport,
     resolve::is_dns_label,
@@ -102,7 +102,7 @@ fn documents(text: &str) -> Result<Vec<Value>, Error> {
         |index: usize, error: serde_yaml::Error| Error::Syntax { document: index + 1, problem: error.to_string() };
     let mut left = MAX_EXPANDED;
     for (index, document) in serde_yaml::Deserializer::from_str(text).enumerate() {
-        Meter { left: &mut left, depth: 0 }.deserialize(document).map_err(|error| syntax(index, error))?;
+        SizeCheck { left: &mut left, depth: 0 }.deserialize(document).map_err(|error| syntax(index, error))?;
     }
     serde_yaml::Deserializer::from_str(text).enumerate().map(|(i, doc)| read(doc).map_err(|e| syntax(i, e))).collect()
 }
@@ -125,8 +125,8 @@ fn collect(mut value: Value, document: usize, found: &mut Vec<Transport>) -> Res
     }
     let (Some(version), Some(kind)) = (value["apiVersion"].as_str(), value["kind"].as_str()) else {
         let fields = value.as_object().into_iter().flat_map(|fields| fields.keys());
-        let slips = fields.filter(|field| !TOP_FIELDS.contains(&field.as_str()));
-        let mut advice = slips.map(|field| unknown_field("", field, &TOP_FIELDS).to_string());
+        let unknown = fields.filter(|field| !TOP_FIELDS.contains(&field.as_str()));
+        let mut advice = unknown.map(|field| unknown_field("", field, &TOP_FIELDS).to_string());
         let hint = advice.find(|advice| advice.ends_with('?')).map(|advice| format!(" ({advice})")).unwrap_or_default();
         return Err(Error::NotAnObject { document, hint });
     };
@@ -135,7 +135,7 @@ fn collect(mut value: Value, document: usize, found: &mut Vec<Transport>) -> Res
         return items.into_iter().try_for_each(|item| collect(item, document, found));
     }
     let group = version.split('/').next().unwrap_or_default();
-    // A slip in the kind or the group is refused, since skipping it would pass a file that kubectl refuses.
+    // A typo in the kind or the group is refused, since skipping it would pass a file that kubectl refuses.
     let ours = if group == Transport::group(&()) {
         !["TransportMember", "LaneSet", "FabricNode"].contains(&kind)
     } else {
@@ -187,9 +187,15 @@ fn normalise(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(normalise);
+            for field in fields.values_mut() {
+                normalise(field);
+            }
         }
-        Value::Array(items) => items.iter_mut().for_each(normalise),
+        Value::Array(items) => {
+            for item in items {
+                normalise(item);
+            }
+        }
         Value::Number(number) if number.is_f64() => {
             if let Some(whole) = number.as_f64().and_then(|float| float.to_string().parse::<i64>().ok()) {
                 *value = whole.into();

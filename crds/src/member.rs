@@ -7,7 +7,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{End, schema};
+use crate::{End, schema::extensions};
 
 /// The most peers that a member may want on demand at once.
 pub const MAX_WANTS: usize = 4096;
@@ -35,7 +35,7 @@ pub const MAX_WANTS: usize = 4096;
 #[serde(rename_all = "camelCase")]
 pub struct TransportMemberSpec {
     /// The name of the Transport.
-    #[schemars(length(max = 63), transform = schema::immutable)]
+    #[schemars(length(max = 63), transform = extensions::immutable)]
     pub transport: String,
     /// The UID of the Transport, which tells it from an earlier one of the same name.
     #[schemars(length(max = 64))]

@@ -2,7 +2,7 @@
 //!
 //! Names are computed, never generated, so that creating an object twice is a conflict and not a duplicate.
 
-use crate::{End, digest::short_hash};
+use crate::{End, hash::short_hash};
 
 /// On members and lane sets: the name of their Transport.
 pub const TRANSPORT_LABEL: &str = "laneway.dev/transport";
@@ -64,7 +64,8 @@ mod tests {
     fn long_node_names_stay_valid_and_distinct() {
         assert_eq!(node_label("gpu-1"), "node.laneway.dev/gpu-1");
         let long = format!("{}.{}", "a".repeat(45), "b".repeat(200));
-        let (one, two) = (node_label(&format!("{long}1")), node_label(&format!("{long}2")));
+        let one = node_label(&format!("{long}1"));
+        let two = node_label(&format!("{long}2"));
         assert_ne!(one, two);
         assert!(one.len() <= "node.laneway.dev/".len() + MAX_LABEL && !one.contains(".-"), "{one}");
         assert!(agent_lease_name(&long).len() <= MAX_NAME);
@@ -72,7 +73,8 @@ mod tests {
 
     #[test]
     fn a_lane_set_is_named_for_both_incarnations_in_either_order() {
-        let (ps, trainer) = (end("ps", 0, "aa"), end("trainer", 3, "bb"));
+        let ps = end("ps", 0, "aa");
+        let trainer = end("trainer", 3, "bb");
         let name = lane_set_name("t", &trainer, &ps);
         assert!(name.starts_with("t.ps-0.trainer-3."), "{name}");
         assert_eq!(name, lane_set_name("t", &ps, &trainer));

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, fmt::Display, str::FromStr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::{Devices, Fabric, Provider, Quantity, select::PARTITION_MASK};
+use crate::{Devices, Fabric, Limit, Provider, Quantity, fabric::PARTITION_MASK};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -36,13 +36,6 @@ struct Limits {
     traffic_classes: Option<Vec<u8>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     service_levels: Option<Vec<u8>>,
-}
-
-/// A limit, and the words that tell an administrator where it is set.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Limit<T> {
-    pub value: T,
-    pub source: String,
 }
 
 impl FromStr for Policy {

@@ -9,22 +9,22 @@ use ipnet::IpNet;
 use serde_json::json;
 
 use crate::{
-    Config, Fabric, MAX_LANE_SETS, MAX_SLOTS, Quantity, Role, SelectorOperator, TransportSpec, schema,
-    select::PARTITION_MASK, units::parse_duration,
+    Config, Epoch, Fabric, Invalid, MAX_LANE_SETS, MAX_SLOTS, Policy, Quantity, Role, SelectorOperator, Transport,
+    TransportSpec, fabric::PARTITION_MASK, schema, units::parse_duration,
 };
 
-/// What is wrong with a Transport, and where.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{field}: {problem}")]
-pub struct Invalid {
-    /// A path such as `spec.roles[1].name`.
-    pub field: String,
-    pub problem: String,
+/// What can be asked of a Transport only by resolving one of its specs.
+pub trait TransportExt {
+    /// The running epoch and its settings. `None` until the operator has adopted a spec.
+    fn active_config(&self) -> Option<(Epoch, Config)>;
 }
 
-impl Invalid {
-    pub(crate) fn new(field: impl Into<String>, problem: impl Into<String>) -> Self {
-        Self { field: field.into(), problem: problem.into() }
+impl TransportExt for Transport {
+    fn active_config(&self) -> Option<(Epoch, Config)> {
+        let status = self.status.as_ref()?;
+        let mut config = resolve(status.active.as_ref()?).ok()?;
+        config.fabric.allowed = self.limit(Policy::devices);
+        Some((status.epoch?, config))
     }
 }
 

@@ -7,10 +7,7 @@ use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::IpNet;
 
-use crate::{Devices, Fabric, FabricNodeSpec, Gid, GidKind, LinkLayer, Mode, PortStatus};
-
-/// The bits of a partition key that name the partition. The top bit marks a full member.
-pub(crate) const PARTITION_MASK: u16 = 0x7fff;
+use crate::{Devices, Fabric, FabricNodeSpec, Gid, GidKind, LinkLayer, Mode, PortStatus, fabric::PARTITION_MASK};
 
 /// What was decided about one port.
 #[derive(Clone, Debug, PartialEq)]
@@ -102,8 +99,8 @@ fn choose(port: &PortStatus, node: &FabricNodeSpec, fabric: &Fabric) -> Result<(
     Ok((Choice { gid_index: gid.index, gid: address, kind: gid.kind, lid: port.lid, pkey_index }, reason))
 }
 
-/// What narrows the ports, each with its name in messages.
-fn narrowings(fabric: &Fabric) -> impl Iterator<Item = (&str, &Devices)> {
+/// The filters that a port must pass, each with the name that messages give it.
+fn device_filters(fabric: &Fabric) -> impl Iterator<Item = (&str, &Devices)> {
     let allowed = fabric.allowed.iter().map(|limit| (limit.source.as_str(), &limit.value));
     allowed.chain([("fabric.devices", &fabric.devices)])
 }
@@ -114,7 +111,7 @@ fn check_device(port: &PortStatus, fabric: &Fabric) -> Result<(), String> {
         let address = port.pci_address.as_deref().unwrap_or_default();
         [Some(address), address.strip_prefix("0000:")].into_iter().flatten().any(|a| a.eq_ignore_ascii_case(wanted))
     };
-    for (name, devices) in narrowings(fabric) {
+    for (name, devices) in device_filters(fabric) {
         if !devices.names.is_empty() && !devices.names.contains(&port.device) {
             return Err(format!("not in {name}.names"));
         }
@@ -166,7 +163,7 @@ fn candidates<'a>(
         Mode::RoCEv1 => gid.kind == GidKind::RoCEv1,
         Mode::RoCEv2 => gid.kind == GidKind::RoCEv2,
     })?;
-    for (name, Devices { subnets, interfaces, .. }) in narrowings(fabric) {
+    for (name, Devices { subnets, interfaces, .. }) in device_filters(fabric) {
         narrow(&format!("no GID is on an interface in {name}.interfaces"), &|gid, _| {
             interfaces.is_empty() || gid.interface.as_ref().is_some_and(|interface| interfaces.contains(interface))
         })?;
@@ -181,10 +178,7 @@ fn candidates<'a>(
 
 /// `None` for a hole in the table: zeros, or on InfiniBand a subnet prefix with no GUID.
 fn address(gid: &Gid) -> Option<Ipv6Addr> {
-    let address = match gid.address.parse().ok()? {
-        IpAddr::V4(address) => address.to_ipv6_mapped(),
-        IpAddr::V6(address) => address,
-    };
+    let address = parse_gid(&gid.address)?;
     let no_guid = address.to_bits() << 64 == 0 && (gid.kind == GidKind::InfiniBand || address.is_unicast_link_local());
     (!no_guid && !address.to_canonical().is_unspecified()).then_some(address)
 }
@@ -203,4 +197,12 @@ pub fn reach(address: Ipv6Addr) -> Reach {
         IpAddr::V6(address) if !address.is_unicast_link_local() => Reach::RoutableV6,
         _ => Reach::LinkLocal,
     }
+}
+
+/// A GID as the API spells it. An IPv4 address is mapped.
+pub fn parse_gid(text: &str) -> Option<Ipv6Addr> {
+    Some(match text.parse().ok()? {
+        IpAddr::V4(address) => address.to_ipv6_mapped(),
+        IpAddr::V6(address) => address,
+    })
 }

@@ -115,14 +115,6 @@ impl JsonSchema for Quantity {
     }
 }
 
-/// A number of bytes, for people to read.
-pub fn size(bytes: u64) -> String {
-    let units = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
-    let power = bytes.max(1).ilog(1024);
-    let value = format!("{:.1}", bytes as f64 / 1024_u64.pow(power) as f64);
-    format!("{} {}", value.trim_end_matches(".0"), units[power as usize])
-}
-
 /// Reads a duration as Kubernetes writes it: `30s`, `1m30s` or `1.5h`.
 pub fn parse_duration(mut text: &str) -> Option<Duration> {
     let mut nanos = 0_u64;

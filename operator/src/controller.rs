@@ -7,6 +7,7 @@ mod api;
 mod cache;
 mod creations;
 mod liveness;
+mod pacer;
 mod queue;
 mod schedule;
 
@@ -29,15 +30,15 @@ use tracing::{info, warn};
 use self::{
     api::Outcome,
     cache::{Cache, Cached, Change},
-    creations::Creations,
+    creations::PendingCreations,
     liveness::Liveness,
-    queue::{Queue, Ticket},
+    queue::{InFlightWrite, WriteQueue},
     schedule::Schedule,
 };
 use crate::{
     health::Scrape,
     metrics::Metrics,
-    plan::{self, JobKey, Kind, Write},
+    plan::{self, Kind, TransportKey, Write},
 };
 
 /// How long a job is left alone after one of its writes has failed.
@@ -65,15 +66,16 @@ pub async fn run(
     loop {
         let mut deadline = None;
         if *leading.borrow() {
-            state.plan_due_job();
-            while let Some((ticket, write)) = state.queue.start(Instant::now()) {
-                if matches!(&write, Write::Create(set) if !state.creations.admit(&state.cache.observed, set, Instant::now()))
+            state.plan_next_due();
+            while let Some((started_write, write)) = state.queue.start(Instant::now()) {
+                if let Write::Create(set) = &write
+                    && !state.creations.admit(&state.cache.observed, set, Instant::now())
                 {
-                    state.finish((ticket, Outcome::Stale));
+                    state.finish(started_write, Outcome::Stale);
                     continue;
                 }
                 let client = client.clone();
-                writing.spawn(async move { (ticket, api::apply(client, write).await) });
+                writing.spawn(async move { (started_write, api::apply(client, write).await) });
             }
             deadline = [state.schedule.next(), state.queue.next()].into_iter().flatten().min();
         }
@@ -84,16 +86,20 @@ pub async fn run(
             Some(event) = nodes.next() => state.observe(event),
             Some(listed) = leases.next() => state.observe_leases(listed),
             Some(done) = writing.join_next() => {
-                let (ticket, outcome) = done?;
-                state.metrics.count_write(ticket.kind(), outcome.name());
-                state.finish((ticket, outcome));
+                let (started_write, outcome) = done?;
+                state.metrics.count_write(started_write.kind(), outcome.name());
+                state.finish(started_write, outcome);
             }
-            Some(scrape) = scrapes.recv() => drop(scrape.send(state.metrics.render(&state.cache.observed, *leading.borrow()))),
+            Some(scrape) = scrapes.recv() => {
+                let text = state.metrics.render(&state.cache.observed, *leading.borrow());
+                // The client may have gone.
+                let _ = scrape.send(text);
+            }
             Ok(()) = leading.changed() => state.replan_all(),
             () = sleep_until(deadline) => {}
         }
         if !*synced.borrow() && state.cache.is_synced() {
-            info!("watching {} transports", state.cache.observed.jobs.len());
+            info!("watching {} transports", state.cache.observed.transports.len());
             synced.send_replace(true);
         }
     }
@@ -112,8 +118,8 @@ struct State {
     cache: Cache,
     liveness: Liveness,
     schedule: Schedule,
-    queue: Queue,
-    creations: Creations,
+    queue: WriteQueue,
+    creations: PendingCreations,
     metrics: Metrics,
     rng: Rng,
 }
@@ -121,18 +127,18 @@ struct State {
 impl State {
     fn observe<K: Cached>(&mut self, event: Event<K>) {
         for change in self.cache.apply(event) {
-            if let Change::Object(job, _) = &change {
-                self.offer_room(&job.namespace);
+            if let Change::Object(transport, _) = &change {
+                self.replan_refused(&transport.namespace);
             }
             match change {
                 Change::Node => self.replan_all(),
-                Change::Object(job, _) if !self.cache.observed.jobs.contains_key(&job) => {
-                    self.queue.forget(&job);
-                    self.schedule.forget(&job);
+                Change::Object(transport, _) if !self.cache.observed.transports.contains_key(&transport) => {
+                    self.queue.forget(&transport);
+                    self.schedule.forget(&transport);
                 }
-                Change::Object(job, target) => {
-                    self.queue.changed(&job, &target);
-                    self.schedule.ask(&job, Instant::now());
+                Change::Object(transport, target) => {
+                    self.queue.changed(&transport, &target);
+                    self.schedule.request(&transport, Instant::now());
                 }
             }
         }
@@ -140,44 +146,49 @@ impl State {
 
     fn observe_lane_set(&mut self, event: Event<LaneSet>, leading: bool) {
         let (Event::Apply(set) | Event::InitApply(set)) = &event else { return self.observe(event) };
-        let (key, name) = set.place();
+        let (key, name) = set.key();
         self.creations.seen(set);
-        self.notice_returned_agents(set, &key, &name);
+        self.note_returned_agents(set, &key, &name);
         self.observe(event);
 
-        let Some(job) = self.cache.observed.jobs.get(&key).filter(|_| leading) else { return };
-        let Some(set) = job.lane_sets.get(&name) else { return };
+        let Some(objects) = self.cache.observed.transports.get(&key).filter(|_| leading) else { return };
+        let Some(set) = objects.lane_sets.get(&name) else { return };
         // A wait that this plan asks for is left to the pass over the job, which has just been asked for.
-        let writes = plan::lane_set(job, set, Timestamp::now(), &mut self.rng).writes;
+        let writes = plan::lane_set(objects, set, Timestamp::now(), &mut self.rng).writes;
         self.queue.replace_one(&key, &(Kind::LaneSet, name), writes.into_iter().next(), Instant::now());
     }
 
-    /// A job may be waiting for the room that another of its namespace has given up.
-    fn offer_room(&mut self, namespace: &str) {
-        let (observed, now) = (&self.cache.observed, Instant::now());
+    /// A job may be waiting for the quota that another of its namespace has given up.
+    fn replan_refused(&mut self, namespace: &str) {
+        let observed = &self.cache.observed;
+        let now = Instant::now();
         if observed.policy.lane_sets(namespace).or_else(|| observed.policy.queue_pairs(namespace)).is_some() {
             let is_refused = |it: &Transport| {
                 [ACCEPTED, WITHIN_LIMITS]
                     .into_iter()
                     .any(|type_| it.condition(type_).is_some_and(|it| it.status == "False"))
             };
-            let waiting = observed.jobs_in(namespace).filter(|(_, job)| job.transport.as_ref().is_some_and(is_refused));
-            waiting.for_each(|(job, _)| self.schedule.ask(job, now));
+            let waiting = observed
+                .transports_in(namespace)
+                .filter(|(_, objects)| objects.transport.as_ref().is_some_and(is_refused));
+            for (transport, _) in waiting {
+                self.schedule.request(transport, now);
+            }
         }
     }
 
     /// An agent that writes its half back is alive, whatever its Lease says yet. Marking it again would start a fight.
-    fn notice_returned_agents(&mut self, set: &LaneSet, key: &JobKey, name: &str) {
+    fn note_returned_agents(&mut self, set: &LaneSet, key: &TransportKey, name: &str) {
         for side in Side::BOTH {
             let node = &set.spec.end(side).node;
             let unknown = |set: &LaneSet| set.half(side).map(|half| half.state == LaneState::Unknown);
-            let old = self.cache.observed.jobs.get(key).and_then(|job| job.lane_sets.get(name));
+            let old = self.cache.observed.transports.get(key).and_then(|objects| objects.lane_sets.get(name));
             if old.and_then(unknown) == Some(true)
                 && unknown(set) == Some(false)
                 && self.cache.observed.lost.remove(node)
             {
                 info!(node, "the node's agent is back");
-                self.liveness.heard(node);
+                self.liveness.mark_alive(node);
                 self.replan_all();
             }
         }
@@ -186,12 +197,18 @@ impl State {
     fn observe_leases(&mut self, listed: Option<Vec<Lease>>) {
         let now = Instant::now();
         self.queue.prune(now);
-        let Some(leases) = listed else { return self.liveness.blind() };
+        let Some(leases) = listed else { return self.liveness.on_list_failed() };
         let observed = &mut self.cache.observed;
-        let nodes = observed.jobs.values().flat_map(|job| job.members.values()).map(|member| member.spec.node.as_str());
+        let nodes = observed
+            .transports
+            .values()
+            .flat_map(|objects| objects.members.values())
+            .map(|member| member.spec.node.as_str());
         let lost = self.liveness.observe(nodes, &leases, now);
         if lost != observed.lost {
-            lost.difference(&observed.lost).for_each(|node| warn!(node, "the node's agent has let its Lease expire"));
+            for node in lost.difference(&observed.lost) {
+                warn!(node, "the node's agent has let its Lease expire");
+            }
             observed.lost = lost;
             self.replan_all();
         }
@@ -199,29 +216,34 @@ impl State {
 
     fn replan_all(&mut self) {
         let now = Instant::now();
-        self.cache.observed.jobs.keys().for_each(|job| self.schedule.ask(job, now));
+        for transport in self.cache.observed.transports.keys() {
+            self.schedule.request(transport, now);
+        }
     }
 
     /// One job only, so that events are read between passes.
-    fn plan_due_job(&mut self) {
-        let (started, now) = (Instant::now(), Timestamp::now());
-        let Some(job) = self.schedule.take_due(started) else { return };
-        let plan = plan::job(&self.cache.observed, &job, now, &mut self.rng);
+    fn plan_next_due(&mut self) {
+        let started = Instant::now();
+        let now = Timestamp::now();
+        let Some(transport) = self.schedule.take_due(started) else { return };
+        let plan = plan::transport(&self.cache.observed, &transport, now, &mut self.rng);
         let wake = plan.wake.map(|wake| started + wake.duration_since(now).try_into().unwrap_or(Duration::ZERO));
-        let held_until = self.queue.replace_all(&job, plan.writes, started);
-        self.schedule.planned(&job, started, Instant::now());
-        wake.into_iter().chain(held_until).for_each(|time| self.schedule.ask(&job, time));
+        let held_until = self.queue.replace_all(&transport, plan.writes, started);
+        self.schedule.planned(&transport, started, Instant::now());
+        for time in wake.into_iter().chain(held_until) {
+            self.schedule.request(&transport, time);
+        }
     }
 
-    fn finish(&mut self, (ticket, outcome): (Ticket, Outcome)) {
+    fn finish(&mut self, started_write: InFlightWrite, outcome: Outcome) {
         let now = Instant::now();
-        let job = self.queue.finish(ticket, outcome);
+        let transport = self.queue.finish(started_write, outcome);
         match outcome {
-            _ if !self.cache.observed.jobs.contains_key(&job) => {}
+            _ if !self.cache.observed.transports.contains_key(&transport) => {}
             Outcome::Written => {}
             // The watch should bring the newer object. A pass makes sure that the write is not lost if it does not.
-            Outcome::Stale => self.schedule.ask(&job, now),
-            Outcome::Failed => self.schedule.postpone(&job, now + RETRY_AFTER),
+            Outcome::Stale => self.schedule.request(&transport, now),
+            Outcome::Failed => self.schedule.postpone(&transport, now + RETRY_AFTER),
         }
     }
 }

@@ -12,16 +12,15 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::{Api, Client, api::PostParams};
+use laneway_k8s::{status_code, with_timeout};
 use tokio::{sync::watch, time::Instant};
 use tracing::{info, warn};
-
-use crate::{in_time, refusal};
 
 const LEASE_NAME: &str = "laneway-operator";
 const LEASE_SECONDS: u16 = 10;
 const RENEW_EVERY: Duration = Duration::from_secs(3);
 const RETRY_EVERY: Duration = Duration::from_secs(1);
-const RESIGN_TIMEOUT: Duration = Duration::from_secs(2);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Election {
     leases: Api<Lease>,
@@ -40,14 +39,14 @@ impl Election {
         Self { leases: Api::namespaced(client, namespace), host, identity, seen: None }
     }
 
-    /// Keeps `leading` true to the Lease until dropped. It stands only once `synced`, when it could do the work.
+    /// Keeps `leading` true to the Lease until dropped. It tries to take the Lease only once `synced`, when it could do the work.
     pub async fn run(&mut self, mut synced: watch::Receiver<bool>, leading: watch::Sender<bool>) {
         if synced.wait_for(|synced| *synced).await.is_err() {
             return;
         }
         loop {
             let mut pause = RETRY_EVERY;
-            match in_time(self.campaign()).await {
+            match with_timeout(self.try_acquire()).await {
                 Ok(leads) => {
                     if leading.send_if_modified(|leading| std::mem::replace(leading, leads) != leads) {
                         info!(identity = self.identity, "{}", if leads { "leading" } else { "standing by" });
@@ -57,7 +56,7 @@ impl Election {
                     }
                 }
                 // Another operator wrote first; the next round reads what.
-                Err(error) if refusal(&error) == Some(409) => {}
+                Err(error) if status_code(&error) == Some(409) => {}
                 Err(error) => {
                     warn!("cannot take or renew the Lease {LEASE_NAME} in the namespace given by --namespace: {error}")
                 }
@@ -67,7 +66,7 @@ impl Election {
     }
 
     /// Takes or renews the Lease if it may, and says whether it did.
-    async fn campaign(&mut self) -> kube::Result<bool> {
+    async fn try_acquire(&mut self) -> kube::Result<bool> {
         let Some(mut lease) = self.leases.get_opt(LEASE_NAME).await? else {
             let metadata = ObjectMeta { name: Some(LEASE_NAME.into()), ..ObjectMeta::default() };
             let lease = Lease { metadata, spec: Some(self.claim(LeaseSpec::default())) };
@@ -98,17 +97,16 @@ impl Election {
     }
 
     /// Frees the Lease if this process holds it, so that a successor need not wait for it to expire.
-    pub async fn resign(&self) {
+    pub async fn release(&self) {
         let release = async {
             let Some(mut lease) = self.leases.get_opt(LEASE_NAME).await? else { return Ok(()) };
-            match lease.spec.as_mut().and_then(|spec| spec.holder_identity.take()) {
-                Some(holder) if holder == self.identity => {
-                    self.leases.replace(LEASE_NAME, &PostParams::default(), &lease).await.map(drop)
-                }
-                _ => Ok(()),
+            let holder = lease.spec.as_mut().and_then(|spec| spec.holder_identity.take());
+            if holder.as_ref() == Some(&self.identity) {
+                self.leases.replace(LEASE_NAME, &PostParams::default(), &lease).await?;
             }
+            Ok::<(), kube::Error>(())
         };
-        if !matches!(tokio::time::timeout(RESIGN_TIMEOUT, release).await, Ok(Ok(()))) {
+        if !matches!(tokio::time::timeout(RELEASE_TIMEOUT, release).await, Ok(Ok(()))) {
             warn!("could not release the Lease {LEASE_NAME}; it expires in {LEASE_SECONDS} s");
         }
     }

@@ -1,6 +1,6 @@
 //! Laneway's operator: it raises epochs and generations, and keeps a lane set between each pair of connected members.
 //!
-//! Internal to Laneway. [`plan`] and [`rebuild`] decide and do no I/O; the controller watches and writes.
+//! Internal to Laneway. [`plan`] decides and does no I/O, and the controller watches and writes.
 
 #![forbid(unsafe_code)]
 
@@ -9,9 +9,8 @@ mod health;
 mod leader;
 mod metrics;
 pub mod plan;
-pub mod rebuild;
 
-use std::{net::SocketAddr, time::Duration};
+use std::net::SocketAddr;
 
 use anyhow::Context;
 use laneway_crds::Policy;
@@ -19,9 +18,6 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     sync::{mpsc, watch},
 };
-
-/// How long any one request to the API server may take.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Laneway's operator. It finds the cluster by KUBECONFIG, else by its pod's service account.
 #[derive(Clone, Debug, clap::Parser)]
@@ -57,19 +53,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         _ = terminate.recv() => Ok(()),
         _ = interrupt.recv() => Ok(()),
     };
-    election.resign().await;
+    election.release().await;
     outcome
-}
-
-/// Gives a request its deadline, since a connection to a lost API server can stay silent for minutes.
-async fn in_time<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
-    tokio::time::timeout(REQUEST_TIMEOUT, request).await.map_err(|elapsed| kube::Error::Service(elapsed.into()))?
-}
-
-/// The HTTP status with which the API server refused a request.
-fn refusal(error: &kube::Error) -> Option<u16> {
-    match error {
-        kube::Error::Api(status) => Some(status.code),
-        _ => None,
-    }
 }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use kube::ResourceExt;
-use laneway_crds::{Config, LaneState};
+use laneway_crds::{Config, LaneState, TransportExt};
 use prometheus::{IntCounterVec, IntGaugeVec, Opts, Registry, TextEncoder};
 
-use crate::plan::{Job, JobKey, Kind, Observed};
+use crate::plan::{Kind, Observed, TransportKey, TransportObjects};
 
 #[derive(Default)]
 pub struct Metrics {
@@ -35,22 +35,25 @@ impl Metrics {
             writes.with_label_values(&[format!("{kind:?}").as_str(), outcome]).inc_by(*count);
         }
 
-        let of_job = |name, help, labels: &[&str]| gauge(name, help, &[&["namespace", "transport"], labels].concat());
+        let per_transport =
+            |name, help, labels: &[&str]| gauge(name, help, &[&["namespace", "transport"], labels].concat());
         let gauges = Gauges {
-            epoch: of_job(
+            epoch: per_transport(
                 "transport_epoch",
                 "The epoch, with the options asked for.",
                 &["relaxed_ordering", "memory_windows"],
             )?,
-            members: of_job("transport_members", "Members in each phase.", &["phase"])?,
-            lanes: of_job("transport_lanes", "Lanes in each state.", &["provider", "state"])?,
-            conditions: of_job(
+            members: per_transport("transport_members", "Members in each phase.", &["phase"])?,
+            lanes: per_transport("transport_lanes", "Lanes in each state.", &["provider", "state"])?,
+            conditions: per_transport(
                 "transport_condition",
                 "1 if a condition is True, and else 0.",
                 &["condition", "reason"],
             )?,
         };
-        observed.jobs.iter().filter(|_| leading).for_each(|(key, job)| gauges.read(key, job));
+        for (key, objects) in observed.transports.iter().filter(|_| leading) {
+            gauges.read(key, objects);
+        }
         TextEncoder::new().encode_to_string(&registry.gather())
     }
 }
@@ -63,8 +66,8 @@ struct Gauges {
 }
 
 impl Gauges {
-    fn read(&self, key: &JobKey, job: &Job) {
-        let Some(transport) = &job.transport else { return };
+    fn read(&self, key: &TransportKey, objects: &TransportObjects) {
+        let Some(transport) = &objects.transport else { return };
         let series = |gauge: &IntGaugeVec, labels: &[&str]| {
             gauge.with_label_values(&[&[key.namespace.as_str(), &transport.name_any()], labels].concat())
         };
@@ -75,11 +78,15 @@ impl Gauges {
         for condition in transport.status.iter().flat_map(|status| &status.conditions) {
             series(&self.conditions, &[&condition.type_, &condition.reason]).set((condition.status == "True").into());
         }
-        job.members.values().for_each(|member| series(&self.members, &[&member.spec.phase.to_string()]).inc());
-        for set in job.lane_sets.values() {
+        for member in objects.members.values() {
+            series(&self.members, &[&member.spec.phase.to_string()]).inc();
+        }
+        for set in objects.lane_sets.values() {
             let lanes = |state: LaneState| series(&self.lanes, &[&set.spec.provider.to_string(), &state.to_string()]);
             lanes(LaneState::Ready);
-            (0..set.spec.lanes.len()).for_each(|lane| lanes(set.lane_state(lane)).inc());
+            for lane in 0..set.spec.lanes.len() {
+                lanes(set.lane_state(lane)).inc();
+            }
         }
     }
 }

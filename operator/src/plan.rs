@@ -5,10 +5,11 @@
 //! in a plan with none.
 
 mod adopt;
+mod epoch;
 mod lanes;
 mod nodes;
 mod pairs;
-mod room;
+mod quota;
 mod summary;
 #[cfg(test)]
 mod tests;
@@ -18,76 +19,57 @@ mod write;
 use fastrand::Rng;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
-use laneway_crds::{CONTESTED_ANNOTATION, Config, Epoch, LaneSet, Transport, TransportStatus};
+use laneway_crds::{CONTESTED_ANNOTATION, LaneSet};
 
-use self::{nodes::Nodes, summary::Tally};
+use self::{epoch::ActiveEpoch, nodes::MemberNodes, summary::LaneCounts};
 pub use self::{
-    room::Room,
-    view::{Job, JobKey, Observed},
-    write::{Deletion, Guard, Kind, Notice, Write},
+    quota::NamespaceQuota,
+    view::{Observed, TransportKey, TransportObjects},
+    write::{Deletion, Event, Guard, Kind, Plan, Write},
 };
 
-/// What to write now, and when to plan again even if nothing changes. No two writes are to one object.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Plan {
-    pub writes: Vec<Write>,
-    pub wake: Option<Timestamp>,
-}
-
-impl Plan {
-    fn wake_by(&mut self, time: Timestamp) {
-        self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
-    }
-
-    fn absorb(&mut self, other: Self) {
-        self.writes.extend(other.writes);
-        if let Some(time) = other.wake {
-            self.wake_by(time);
-        }
-    }
-}
-
-/// Plans for every job.
+/// Plans for every Transport.
 pub fn all(observed: &Observed, now: Timestamp, rng: &mut Rng) -> Plan {
     let mut plan = Plan::default();
-    for key in observed.jobs.keys() {
-        plan.absorb(job(observed, key, now, rng));
+    for key in observed.transports.keys() {
+        plan.merge(transport(observed, key, now, rng));
     }
     plan
 }
 
-/// Plans for one job, in time linear in its members and in the lane sets that it has or should have.
-pub fn job(observed: &Observed, key: &JobKey, now: Timestamp, rng: &mut Rng) -> Plan {
-    let Some(job) = observed.jobs.get(key) else { return Plan::default() };
-    let mut plan = Plan { writes: orphans(key, job), wake: None };
-    let Some(transport) = job.transport.as_ref().filter(|transport| transport.metadata.deletion_timestamp.is_none())
+/// Plans for one Transport, in time linear in its members and in the lane sets that it has or should have.
+pub fn transport(observed: &Observed, key: &TransportKey, now: Timestamp, rng: &mut Rng) -> Plan {
+    let Some(objects) = observed.transports.get(key) else { return Plan::default() };
+    let mut plan = Plan { writes: orphans(key, objects), wake: None };
+    let Some(transport) =
+        objects.transport.as_ref().filter(|transport| transport.metadata.deletion_timestamp.is_none())
     else {
         return plan;
     };
 
-    let contested = job.present().filter(|(_, member)| member.annotations().contains_key(CONTESTED_ANNOTATION));
-    plan.writes.extend(contested.map(|(_, member)| Write::Judge(Box::new(member.clone()))));
+    let contested = objects.present().filter(|(_, member)| member.annotations().contains_key(CONTESTED_ANNOTATION));
+    plan.writes.extend(contested.map(|(_, member)| Write::ResolveContest(Box::new(member.clone()))));
 
-    let adoption = adopt::adopt(transport, job, observed);
-    let mut tally = Tally::default();
-    let running = adoption.config.as_ref().map(|config| Running::new(transport, &adoption.status, config));
-    let nodes = running.as_ref().map(|running| Nodes::judge(observed, job, &running.config.fabric));
+    let adoption = adopt::adopt(transport, objects, observed);
+    let mut counts = LaneCounts::default();
+    let running = adoption.config.as_ref().map(|config| ActiveEpoch::new(transport, &adoption.status, config));
+    let nodes = running.as_ref().map(|running| MemberNodes::new(observed, objects, &running.config.fabric));
     if let Some((running, nodes)) = running.as_ref().zip(nodes.as_ref()) {
-        let lane_sets = pairs::plan(observed, job, running, nodes, &mut tally, now, rng);
+        let lane_sets = pairs::plan(observed, objects, running, nodes, &mut counts, now, rng);
         // Lane sets follow an epoch only once it is stored: until then another spec could still take its number.
         if !adoption.changed {
-            plan.absorb(lane_sets);
+            plan.merge(lane_sets);
         }
     }
-    plan.writes.extend(summary::write(transport, job, &adoption, nodes.as_ref(), &tally, now));
+    plan.writes.extend(summary::write(transport, objects, &adoption, nodes.as_ref(), &counts, now));
     plan
 }
 
-/// The part of [`job`] that rebuilds one lane set's lanes, in constant time.
-pub fn lane_set(job: &Job, set: &LaneSet, now: Timestamp, rng: &mut Rng) -> Plan {
-    let status = job.transport.as_ref().and_then(|transport| transport.status.as_ref());
+/// The part of [`transport`] that rebuilds one lane set's lanes, in constant time.
+pub fn lane_set(objects: &TransportObjects, set: &LaneSet, now: Timestamp, rng: &mut Rng) -> Plan {
+    let status = objects.transport.as_ref().and_then(|transport| transport.status.as_ref());
     match status.filter(|status| status.epoch == Some(set.spec.epoch)) {
-        Some(status) if job.owns(&set.spec.transport_uid) && job.departed(set).is_none() => {
+        Some(status) if objects.owns(&set.spec.transport_uid) && objects.departed(set).is_none() => {
             lanes::rebuild(set, status, now, rng)
         }
         _ => Plan::default(),
@@ -95,37 +77,14 @@ pub fn lane_set(job: &Job, set: &LaneSet, now: Timestamp, rng: &mut Rng) -> Plan
 }
 
 /// Deletes what a deleted Transport has left. Members belong to their pods, and the garbage collector is slow.
-fn orphans(key: &JobKey, job: &Job) -> Vec<Write> {
-    let members = job.members.values().map(|member| (Kind::Member, &member.metadata, &member.spec.transport_uid));
-    let lane_sets = job.lane_sets.values().map(|set| (Kind::LaneSet, &set.metadata, &set.spec.transport_uid));
+fn orphans(key: &TransportKey, objects: &TransportObjects) -> Vec<Write> {
+    let members = objects.members.values().map(|member| (Kind::Member, &member.metadata, &member.spec.transport_uid));
+    let lane_sets = objects.lane_sets.values().map(|set| (Kind::LaneSet, &set.metadata, &set.spec.transport_uid));
     members
         .chain(lane_sets)
-        .filter(|(_, metadata, uid)| !job.owns(uid) && metadata.deletion_timestamp.is_none())
+        .filter(|(_, metadata, uid)| !objects.owns(uid) && metadata.deletion_timestamp.is_none())
         .map(|(kind, metadata, uid)| {
             Write::delete(kind, metadata, Some(Guard::Transport { name: key.name.clone(), uid: uid.clone() }))
         })
         .collect()
-}
-
-/// The epoch that lane sets should be in.
-struct Running<'a> {
-    transport: &'a Transport,
-    config: &'a Config,
-    epoch: Epoch,
-    config_digest: String,
-    fabric_digest: String,
-    status: &'a TransportStatus,
-}
-
-impl<'a> Running<'a> {
-    fn new(transport: &'a Transport, status: &'a TransportStatus, config: &'a Config) -> Self {
-        Self {
-            transport,
-            config,
-            epoch: status.epoch.unwrap_or_default(),
-            config_digest: config.config_digest(),
-            fabric_digest: config.fabric_digest(),
-            status,
-        }
-    }
 }

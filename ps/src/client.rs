@@ -11,7 +11,7 @@ use futures::future::try_join_all;
 use laneway::{Member, Operation, Peer, Reply};
 use zerocopy::{FromBytes, IntoBytes};
 
-use crate::protocol::{Batch, CREATE, Description, GET, Naming, OPEN, PUT, UPDATE};
+use crate::protocol::{Batch, CREATE, Description, GET, OPEN, PUT, TableRequest, UPDATE};
 use crate::route;
 
 #[derive(Debug, thiserror::Error)]
@@ -65,8 +65,8 @@ impl Client {
     }
 
     async fn describe(&self, op: u32, name: &str, dim: u32) -> Result<Table, Error> {
-        let naming = Naming { shards: self.shards.into(), dim: dim.into() };
-        let calls = self.peers.iter().map(|peer| peer.call_parts(op, &[naming.as_bytes(), name.as_bytes()]));
+        let table_request = TableRequest { shards: self.shards.into(), dim: dim.into() };
+        let calls = self.peers.iter().map(|peer| peer.call_parts(op, &[table_request.as_bytes(), name.as_bytes()]));
         let mut table = Table { client: self.clone(), ids: Vec::new(), dim: 0, rows: 0 };
         for (peer, reply) in self.peers.iter().zip(try_join_all(calls).await?) {
             let agrees = |dim: u32| dim > 0 && (table.ids.is_empty() || dim as usize == table.dim);
@@ -187,7 +187,8 @@ impl Table {
 /// The most keys whose request and reply both fit their slots. It is at least
 /// one: a row that fits no slot goes as a large body, which takes longer.
 fn keys_per_call(op: u32, dim: usize, request_slot: usize, response_slot: usize) -> usize {
-    let (key, row) = (size_of::<u64>(), dim * size_of::<f32>());
+    let key = size_of::<u64>();
+    let row = dim * size_of::<f32>();
     let room = request_slot.saturating_sub(size_of::<Batch>());
     if op == GET { (room / key).min(response_slot / row) } else { room / (key + row) }.max(1)
 }
@@ -206,7 +207,9 @@ fn scatter(reply: &[u8], positions: &[usize], dim: usize, out: &mut [f32]) -> bo
 
 /// Gives up on parts, and tells whether any of them may have run.
 async fn cancel(parts: VecDeque<Part<'_>>) -> bool {
-    parts.iter().for_each(|part| part.call.cancel());
+    for part in parts.iter() {
+        part.call.cancel();
+    }
     let mut may_have_run = false;
     for part in parts {
         may_have_run |= part.call.await.err().is_none_or(|error| error.may_have_run());

@@ -2,7 +2,7 @@
 //!
 //! | Op | Request | Reply |
 //! |---|---|---|
-//! | [`CREATE`], [`OPEN`] | [`Naming`], the table's name | [`Description`] |
+//! | [`CREATE`], [`OPEN`] | [`TableRequest`], the table's name | [`Description`] |
 //! | [`GET`] | [`Batch`], keys | a row for each key |
 //! | [`PUT`], [`UPDATE`] | [`Batch`], keys, a row for each key | nothing |
 
@@ -27,7 +27,7 @@ pub mod code {
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub struct Naming {
+pub struct TableRequest {
     /// How many shards the client spreads keys over.
     pub shards: U32,
     /// The values in a row. Only [`CREATE`] reads it.
@@ -54,11 +54,11 @@ pub struct Batch {
     pub keys: U64,
 }
 
-impl Naming {
+impl TableRequest {
     /// Splits a request into its header and the table's name.
     pub fn parse(body: &[u8]) -> Option<(&Self, &str)> {
-        let (naming, name) = Self::ref_from_prefix(body).ok()?;
-        Some((naming, str::from_utf8(name).ok()?))
+        let (table_request, name) = Self::ref_from_prefix(body).ok()?;
+        Some((table_request, str::from_utf8(name).ok()?))
     }
 }
 

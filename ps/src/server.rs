@@ -6,12 +6,13 @@ use anyhow::{Context, bail, ensure};
 use laneway::{Member, Request};
 use zerocopy::IntoBytes;
 
-use crate::protocol::{Batch, CREATE, Description, GET, Naming, OPEN, PUT, UPDATE, code};
+use crate::output::print_line;
+use crate::protocol::{Batch, CREATE, Description, GET, OPEN, PUT, TableRequest, UPDATE, code};
 use crate::route::shard_of;
 use crate::signals::Signals;
+use crate::source::Source;
 use crate::store::{self, Found, Store};
 use crate::tensor::Tensor;
-use crate::{Source, say};
 
 /// No slot is larger. A short list of keys must not make a shard allocate without bound.
 const MAX_REPLY: usize = 64 << 20;
@@ -55,17 +56,22 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
 /// Loads the table, then answers requests until the member drains or its membership ends.
 fn serve(member: &Member, shards: Option<u32>, source: Option<(String, Tensor)>) -> anyhow::Result<()> {
-    let (role, rank) = (member.role(), member.rank());
+    let role = member.role();
+    let rank = member.rank();
     if let Some(shards) = shards {
         ensure!(rank < shards, "{role}-{rank} is not one of {shards} shards; raise --shards, or run fewer replicas");
     }
     let mut shard = Shard { store: Store::default(), shards };
     if let Some((table, tensor)) = source {
         let rows = shard.load(rank, &table, &tensor).with_context(|| format!("cannot load table {table:?}"))?;
-        say(format_args!("loaded {rows} of {} rows of {} values into table {table}", tensor.rows(), tensor.dim()));
+        print_line(format_args!(
+            "loaded {rows} of {} rows of {} values into table {table}",
+            tensor.rows(),
+            tensor.dim()
+        ));
     }
     member.ready();
-    say(format_args!("serving as {role}-{rank}"));
+    print_line(format_args!("serving as {role}-{rank}"));
 
     for request in member.requests() {
         shard.answer(request);
@@ -113,12 +119,15 @@ impl Shard {
     }
 
     fn describe(&mut self, op: u32, body: &[u8]) -> Result<Description, Refusal> {
-        let (naming, name) = Naming::parse(body).ok_or_else(|| malformed("the request names no table in UTF-8"))?;
-        if let Some(shards) = self.shards.filter(|&shards| shards != naming.shards.get()) {
-            let text = format!("this is one of {shards} shards, not of {}; give both the same --shards", naming.shards);
+        let (table_request, name) =
+            TableRequest::parse(body).ok_or_else(|| malformed("the request names no table in UTF-8"))?;
+        if let Some(shards) = self.shards.filter(|&shards| shards != table_request.shards.get()) {
+            let text =
+                format!("this is one of {shards} shards, not of {}; give both the same --shards", table_request.shards);
             return Err(Refusal { code: code::MISMATCH, text });
         }
-        let id = if op == CREATE { self.store.create(name, naming.dim.get())? } else { self.store.open(name)? };
+        let id =
+            if op == CREATE { self.store.create(name, table_request.dim.get())? } else { self.store.open(name)? };
         let table = self.store.table(id)?;
         Ok(Description { table: id.0.into(), dim: table.dim().into(), rows: (table.rows() as u64).into() })
     }
@@ -184,8 +193,8 @@ mod tests {
     use super::*;
     use crate::tensor::tests::file_with;
 
-    fn naming(shards: u32, dim: u32, name: &[u8]) -> Vec<u8> {
-        [Naming { shards: shards.into(), dim: dim.into() }.as_bytes(), name].concat()
+    fn table_request(shards: u32, dim: u32, name: &[u8]) -> Vec<u8> {
+        [TableRequest { shards: shards.into(), dim: dim.into() }.as_bytes(), name].concat()
     }
 
     fn batch(table: u32, count: u64, keys: &[u64], rows: &[f32]) -> Vec<u8> {
@@ -205,17 +214,17 @@ mod tests {
     #[test]
     fn bad_requests_are_refused_and_change_nothing() {
         let mut shard = Shard { store: Store::default(), shards: Some(2) };
-        shard.execute(CREATE, &naming(2, 2, b"words")).unwrap();
+        shard.execute(CREATE, &table_request(2, 2, b"words")).unwrap();
         let put = batch(0, 1, &[7], &[1., 2.]);
         shard.execute(PUT, &put).unwrap();
 
         let mut cases = vec![
             (99, put.clone(), code::MALFORMED),
             (CREATE, vec![2], code::MALFORMED),
-            (CREATE, naming(2, 2, b"\xff"), code::MALFORMED),
-            (CREATE, naming(2, 3, b"words"), code::MISMATCH),
-            (CREATE, naming(3, 2, b"other"), code::MISMATCH),
-            (OPEN, naming(2, 0, b"other"), code::UNKNOWN_TABLE),
+            (CREATE, table_request(2, 2, b"\xff"), code::MALFORMED),
+            (CREATE, table_request(2, 3, b"words"), code::MISMATCH),
+            (CREATE, table_request(3, 2, b"other"), code::MISMATCH),
+            (OPEN, table_request(2, 0, b"other"), code::UNKNOWN_TABLE),
             (GET, put.clone(), code::MALFORMED),
             (GET, batch(0, u64::MAX, &[7], &[]), code::MALFORMED),
             (GET, batch(1, 1, &[7], &[]), code::UNKNOWN_TABLE),
@@ -232,7 +241,7 @@ mod tests {
     #[test]
     fn a_get_larger_than_any_slot_is_refused() {
         let mut shard = Shard { store: Store::default(), shards: None };
-        shard.execute(CREATE, &naming(1, 1 << 16, b"wide")).unwrap();
+        shard.execute(CREATE, &table_request(1, 1 << 16, b"wide")).unwrap();
         shard.execute(PUT, &batch(0, 1, &[7], &vec![0.; 1 << 16])).unwrap();
         let refusal = shard.execute(GET, &batch(0, 257, &[7; 257], &[])).err().unwrap();
         assert!(refusal.text.contains("may ask for"), "{refusal:?}");
@@ -247,7 +256,9 @@ mod tests {
             let mut shard = Shard { store: Store::default(), shards: Some(3) };
             let ours = (0..).zip(values.chunks(2)).filter(|&(key, _)| shard_of(key, 3) == rank);
             assert_eq!(shard.load(rank, "words", &tensor).unwrap(), ours.clone().count());
-            ours.for_each(|(key, row)| assert_eq!(get(&mut shard, &[key]), row));
+            for (key, row) in ours {
+                assert_eq!(get(&mut shard, &[key]), row);
+            }
         }
     }
 }

@@ -155,7 +155,8 @@ impl Table {
     }
 
     fn check_length(&self, keys: usize, rows: &[u8]) -> Result<(), Error> {
-        let (row_bytes, bytes) = (self.row_bytes(), rows.len());
+        let row_bytes = self.row_bytes();
+        let bytes = rows.len();
         if keys.checked_mul(row_bytes) == Some(bytes) {
             return Ok(());
         }
@@ -177,7 +178,8 @@ impl Found<'_> {
 
     /// Copies the rows, in the order of their keys, to the [`bytes`](Self::bytes) of `out`.
     pub fn gather(&self, out: &mut [u8]) {
-        let (values, dim) = (&self.table.values[..], self.table.dim as usize);
+        let values = &self.table.values[..];
+        let dim = self.table.dim as usize;
         let mut rows = out.chunks_exact_mut(self.table.row_bytes());
         for starts in self.starts.chunks(LOOK_AHEAD) {
             // Loads that depend on nothing miss the caches together, where the copies would miss in turn.
@@ -206,7 +208,9 @@ impl Hasher for KeyHasher {
     }
 
     fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.write_u64(byte.into()));
+        for &byte in bytes.iter() {
+            self.write_u64(byte.into());
+        }
     }
 
     fn finish(&self) -> u64 {

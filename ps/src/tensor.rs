@@ -88,7 +88,8 @@ fn read_header(file: &File) -> anyhow::Result<(u64, Metadata)> {
     let metadata: Metadata = serde_json::from_slice(&header).context("its header is not valid")?;
 
     let data = 8 + header.len() as u64;
-    let (has, needs) = (file.metadata()?.len(), data.saturating_add(metadata.data_len() as u64));
+    let has = file.metadata()?.len();
+    let needs = data.saturating_add(metadata.data_len() as u64);
     ensure!(has >= needs, "it has {has} bytes of the {needs} that its header describes; fetch it again");
     Ok((data, metadata))
 }
@@ -102,7 +103,9 @@ fn list(metadata: &Metadata) -> String {
 }
 
 fn widen_f16(half: u16) -> f32 {
-    let (sign, exponent, fraction) = (u32::from(half >> 15), u32::from((half >> 10) & 0x1f), half & 0x3ff);
+    let sign = u32::from(half >> 15);
+    let exponent = u32::from((half >> 10) & 0x1f);
+    let fraction = half & 0x3ff;
     let magnitude = match exponent {
         0 => (f32::from(fraction) / 16_777_216.0).to_bits(),
         0x1f => (0xff << 23) | (u32::from(fraction) << 13),

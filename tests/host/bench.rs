@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use anyhow::ensure;
-use laneway_crds::Epoch;
+use laneway_crds::{Epoch, TransportExt};
 use laneway_tests::dev::Dev;
 use laneway_tests::{Outcome, repository, wait};
 use tokio::process::Command;

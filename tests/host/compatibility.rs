@@ -6,7 +6,7 @@ use std::fmt::Debug;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use laneway_crds::{FabricNode, LaneSet, Transport, TransportMember};
+use laneway_crds::{FabricNode, LaneSet, Transport, TransportExt, TransportMember};
 use laneway_engine::frame::{self, Fingerprint, Frame, Hello, LaneSetIdentity, RemoteKey};
 use laneway_engine::{Generation, LaneId};
 use laneway_ipc::bulk::{Direction, Export, RegistrationError, Segment, Segments, Status, Token, Transfer, TransferId};

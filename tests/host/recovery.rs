@@ -13,7 +13,9 @@ use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams, WatchEvent, Wa
 use kube::{Api, ResourceExt};
 use laneway::ErrorKind::{Denied, PeerGone, Timeout};
 use laneway_crds::condition::{ACCEPTED, READY, reason};
-use laneway_crds::{Epoch, FabricNode, LaneSet, LaneState, Side, Transport, TransportMember, agent_lease_name};
+use laneway_crds::{
+    Epoch, FabricNode, LaneSet, LaneState, Side, Transport, TransportExt, TransportMember, agent_lease_name,
+};
 use laneway_tests::dev::Dev;
 use laneway_tests::{binary, command, wait};
 use rustix::process::{Pid, Signal, kill_process};

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kube::ResourceExt;
-use laneway_agent::lanes::{Action, Attempt, Lanes, Opening, Progress, Publication};
-use laneway_crds::{LaneStatus, member_name};
+use laneway_agent::cm::{Action, Attempt, ConnectionManager, OpenRequest, Progress, Publication};
+use laneway_crds::{LaneStatus, TransportExt, member_name};
 use laneway_engine::provider::{Completion, Outcome};
 use laneway_engine::{Command, Engine, Fault, Report, Timing};
 use laneway_ipc::Region;
@@ -20,7 +20,7 @@ use crate::world::{MS, Process, Queue, SECOND, Time, World};
 
 pub struct Agent {
     /// `None` once the member has left.
-    lanes: Option<Lanes<Qpn>>,
+    lanes: Option<ConnectionManager<Qpn>>,
     pub engine: Engine<Device>,
     pub regions: BTreeMap<LaneSetId, Arc<Region>>,
     /// The queue pairs that the engine does not have yet, by their attempts' serials.
@@ -33,9 +33,10 @@ pub struct Agent {
 
 impl World {
     pub fn start_agent(&mut self, index: usize) {
-        let (member, now) = (&self.members[index], self.instant());
+        let member = &self.members[index];
+        let now = self.instant();
         let active = self.api.transport.active_config().unwrap();
-        let mut lanes = Lanes::new(member.identity.clone(), TRANSPORT_UID.into(), active, self.rng.u64(..));
+        let mut lanes = ConnectionManager::new(member.identity.clone(), TRANSPORT_UID.into(), active, self.rng.u64(..));
         lanes.on_inventory(self.fabric.inventory(member.node, self.now), now);
         let engine = Engine::new(
             Device { has_windows: self.rng.bool(), ..Device::default() },
@@ -46,7 +47,7 @@ impl World {
         self.agents.insert(index, Agent { lanes: Some(lanes), engine, regions, opening, early, alarms: [None; 2] });
         self.list(Process::Agent(index));
         self.send(Process::Agent(index), Queue::Members, MS, move |world| {
-            world.control(index, Lanes::on_members_synced)
+            world.control(index, ConnectionManager::on_members_synced)
         });
     }
 
@@ -54,12 +55,12 @@ impl World {
     pub fn kill_agent(&mut self, index: usize) -> Time {
         self.agents.remove(&index);
         self.kill(Process::Agent(index));
-        let (count, delay) = (self.fabric.pairs.len(), self.delay(5 * MS));
+        let count = self.fabric.pairs.len();
+        let delay = self.delay(5 * MS);
         self.after(delay, move |world| {
-            world.fabric.pairs[..count]
-                .iter_mut()
-                .filter(|pair| pair.owner == index)
-                .for_each(|pair| pair.region = None);
+            for pair in world.fabric.pairs[..count].iter_mut().filter(|pair| pair.owner == index) {
+                pair.region = None;
+            }
         });
         delay
     }
@@ -91,7 +92,9 @@ impl World {
     pub fn agent_sees(&mut self, index: usize, object: Object, exists: bool) {
         self.control(index, |lanes, now| match object {
             Object::Transport(transport) => {
-                transport.active_config().into_iter().for_each(|it| lanes.on_transport(it, now))
+                if let Some(it) = transport.active_config() {
+                    lanes.on_transport(it, now);
+                }
             }
             Object::Member(member) => lanes.on_member(&member, exists, now),
             Object::LaneSet(set) => lanes.on_lane_set(set, exists, now),
@@ -99,13 +102,16 @@ impl World {
     }
 
     /// A step of the control side.
-    pub fn control(&mut self, index: usize, step: impl FnOnce(&mut Lanes<Qpn>, std::time::Instant)) {
+    pub fn control(&mut self, index: usize, step: impl FnOnce(&mut ConnectionManager<Qpn>, std::time::Instant)) {
         let now = self.instant();
         let Some(lanes) = self.agents.get_mut(&index).and_then(|agent| agent.lanes.as_mut()) else { return };
         step(lanes, now);
-        let (actions, deadline) = (std::iter::from_fn(|| lanes.next_action()).collect::<Vec<_>>(), lanes.deadline());
-        actions.into_iter().for_each(|action| self.act(index, action));
-        self.set_alarm(index, 0, deadline, move |world| world.control(index, Lanes::tick));
+        let actions = std::iter::from_fn(|| lanes.next_action()).collect::<Vec<_>>();
+        let deadline = lanes.deadline();
+        for action in actions {
+            self.act(index, action);
+        }
+        self.set_alarm(index, 0, deadline, move |world| world.control(index, ConnectionManager::tick));
     }
 
     fn set_alarm(
@@ -116,7 +122,8 @@ impl World {
         ring: impl FnOnce(&mut Self) + 'static,
     ) {
         let Some(delay) = at.map(|at| self.until(at)) else { return };
-        let (time, alarm) = (self.now + delay, &mut self.agents.get_mut(&index).unwrap().alarms[which]);
+        let time = self.now + delay;
+        let alarm = &mut self.agents.get_mut(&index).unwrap().alarms[which];
         if alarm.is_none_or(|alarm| time < alarm) {
             *alarm = Some(time);
             self.in_agent(index, delay, move |world| {
@@ -140,11 +147,14 @@ impl World {
             Action::Open(opening) => self.open(index, opening),
             Action::Connect(attempt, peer) => {
                 self.fabric.connect(agent.opening[&attempt.serial], peer.qpn.unwrap());
-                let (qpn, delay) = (agent.opening[&attempt.serial], self.delay(500));
+                let qpn = agent.opening[&attempt.serial];
+                let delay = self.delay(500);
                 self.progress(index, delay, attempt, Progress::Connected(qpn));
             }
             Action::Abort(attempt) => {
-                agent.opening.remove(&attempt.serial).into_iter().for_each(|qpn| self.fabric.pair(qpn).region = None);
+                if let Some(qpn) = agent.opening.remove(&attempt.serial) {
+                    self.fabric.pair(qpn).region = None;
+                }
             }
             Action::Publish(publication) => self.publish(index, publication),
             Action::Release(lane_set) => {
@@ -156,9 +166,10 @@ impl World {
         }
     }
 
-    fn open(&mut self, index: usize, opening: Opening) {
-        let Opening { attempt, lane_set_uid, epoch, generation, route, peer, .. } = opening;
-        let (delay, route) = (self.delay(500), route.unwrap());
+    fn open(&mut self, index: usize, opening: OpenRequest) {
+        let OpenRequest { attempt, lane_set_uid, epoch, generation, route, peer, .. } = opening;
+        let delay = self.delay(500);
+        let route = route.unwrap();
         if !self.calm && self.one_in(40) {
             return self.progress(index, delay, attempt, Progress::Failed(Fault::transient("no queue pair to be had")));
         }
@@ -167,7 +178,8 @@ impl World {
         let identity = (lane_set_uid, epoch.0, attempt.connection.lane.0, generation.0);
         let qpn = self.fabric.open(index, port, identity, agent.regions[&attempt.connection.lane_set].clone());
         agent.opening.insert(attempt.serial, qpn);
-        let (device, gid) = (Some(route.device), Some(route.gid.to_string()));
+        let device = Some(route.device);
+        let gid = Some(route.gid.to_string());
         let address = LaneStatus { device, port: Some(1), gid, qpn: Some(qpn), ..LaneStatus::default() };
         let connected = peer.map(|peer| self.fabric.connect(qpn, peer.qpn.unwrap())).is_some();
         self.in_agent(index, delay, move |world| {
@@ -206,9 +218,11 @@ impl World {
         let added = if let Command::AddLane { connection, .. } = command { Some(connection) } else { None };
         self.work(index, |engine, now| engine.command(command, now));
         let early = added.and_then(|qpn| Some((qpn, self.agents.get_mut(&index)?.early.remove(&qpn)?)));
-        early
-            .into_iter()
-            .for_each(|(qpn, outcomes)| outcomes.into_iter().for_each(|outcome| self.deliver(qpn, outcome)));
+        if let Some((qpn, outcomes)) = early {
+            for outcome in outcomes {
+                self.deliver(qpn, outcome);
+            }
+        }
     }
 
     pub fn deliver(&mut self, qpn: Qpn, outcome: Outcome) {
@@ -240,10 +254,15 @@ impl World {
         step(engine, now);
         engine.step(now);
         let (descriptors, reports): (Vec<_>, Vec<_>) = (engine.descriptors().collect(), engine.reports().collect());
-        let (posted, deadline) = (std::mem::take(&mut engine.provider().posted), engine.deadline());
+        let posted = std::mem::take(&mut engine.provider().posted);
+        let deadline = engine.deadline();
 
-        posted.into_iter().for_each(|(qpn, work)| self.post(qpn, work));
-        descriptors.into_iter().for_each(|descriptor| self.ring_library(index, descriptor));
+        for (qpn, work) in posted {
+            self.post(qpn, work);
+        }
+        for descriptor in descriptors {
+            self.ring_library(index, descriptor);
+        }
         for report in reports {
             trace!(self, "engine {index}: {report:?}");
             match &report {

@@ -155,7 +155,9 @@ impl World {
         answer: impl FnOnce(&mut Self, Option<T>) + 'static,
     ) {
         let outcome = std::rc::Rc::new(std::cell::Cell::new(None));
-        let (result, there, back) = (outcome.clone(), self.delay(2 * MS), self.delay(2 * MS));
+        let result = outcome.clone();
+        let there = self.delay(2 * MS);
+        let back = self.delay(2 * MS);
         self.after(there, move |world| {
             if world.now >= world.api.away_until {
                 result.set(effect(world).filter(|_| world.calm || !world.one_in(30)));

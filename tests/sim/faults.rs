@@ -98,7 +98,8 @@ impl World {
     }
 
     fn flap_port(&mut self) -> Option<()> {
-        let (index, outage) = (self.some_member()?, self.outage());
+        let index = self.some_member()?;
+        let outage = self.outage();
         let node = self.members[index].node;
         self.fabric.down_until.insert((node, self.rng.usize(..2)), self.now + outage);
         for delay in [0, outage] {
@@ -116,21 +117,24 @@ impl World {
     }
 
     fn crash_agent(&mut self) -> Option<()> {
-        let (index, downtime) = (self.some_member().filter(|index| self.agents.contains_key(index))?, self.outage());
+        let index = self.some_member().filter(|index| self.agents.contains_key(index))?;
+        let downtime = self.outage();
         let dying = self.kill_agent(index);
         self.lose_agent(index, dying, downtime);
         Some(())
     }
 
     fn stop_process(&mut self) -> Option<()> {
-        let (index, duration) = (self.some_member()?, self.outage());
+        let index = self.some_member()?;
+        let duration = self.outage();
         let process = self.rng.choice([Process::Agent(index), Process::Library(index), Process::Operator(0)])?;
         self.stop(process, duration);
         Some(())
     }
 
     fn restart_member(&mut self) -> Option<()> {
-        let (index, downtime) = (self.some_member()?, self.rng.u64(..20 * MS));
+        let index = self.some_member()?;
+        let downtime = self.rng.u64(..20 * MS);
         let node = self.members[index].node;
         self.kill_member(index);
         self.after(downtime, move |world| world.start_member(node));
@@ -173,7 +177,9 @@ impl World {
         let mut set = (**self.rng.choice(self.api.lane_sets.values())?).clone();
         let half = set.status.as_mut()?.half_mut(self.rng.choice(Side::BOTH)?).as_mut()?;
         half.state = LaneState::Unknown;
-        half.lanes.iter_mut().for_each(|lane| lane.state = LaneState::Unknown);
+        for lane in &mut half.lanes {
+            lane.state = LaneState::Unknown;
+        }
         self.store_lane_set(set);
         Some(())
     }

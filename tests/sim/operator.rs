@@ -3,7 +3,7 @@
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use laneway_crds::{FabricNode, FabricNodeSpec, FabricNodeStatus, LaneSet, Transport};
-use laneway_operator::plan::{self, JobKey, Kind, Observed, Write};
+use laneway_operator::plan::{self, Kind, Observed, TransportKey, Write};
 
 use crate::api::Object;
 use crate::trace;
@@ -30,14 +30,22 @@ impl World {
     }
 
     pub fn operator_sees(&mut self, index: usize, object: Object, exists: bool) {
-        let key = JobKey::new(&self.api.transport.metadata, "job");
-        let job = self.operators[index].observed.jobs.entry(key).or_default();
+        let key = TransportKey::new(&self.api.transport.metadata, "job");
+        let job = self.operators[index].observed.transports.entry(key).or_default();
         match (object, exists) {
             (Object::Transport(transport), _) => job.transport = Some((*transport).clone()),
-            (Object::Member(member), true) => drop(job.members.insert(member.name_any(), (*member).clone())),
-            (Object::Member(member), false) => drop(job.members.remove(&member.name_any())),
-            (Object::LaneSet(set), true) => drop(job.lane_sets.insert(set.name_any(), (*set).clone())),
-            (Object::LaneSet(set), false) => drop(job.lane_sets.remove(&set.name_any())),
+            (Object::Member(member), true) => {
+                job.members.insert(member.name_any(), (*member).clone());
+            }
+            (Object::Member(member), false) => {
+                job.members.remove(&member.name_any());
+            }
+            (Object::LaneSet(set), true) => {
+                job.lane_sets.insert(set.name_any(), (*set).clone());
+            }
+            (Object::LaneSet(set), false) => {
+                job.lane_sets.remove(&set.name_any());
+            }
         }
         let delay = self.delay(8 * MS);
         self.plan_after(index, delay);
@@ -103,7 +111,7 @@ impl World {
                 self.store_lane_set(LaneSet { spec: set.spec, ..stored_set(self) });
             }
             Write::LaneSetStatus(set) => self.store_lane_set(LaneSet { status: set.status, ..stored_set(self) }),
-            Write::Judge(_) => unreachable!("no rank is contested here"),
+            Write::ResolveContest(_) => unreachable!("no rank is contested here"),
             Write::Delete(deletion) => {
                 if let Some(guard) = &deletion.unless
                     && (guard.is_transport(&self.api.transport)

@@ -5,6 +5,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use laneway::internal::{Answer, Body, Incoming, Local, Pattern, PeerKey, Purpose, Source, Ticket, Value};
+use laneway_crds::TransportExt;
 use laneway_ipc::message::Identity;
 
 use crate::ledger::{Number, pattern};

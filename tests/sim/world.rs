@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use laneway_crds::TransportExt;
 
 use crate::Tally;
 use crate::agent::Agent;
@@ -98,9 +99,13 @@ impl World {
             agents: BTreeMap::new(),
             ledger: Ledger::default(),
         };
-        (0..world.rng.usize(1..=2)).for_each(|index| world.start_operator(index));
+        for index in 0..world.rng.usize(1..=2) {
+            world.start_operator(index);
+        }
         world.run_until("the first epoch", |world| world.api.transport.active_config().is_some());
-        (0..world.rng.usize(2..=3)).for_each(|node| world.start_member(node));
+        for node in 0..world.rng.usize(2..=3) {
+            world.start_member(node);
+        }
 
         let end = world.schedule_storm();
         world.after(end, |world| world.calm = true);
@@ -111,7 +116,8 @@ impl World {
     }
 
     fn run_until(&mut self, what: &str, done: impl Fn(&Self) -> bool) {
-        let (limit, mut next_look) = (self.now + 300 * SECOND, self.now);
+        let limit = self.now + 300 * SECOND;
+        let mut next_look = self.now;
         loop {
             if self.now >= next_look || self.agenda.is_empty() {
                 if done(self) {
@@ -138,7 +144,8 @@ impl World {
 
     fn describe(&self) -> String {
         let sets: Vec<_> = self.api.lane_sets.values().map(|set| serde_json::to_string(&**set).unwrap()).collect();
-        let (open, pairs) = (self.ledger.open(), self.fabric.live_queue_pairs());
+        let open = self.ledger.open();
+        let pairs = self.fabric.live_queue_pairs();
         let members: Vec<_> = self.members.iter().map(Member::describe).collect();
         format!("{open:?} open, {pairs} queue pairs, {members:?}\n{}", sets.join("\n"))
     }

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use tonic::{Request, Response, Status};
 
+use super::names::{DRIVER_NAME, POD_NAME_KEY, POD_NAMESPACE_KEY, POD_UID_KEY};
+use super::proto;
 use super::proto::identity_server::Identity;
 use super::proto::node_server::Node;
-use super::{DRIVER_NAME, POD_NAME_KEY, POD_NAMESPACE_KEY, POD_UID_KEY, proto};
 use crate::volume::{PodRef, Volumes};
 
 type Reply<T> = Result<Response<T>, Status>;

@@ -2,7 +2,7 @@
 
 use tonic::{Request, Response, Status};
 
-use super::DRIVER_NAME;
+use super::names::DRIVER_NAME;
 use super::proto::registration::registration_server::Registration;
 use super::proto::registration::{InfoRequest, PluginInfo, RegistrationStatus, RegistrationStatusResponse};
 

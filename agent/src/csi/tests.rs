@@ -96,7 +96,10 @@ async fn a_request_whose_authority_is_the_sockets_path_is_answered() {
     fn literal(name_index: u8, value: &str) -> Vec<u8> {
         [&[0x40 | name_index, u8::try_from(value.len()).unwrap()], value.as_bytes()].concat()
     }
-    let (data, headers, reset, settings) = (0, 1, 3, 4);
+    let data = 0;
+    let headers = 1;
+    let reset = 3;
+    let settings = 4;
     let block = [
         vec![0x83, 0x86], // POST, http
         literal(4, "/pluginregistration.Registration/GetInfo"),

@@ -9,9 +9,10 @@ use kube::Api;
 use kube::api::PostParams;
 use kube::runtime::watcher::{self, Event};
 use laneway_crds::{FabricNode, FabricNodeSpec};
+use laneway_k8s::{status_code, with_timeout};
 
-use super::{Shared, status};
-use crate::api::{in_time, refusal};
+use super::shared::Shared;
+use super::status;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -27,9 +28,10 @@ pub(super) async fn keep(shared: Arc<Shared>) {
     let name = &shared.settings.name;
     let api = Api::<FabricNode>::all(shared.client.clone());
     let only_ours = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    let mut events = crate::api::watch(api.clone(), only_ours);
+    let mut events = laneway_k8s::watch(api.clone(), only_ours, laneway_k8s::retry_delay);
     let mut inventory = shared.inventory.subscribe();
-    let (mut seen, mut failing) = (Seen::Unknown, false);
+    let mut seen = Seen::Unknown;
+    let mut failing = false;
     let mut listed = None;
     loop {
         tokio::select! {
@@ -62,13 +64,14 @@ pub(super) async fn keep(shared: Arc<Shared>) {
 }
 
 async fn write(shared: &Shared, api: &Api<FabricNode>, seen: &mut Seen) -> kube::Result<()> {
-    let (name, params) = (&shared.settings.name, PostParams::default());
+    let name = &shared.settings.name;
+    let params = PostParams::default();
     let written = match seen {
         Seen::Unknown => return Ok(()),
         Seen::Missing => {
             let mut object = FabricNode::new(name, FabricNodeSpec::default());
             object.metadata.owner_references = shared.owners().await?;
-            in_time(api.create(&params, &object)).await.map(|_| Seen::Unknown)
+            with_timeout(api.create(&params, &object)).await.map(|_| Seen::Unknown)
         }
         Seen::Present(object) => {
             let inventory = shared.inventory.borrow().clone();
@@ -77,13 +80,13 @@ async fn write(shared: &Shared, api: &Api<FabricNode>, seen: &mut Seen) -> kube:
                 return Ok(());
             }
             let object = FabricNode { status, ..FabricNode::clone(object) };
-            in_time(api.replace_status(name, &params, &object)).await.map(|object| Seen::Present(object.into()))
+            with_timeout(api.replace_status(name, &params, &object)).await.map(|object| Seen::Present(object.into()))
         }
     };
     match written {
         Ok(now) => *seen = now,
         // Someone else wrote first, and the watch will say what.
-        Err(error) if refusal(&error) == Some(409) => *seen = Seen::Unknown,
+        Err(error) if status_code(&error) == Some(409) => *seen = Seen::Unknown,
         Err(error) => return Err(error),
     }
     Ok(())

@@ -9,9 +9,9 @@ use k8s_openapi::jiff::Timestamp;
 use kube::Api;
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use laneway_crds::{AGENT_LEASE_LABEL, agent_lease_name};
+use laneway_k8s::{status_code, with_timeout};
 
-use super::Shared;
-use crate::api::{in_time, refusal};
+use super::shared::Shared;
 
 const DURATION_SECONDS: i32 = 40;
 const RENEW_INTERVAL: Duration = Duration::from_secs(10);
@@ -47,11 +47,13 @@ async fn renew(shared: &Shared) -> kube::Result<()> {
             ..LeaseSpec::default()
         }),
     };
-    match in_time(leases.patch(&name, &PatchParams::default(), &Patch::Merge(&lease))).await {
-        Err(error) if refusal(&error) == Some(404) => {
+    match with_timeout(leases.patch(&name, &PatchParams::default(), &Patch::Merge(&lease))).await {
+        Err(error) if status_code(&error) == Some(404) => {
             lease.metadata.owner_references = shared.owners().await?;
-            in_time(leases.create(&PostParams::default(), &lease)).await.map(drop)
+            with_timeout(leases.create(&PostParams::default(), &lease)).await?;
+            Ok(())
         }
-        patched => patched.map(drop),
+        Err(error) => Err(error),
+        Ok(_) => Ok(()),
     }
 }

@@ -13,7 +13,7 @@ use super::{Inventory, Settings};
 pub type Finding = (&'static str, bool, &'static str, String);
 
 /// The ports, each with what these settings choose on it.
-pub fn judged(inventory: &Inventory, spec: &FabricNodeSpec, fabric: &Fabric) -> Vec<PortStatus> {
+pub fn with_verdicts(inventory: &Inventory, spec: &FabricNodeSpec, fabric: &Fabric) -> Vec<PortStatus> {
     let mut ports = inventory.ports.clone();
     for verdict in select::ports(&inventory.ports, spec, fabric) {
         if let Some(port) = ports.iter_mut().find(|port| port.device == verdict.device && port.port == verdict.port) {
@@ -25,7 +25,7 @@ pub fn judged(inventory: &Inventory, spec: &FabricNodeSpec, fabric: &Fabric) -> 
     ports
 }
 
-/// `ports` have been [`judged`].
+/// `ports` have been [`with_verdicts`].
 pub fn findings(ports: &[PortStatus], exclusive: bool, sysfs: &Path) -> [Finding; 2] {
     let usable = ports.iter().filter(|port| port.usable).count();
     let (ready, why, message) = match ports.first() {
@@ -60,7 +60,7 @@ pub(super) fn wanted(
     settings: &Settings,
     now: Timestamp,
 ) -> FabricNodeStatus {
-    let ports = judged(inventory, &node.spec, &Fabric::default());
+    let ports = with_verdicts(inventory, &node.spec, &Fabric::default());
     let condition = |(type_, holds, reason, message): Finding| {
         let status = if holds { "True" } else { "False" };
         let mut conditions = node.status.iter().flat_map(|old| &old.conditions);

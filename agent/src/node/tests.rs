@@ -7,12 +7,12 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, patch, post, put};
 use axum::{Json, Router};
 use futures::StreamExt;
-use laneway_crds::{FabricNode, PortRef};
+use laneway_crds::{FabricNode, FabricNodeSpec, PortRef};
 use serde_json::{Value, json};
 use tokio_stream::wrappers::WatchStream;
 
 use super::*;
-use crate::discover::tests::{IPV4_GID, Sysfs};
+use crate::node::discover::tests::{IPV4_GID, Sysfs};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -98,7 +98,8 @@ struct Scene {
 
 impl Scene {
     fn new(held: Held) -> Self {
-        let (sysfs, server) = (Sysfs::new(), Arc::new(watch::Sender::new(held)));
+        let sysfs = Sysfs::new();
+        let server = Arc::new(watch::Sender::new(held));
         Self { node: Node::start(client(&server), settings(&sysfs)), sysfs, server }
     }
 

@@ -5,59 +5,62 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kube::ResourceExt;
-use laneway_crds::{Config, Epoch, Limit, Policy, Transport};
-use laneway_ipc::message::{Join, Refusal, ToAgent, ToMember};
+use laneway_crds::{Config, Epoch, Limit, Policy, Transport, TransportExt};
+use laneway_ipc::message::{Join, Refusal, ToAgent, ToMember, VERSIONS};
 use laneway_ipc::ring::Rings;
+use laneway_k8s::retry_delay;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::Ending;
-use super::line::Line;
-use crate::agent::{Agent, Registration, TransportFeeds};
-use crate::api::backoff;
-use crate::claim::{Claim, Failure};
-use crate::feed::Change;
-use crate::pins::Memory;
-use crate::quota::Share;
-use crate::topology::Place;
+use super::claim::{Claim, ClaimError};
+use super::ending::Ending;
+use super::rank::claim_rank;
+use super::socket::MemberSocket;
+use crate::agent::{Agent, PresenceGuard, TransportWatches};
+use crate::limits::{Memory, PodPermit};
+use crate::node::Location;
 use crate::volume::PodRef;
+use crate::watch::Change;
 
 /// A library sends its join at once.
-const PATIENCE: Duration = Duration::from_secs(30);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Joined {
     pub join: Join,
-    pub near: Place,
+    pub near: Location,
     pub rings: Rings,
     /// Counts the rings among the namespace's mappings.
     pub mapping: Arc<Memory>,
-    pub registration: Registration,
+    pub presence: PresenceGuard,
     pub claim: Claim,
     pub active: (Epoch, Config),
     pub limit: Option<Limit<u64>>,
-    pub share: Share,
-    pub feeds: Arc<TransportFeeds>,
+    pub pod_permit: PodPermit,
+    pub watches: Arc<TransportWatches>,
     pub transport: UnboundedReceiver<Change<Transport>>,
+}
+
+fn is_transport_name(name: &str) -> bool {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.';
+    (1..=63).contains(&name.len()) && name.chars().all(is_allowed) && name.trim_matches(['-', '.']) == name
 }
 
 fn denied(reason: String) -> Ending {
     Ending::Refused(Refusal::Denied, reason)
 }
 
-pub async fn join(agent: &Arc<Agent>, pod: &PodRef, line: &mut Line) -> Result<Joined, Ending> {
-    let first = tokio::time::timeout(PATIENCE, async {
-        line.greet().await?;
-        line.receive().await
+pub async fn join(agent: &Arc<Agent>, pod: &PodRef, socket: &mut MemberSocket) -> Result<Joined, Ending> {
+    let first = tokio::time::timeout(JOIN_TIMEOUT, async {
+        socket.handshake(VERSIONS).await?;
+        socket.receive().await
     });
     let (ToAgent::Join(join), fds) = first.await.map_err(|_| Ending::Dropped("it sent no join".into()))?? else {
         return Err(denied("the first message must be a join".into()));
     };
     // The name goes into selectors, so nothing else may pass.
-    let is_name = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-' || c == '.';
-    let edges = join.transport.trim_matches(['-', '.']) == join.transport;
-    if !(1..=63).contains(&join.transport.len()) || !join.transport.chars().all(is_name) || !edges {
+    if !is_transport_name(&join.transport) {
         return Err(denied(format!("{:?} cannot name a transport: use a-z, 0-9, '-' and '.'", join.transport)));
     }
-    let share = agent.quotas.join(&pod.uid, &join.transport).map_err(|limit| {
+    let pod_permit = agent.pod_quotas.join(&pod.uid, &join.transport).map_err(|limit| {
         Ending::Refused(
             Refusal::LimitExceeded,
             format!("pod {} cannot join transport {}: {limit}", pod.name, join.transport),
@@ -65,33 +68,39 @@ pub async fn join(agent: &Arc<Agent>, pod: &PodRef, line: &mut Line) -> Result<J
     })?;
     let near = match join.near {
         Some(near) => agent.node.locate(near).await,
-        None => Ok(Place::default()),
+        None => Ok(Location::default()),
     };
     // A member that only attaches again outlives the loss of its device.
     let near = near.or_else(|reason| match join.granted {
-        Some(_) => Ok(Place::default()),
+        Some(_) => Ok(Location::default()),
         None => Err(denied(format!("pod {} cannot join near what it named: {reason}", pod.name))),
     })?;
     let mut fds = fds.into_iter();
     let rings = fds.next().ok_or_else(|| denied("the join came without rings".into()))?;
     let mapping: Arc<Memory> = Arc::new(());
-    agent.pins.admit(&pod.namespace, None, &mapping, 0).map_err(|why| Ending::Refused(Refusal::LimitExceeded, why))?;
+    agent
+        .memory_quota
+        .admit(&pod.namespace, None, &mapping, 0)
+        .map_err(|why| Ending::Refused(Refusal::LimitExceeded, why))?;
     let rings = Rings::adopt(rings.as_fd()).map_err(|error| denied(format!("cannot use the rings: {error}")))?;
-    line.watch_process(fds.next());
-    let registration = agent.register(join.incarnation);
-    let registration = registration.ok_or_else(|| Ending::Dropped("its incarnation has a session already".into()))?;
+    socket.watch_process(fds.next());
+    let presence = agent.mark_present(join.incarnation);
+    let presence = presence.ok_or_else(|| Ending::Dropped("its incarnation has a session already".into()))?;
 
-    let feeds = agent.feeds(&pod.namespace, &join.transport);
-    let mut transport = feeds.transport.subscribe();
-    let (mut latest, mut synced, mut said) = (None::<Arc<Transport>>, false, String::new());
-    let (mut since, mut failures) = (None, 0);
+    let watches = agent.watches(&pod.namespace, &join.transport);
+    let mut transport = watches.transport.subscribe();
+    let mut latest: Option<Arc<Transport>> = None;
+    let mut synced = false;
+    let mut last_told = String::new();
+    let mut since = None;
+    let mut failures = 0;
     loop {
         let active = latest.as_ref().and_then(|transport| Some((transport.uid()?, transport.active_config()?)));
         let (reason, pause) = match active {
             Some((uid, active)) => {
                 let since = *since.get_or_insert_with(Instant::now);
                 // It is not cancelled if the member goes meanwhile: then the rank would stay claimed.
-                match Claim::make(agent, pod, &join, (&uid, &active.1), since).await {
+                match claim_rank(agent, pod, &join, (&uid, &active.1), since).await {
                     Ok(claim) => {
                         let limit = latest.and_then(|transport| transport.limit(Policy::pinned_memory));
                         return Ok(Joined {
@@ -99,33 +108,33 @@ pub async fn join(agent: &Arc<Agent>, pod: &PodRef, line: &mut Line) -> Result<J
                             mapping,
                             near,
                             rings,
-                            registration,
+                            presence,
                             claim,
                             active,
                             limit,
-                            share,
-                            feeds,
+                            pod_permit,
+                            watches,
                             transport,
                         });
                     }
-                    Err(Failure::Refused(refusal, reason)) => return Err(Ending::Refused(refusal, reason)),
-                    Err(Failure::Passing(reason)) => (reason, Some(backoff(failures / 4))),
+                    Err(ClaimError::Refused(refusal, reason)) => return Err(Ending::Refused(refusal, reason)),
+                    Err(ClaimError::Transient(reason)) => (reason, Some(retry_delay(failures / 4))),
                 }
             }
             None if synced && latest.is_none() && join.granted.is_some() => {
                 return Err(denied(format!("transport {} has been deleted", join.transport)));
             }
-            None => (holdup(pod, &join.transport, synced, latest.is_some()), None),
+            None => (why_waiting(pod, &join.transport, synced, latest.is_some()), None),
         };
         failures += u32::from(pause.is_some());
-        if reason != said {
-            line.tell(ToMember::Waiting(reason.clone()), Vec::new());
-            said = reason;
+        if reason != last_told {
+            socket.tell(ToMember::Waiting(reason.clone()), Vec::new());
+            last_told = reason;
         }
         tokio::select! {
             // The member must be told before the next try, which may take long.
             biased;
-            message = line.receive::<ToAgent>() => {
+            message = socket.receive::<ToAgent>() => {
                 message?;
                 return Err(denied("a message came before the join was answered".into()));
             }
@@ -139,7 +148,7 @@ pub async fn join(agent: &Arc<Agent>, pod: &PodRef, line: &mut Line) -> Result<J
     }
 }
 
-fn holdup(pod: &PodRef, name: &str, synced: bool, exists: bool) -> String {
+fn why_waiting(pod: &PodRef, name: &str, synced: bool, exists: bool) -> String {
     match (exists, synced) {
         (true, _) => format!(
             "transport {name} has no epoch yet: is it valid, and does the operator run? See `laneway status {name}`"

@@ -13,10 +13,12 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::net::UnixListener;
 
+use super::errors::{failed, unless_missing};
+
 const BACKLOG: i32 = 128;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
-pub(crate) struct Listener {
+pub(crate) struct PathListener {
     /// Despite its type, this may be a packet socket: accepting is the same for both kinds.
     socket: UnixListener,
     path: PathBuf,
@@ -24,11 +26,11 @@ pub(crate) struct Listener {
     file: (u64, u64),
 }
 
-impl Listener {
+impl PathListener {
     /// Listens at `dir/name`, in place of whatever socket was there. Needs a tokio runtime.
     pub(crate) fn bind(dir: &Path, name: &str, kind: SocketType, mode: u32) -> io::Result<Self> {
         let path = dir.join(name);
-        let (socket, file) = bind_at(dir, name, kind, mode).map_err(|e| super::failed("listen on", &path, e))?;
+        let (socket, file) = bind_at(dir, name, kind, mode).map_err(|e| failed("listen on", &path, e))?;
         Ok(Self { socket: UnixListener::from_std(socket.into())?, path, file })
     }
 
@@ -39,12 +41,12 @@ impl Listener {
 
     /// The next connection, non-blocking and close-on-exec. Cancel-safe.
     pub(crate) async fn accept(&self) -> OwnedFd {
-        patiently(&self.path, || async { Ok(self.socket.accept().await?.0.into_std()?.into()) }).await
+        retry_accept(&self.path, || async { Ok(self.socket.accept().await?.0.into_std()?.into()) }).await
     }
 }
 
 /// Retries with a pause. After EMFILE the connection is still queued, so an immediate retry would spin.
-async fn patiently<T, F: Future<Output = io::Result<T>>>(path: &Path, mut accept: impl FnMut() -> F) -> T {
+async fn retry_accept<T, F: Future<Output = io::Result<T>>>(path: &Path, mut accept: impl FnMut() -> F) -> T {
     let mut reported = false;
     loop {
         match accept().await {
@@ -63,7 +65,7 @@ fn bind_at(dir: &Path, name: &str, kind: SocketType, mode: u32) -> io::Result<(O
     let dir = fs::open(dir, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     // The socket's name until it is ready. The kubelet ignores names that start with a dot.
     let draft = format!(".{name}");
-    super::unless_missing(fs::unlinkat(&dir, &draft, AtFlags::empty()).map_err(Into::into))?;
+    unless_missing(fs::unlinkat(&dir, &draft, AtFlags::empty()).map_err(Into::into))?;
 
     let socket = net::socket_with(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
     // A socket address holds 108 bytes, fewer than the kubelet's paths need.
@@ -96,7 +98,7 @@ mod tests {
     async fn running_out_of_descriptors_pauses_and_then_recovers() {
         let mut results = [Err(rustix::io::Errno::MFILE), Err(rustix::io::Errno::MFILE), Ok(7)].into_iter();
         let start = Instant::now();
-        let accepted = patiently(Path::new("a.sock"), || ready(results.next().unwrap().map_err(Into::into))).await;
+        let accepted = retry_accept(Path::new("a.sock"), || ready(results.next().unwrap().map_err(Into::into))).await;
         assert_eq!(accepted, 7);
         assert!(start.elapsed() >= 2 * ACCEPT_PAUSE);
     }
@@ -111,7 +113,7 @@ mod tests {
             std::os::unix::fs::symlink(&other, dir.path().join(name)).unwrap();
         }
 
-        let listener = Listener::bind(dir.path(), "a.sock", SocketType::STREAM, 0o666).unwrap();
+        let listener = PathListener::bind(dir.path(), "a.sock", SocketType::STREAM, 0o666).unwrap();
         assert!(listener.is_in_place());
         assert_eq!(other.metadata().unwrap().mode(), mode);
         assert_eq!(std::fs::read_to_string(other).unwrap(), "kept");

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{PodRef, failed, unless_missing};
+use super::errors::{failed, unless_missing};
+use super::pod::PodRef;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Record {

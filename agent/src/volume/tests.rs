@@ -10,7 +10,7 @@ use super::*;
 struct Agent {
     root: TempDir,
     volumes: Volumes,
-    connections: mpsc::Receiver<Connection>,
+    connections: mpsc::Receiver<PodConnection>,
 }
 
 impl Agent {
@@ -42,7 +42,7 @@ impl Agent {
         fs::read_dir(self.root.path().join("plugin/volumes")).unwrap().map(|entry| entry.unwrap().path()).collect()
     }
 
-    async fn call(&mut self, target: &Path) -> Connection {
+    async fn call(&mut self, target: &Path) -> PodConnection {
         let dir = fs::File::open(target).unwrap();
         let address = SocketAddrUnix::new(format!("/proc/self/fd/{}/{SOCKET_NAME}", dir.as_raw_fd())).unwrap();
         let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
@@ -58,7 +58,8 @@ fn pod(name: &str) -> PodRef {
 #[tokio::test]
 async fn a_connection_is_attributed_to_the_pod_whose_socket_it_used() {
     let mut agent = Agent::new();
-    let (a, b) = (agent.publish("a").await, agent.publish("b").await);
+    let a = agent.publish("a").await;
+    let b = agent.publish("b").await;
     assert_eq!(agent.call(&b).await.pod, pod("b"));
     assert_eq!(agent.call(&a).await.pod, pod("a"));
 }

@@ -9,16 +9,15 @@ use hdrhistogram::Histogram;
 use laneway::{Buffer, MAX_BODY, Member, Operation, Peer, Reply};
 use serde::Serialize;
 
-use super::PATIENCE;
-use super::protocol::{ECHO, LAST, ORDER, Order, Pattern};
+use super::protocol::{COMMAND, Command, ECHO, LAST, PEER_TIMEOUT, Pattern};
 
 /// As perftest's default `--tx-depth`.
-const MOST_IN_FLIGHT: usize = 128;
+const MAX_IN_FLIGHT: usize = 128;
 /// Large operations fill a link with fewer.
 const BYTES_IN_FLIGHT: usize = 64 << 20;
 
 /// One `write_many` has this many pages, or as many as fit in these bytes.
-const MOST_PAGES: usize = 4096;
+const MAX_PAGES: usize = 4096;
 const PAGED_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -81,8 +80,8 @@ impl Bench {
     }
 
     pub fn measure(&self, test: Test, size: usize, in_flight: Option<usize>) -> anyhow::Result<Row> {
-        let pages = if let Test::WriteMany = test { (PAGED_BYTES / size).clamp(1, MOST_PAGES) } else { 1 };
-        let filling = (BYTES_IN_FLIGHT / size / pages).clamp(2, MOST_IN_FLIGHT);
+        let pages = if let Test::WriteMany = test { (PAGED_BYTES / size).clamp(1, MAX_PAGES) } else { 1 };
+        let filling = (BYTES_IN_FLIGHT / size / pages).clamp(2, MAX_IN_FLIGHT);
         let in_flight = in_flight.unwrap_or(if let Test::Call = test { 1 } else { filling });
         ensure!(in_flight * pages * size <= 2 * MAX_BODY, "that is over 2 GiB in flight: lower --in-flight");
         let warmed_up =
@@ -113,17 +112,20 @@ impl Bench {
         self.duration / 10
     }
 
-    fn order(&self, order: &Order) -> anyhow::Result<Operation<Reply>> {
+    fn command(&self, command: &Command) -> anyhow::Result<Operation<Reply>> {
         // `Receive` is answered only when its measurement is over.
-        Ok(self.peer.with_timeout(self.duration + PATIENCE).call(ORDER, &serde_json::to_vec(order)?))
+        Ok(self.peer.with_timeout(self.duration + PEER_TIMEOUT).call(COMMAND, &serde_json::to_vec(command)?))
     }
 
     fn calls(&self, size: usize, duration: Duration) -> anyhow::Result<Run> {
         let mut nanoseconds = Histogram::<u64>::new(3)?;
-        let (mut body, started) = (Pattern::random(size).to_vec(), Instant::now());
+        let mut body = Pattern::random(size).to_vec();
+        let started = Instant::now();
         while nanoseconds.is_empty() || started.elapsed() < duration {
             // The reply to an earlier call must not pass.
-            body.iter_mut().zip(nanoseconds.len().to_le_bytes()).for_each(|(byte, stamp)| *byte = stamp);
+            for (byte, stamp) in body.iter_mut().zip(nanoseconds.len().to_le_bytes()) {
+                *byte = stamp;
+            }
             let sent = Instant::now();
             let reply = self.peer.call(ECHO, &body).wait()?;
             nanoseconds.record(sent.elapsed().as_nanos().try_into()?)?;
@@ -135,7 +137,8 @@ impl Bench {
     }
 
     fn pipelined_calls(&self, size: usize, depth: usize, duration: Duration) -> anyhow::Result<Run> {
-        let (pattern, stamp) = (Pattern::random(size).to_vec(), size.min(8));
+        let pattern = Pattern::random(size).to_vec();
+        let stamp = size.min(8);
         let start = |number: u64, _| self.peer.call_parts(ECHO, &[&number.to_le_bytes()[..stamp], &pattern[stamp..]]);
         pipeline(depth, duration, start, |number, reply| {
             reply.split_at_checked(stamp) == Some((&number.to_le_bytes()[..stamp], &pattern[stamp..]))
@@ -145,7 +148,8 @@ impl Bench {
     /// The clock stops when the peer's program has taken the last message.
     fn sends(&self, size: usize, depth: usize, duration: Duration) -> anyhow::Result<Run> {
         let pattern = Pattern::random(size);
-        let (receiving, body) = (self.order(&Order::Receive(pattern))?, pattern.to_vec());
+        let receiving = self.command(&Command::Receive(pattern))?;
+        let body = pattern.to_vec();
         let run = pipeline(depth, duration, |number, _| self.peer.send(number, &body), |_, ()| true)?;
         let ending = Instant::now();
         self.peer.send(LAST, &[]).wait()?;
@@ -158,15 +162,15 @@ impl Bench {
         let [theirs, ours] = self.patterns(size, depth);
         let (run, buffer) =
             self.transfers(size, depth, [theirs, ours], |handle, part, at| self.me.read(handle, part, at))?;
-        self.order(&Order::Check(theirs))?.wait()?;
+        self.command(&Command::Check(theirs))?.wait()?;
         theirs.check(&buffer).map(|()| run)
     }
 
     fn scattered_writes(&self, size: usize, pages: usize, depth: usize) -> anyhow::Result<Run> {
-        let mut places: Vec<_> = (0..pages).map(|page| (page * size) as u64).collect();
-        fastrand::shuffle(&mut places);
+        let mut offsets: Vec<_> = (0..pages).map(|page| (page * size) as u64).collect();
+        fastrand::shuffle(&mut offsets);
         let run = self.writes(size * pages, depth, |handle, part, at| {
-            let ranges: Vec<_> = places.iter().map(|&place| (at + place, place, size as u64)).collect();
+            let ranges: Vec<_> = offsets.iter().map(|&position| (at + position, position, size as u64)).collect();
             self.me.write_many(handle, part, &ranges, None)
         })?;
         Ok(Run { iterations: run.iterations * pages as u64, ..run })
@@ -180,7 +184,7 @@ impl Bench {
     ) -> anyhow::Result<Run> {
         let [theirs, ours] = self.patterns(size, depth);
         let (run, _) = self.transfers(size, depth, [theirs, ours], write)?;
-        self.order(&Order::Check(ours))?.wait()?;
+        self.command(&Command::Check(ours))?.wait()?;
         Ok(run)
     }
 
@@ -196,10 +200,11 @@ impl Bench {
         [theirs, ours]: [Pattern; 2],
         transfer: impl Fn(&[u8], Buffer, u64) -> Operation<Buffer>,
     ) -> anyhow::Result<(Run, Buffer)> {
-        let handle = self.order(&Order::Export(theirs))?.wait()?.to_vec();
-        let (buffer, parts) = (self.me.alloc(ours.len)?, ours.len / size);
-        let start = |_: u64, place: usize| {
-            let offset = place % parts * size;
+        let handle = self.command(&Command::Export(theirs))?.wait()?.to_vec();
+        let buffer = self.me.alloc(ours.len)?;
+        let parts = ours.len / size;
+        let start = |_: u64, position: usize| {
+            let offset = position % parts * size;
             transfer(&handle, buffer.slice(offset..offset + size), offset as u64)
         };
         pipeline(depth, self.warm_up(), start, |_, _| true)?;
@@ -209,7 +214,7 @@ impl Bench {
 }
 
 /// Keeps `depth` operations in flight for `duration`, and waits for the last. `start` gets an operation's number,
-/// and a place below `depth` that no other in flight has. Every place is used.
+/// and a position below `depth` that no other in flight has. Every position is used.
 fn pipeline<T>(
     depth: usize,
     duration: Duration,
@@ -217,13 +222,14 @@ fn pipeline<T>(
     is_right: impl Fn(u64, T) -> bool,
 ) -> anyhow::Result<Run> {
     let started = Instant::now();
-    let mut in_flight: VecDeque<_> = (0..depth).map(|place| (place, start(place as u64, place))).collect();
-    let (mut iterations, mut going) = (0, true);
-    while let Some((place, operation)) = in_flight.pop_front() {
+    let mut in_flight: VecDeque<_> = (0..depth).map(|position| (position, start(position as u64, position))).collect();
+    let mut iterations = 0;
+    let mut going = true;
+    while let Some((position, operation)) = in_flight.pop_front() {
         ensure!(is_right(iterations, operation.wait()?), "the data is wrong: a reply differs from its request");
-        going = going && (place > 0 || started.elapsed() < duration);
+        going = going && (position > 0 || started.elapsed() < duration);
         if going {
-            in_flight.push_back((place, start(iterations + depth as u64, place)));
+            in_flight.push_back((position, start(iterations + depth as u64, position)));
         }
         iterations += 1;
     }

@@ -1,18 +1,23 @@
 //! What the two sides of `laneway bench` say to each other, and the data that they check.
 
+use std::time::Duration;
+
 use anyhow::{Context, bail};
 use laneway::Buffer;
 use serde::{Deserialize, Serialize};
 
 /// The reply is the request's body.
 pub const ECHO: u32 = 1;
-/// The body is an [`Order`], as JSON.
-pub const ORDER: u32 = 2;
+/// The body is a [`Command`], as JSON.
+pub const COMMAND: u32 = 2;
 /// The tag that ends a stream of messages. The others count from 0.
 pub const LAST: u64 = u64::MAX;
 
+/// How long either side waits for the other, whatever the transport's `requestTimeout`.
+pub const PEER_TIMEOUT: Duration = Duration::from_secs(120);
+
 #[derive(Deserialize, Serialize)]
-pub enum Order {
+pub enum Command {
     /// Export this pattern, in place of the last export. The reply is the handle.
     Export(Pattern),
     /// Revoke the export, and fail unless it holds this pattern.
@@ -50,13 +55,17 @@ impl Pattern {
 
     pub fn to_vec(self) -> Vec<u8> {
         let mut bytes = Vec::with_capacity(self.len);
-        self.blocks().for_each(|(_, block)| bytes.extend_from_slice(&block));
+        for (_, block) in self.blocks() {
+            bytes.extend_from_slice(&block);
+        }
         bytes
     }
 
     /// `buffer` must be as long as the pattern.
     pub fn fill(self, buffer: &Buffer) {
-        self.blocks().for_each(|(start, block)| buffer.write_at(start, &block));
+        for (start, block) in self.blocks() {
+            buffer.write_at(start, &block);
+        }
     }
 
     pub fn check(self, bytes: &[u8]) -> anyhow::Result<()> {

@@ -18,6 +18,9 @@ use tokio::task::JoinHandle;
 use super::dir;
 use crate::{child, output};
 
+/// How long a daemon may take to answer. An emulated machine needs a good part of it.
+pub const STARTUP_TIMEOUT: Duration = Duration::from_secs(120);
+
 /// A process that has run for this long did not fail to start.
 const SETTLED: Duration = Duration::from_secs(10);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
@@ -46,12 +49,12 @@ impl Daemon {
     pub fn start(spec: Spec) -> anyhow::Result<Self> {
         let _ = std::fs::remove_file(spec.log());
         let child = spec.spawn()?;
-        let (signals, orders) = mpsc::unbounded_channel();
+        let (signals, commands) = mpsc::unbounded_channel();
         let (report, crashes) = watch::channel(String::new());
-        Ok(Self { signals, crashes, task: tokio::spawn(async move { spec.supervise(child, orders, report).await }) })
+        Ok(Self { signals, crashes, task: tokio::spawn(async move { spec.supervise(child, commands, report).await }) })
     }
 
-    /// Runs `work`, which needs this daemon, and gives up with the daemon's last words if it crashes meanwhile.
+    /// Runs `work`, which needs this daemon, and gives up with the end of the daemon's log if it crashes meanwhile.
     pub async fn unless_crashed<T>(&self, work: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
         let mut crashes = self.crashes.clone();
         crashes.mark_unchanged();
@@ -93,7 +96,7 @@ impl Spec {
     async fn supervise(
         &self,
         first: Child,
-        mut orders: mpsc::UnboundedReceiver<Signal>,
+        mut commands: mpsc::UnboundedReceiver<Signal>,
         report: watch::Sender<String>,
     ) {
         let mut next = Ok(first);
@@ -101,7 +104,7 @@ impl Spec {
         loop {
             let started = Instant::now();
             let ended = match next {
-                Ok(child) => match attend(child, &mut orders).await {
+                Ok(child) => match forward_signals(child, &mut commands).await {
                     Some(status) => status.context("cannot wait for a child process"),
                     None => return,
                 },
@@ -127,7 +130,7 @@ impl Spec {
                     output::note(format_args!("{crash}\nstarting it again in {} ms", backoff.as_millis()));
                 }
                 report.send_replace(crash);
-                if let Ok(None) = tokio::time::timeout(backoff, orders.recv()).await {
+                if let Ok(None) = tokio::time::timeout(backoff, commands.recv()).await {
                     return;
                 }
                 backoff = (backoff * 2).clamp(FIRST_BACKOFF, MAX_BACKOFF);
@@ -138,11 +141,14 @@ impl Spec {
 }
 
 /// Passes signals on until the child ends. `None` if the daemon was stopped.
-async fn attend(mut child: Child, orders: &mut mpsc::UnboundedReceiver<Signal>) -> Option<std::io::Result<ExitStatus>> {
+async fn forward_signals(
+    mut child: Child,
+    commands: &mut mpsc::UnboundedReceiver<Signal>,
+) -> Option<std::io::Result<ExitStatus>> {
     loop {
         tokio::select! {
             status = child.wait() => return Some(status),
-            order = orders.recv() => match order {
+            command = commands.recv() => match command {
                 Some(signal) => child::signal(&child, signal),
                 None => break,
             },

@@ -21,8 +21,7 @@ use tokio::time::Instant;
 use tonic::Code;
 use tonic::transport::{Channel, Endpoint};
 
-use super::PATIENCE;
-use super::daemon::Daemon;
+use super::daemon::{Daemon, STARTUP_TIMEOUT};
 use super::dir::{self, Dir};
 use super::plan::PodPlan;
 
@@ -54,7 +53,7 @@ impl Kubelet {
             target_path: self.target(plan)?,
             volume_context: context.into_iter().map(|(key, value)| (key.to_owned(), value)).collect(),
         };
-        self.call(async |mut driver| driver.node_publish_volume(request.clone()).await.map(drop)).await?;
+        self.call(async |mut driver| driver.node_publish_volume(request.clone()).await).await?;
         let running = Patch::Merge(json!({"status": {"phase": "Running"}}));
         pods.patch_status(&plan.name, &PatchParams::default(), &running).await?;
         self.dir.link(self.node, &plan.name)
@@ -63,9 +62,9 @@ impl Kubelet {
     pub async fn remove(&self, plan: &PodPlan) -> anyhow::Result<()> {
         self.dir.unlink(&plan.name);
         let request = NodeUnpublishVolumeRequest { volume_id: volume_id(plan), target_path: self.target(plan)? };
-        self.call(async |mut driver| driver.node_unpublish_volume(request.clone()).await.map(drop)).await?;
+        self.call(async |mut driver| driver.node_unpublish_volume(request.clone()).await).await?;
         let pods = Api::<Pod>::namespaced(self.client.clone(), &plan.namespace);
-        super::unless_gone(pods.delete(&plan.name, &DeleteParams::default()).await)
+        unless_gone(pods.delete(&plan.name, &DeleteParams::default()).await)
     }
 
     fn object(&self, plan: &PodPlan) -> serde_json::Result<Pod> {
@@ -85,14 +84,14 @@ impl Kubelet {
     }
 
     /// Calls the driver, waiting for it if it is starting or was killed.
-    async fn call(&self, call: impl AsyncFn(NodeClient<Channel>) -> Result<(), tonic::Status>) -> anyhow::Result<()> {
+    async fn call<T>(&self, call: impl AsyncFn(NodeClient<Channel>) -> Result<T, tonic::Status>) -> anyhow::Result<()> {
         let node = dir::node_name(self.node);
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + STARTUP_TIMEOUT;
         let attempts = async {
             loop {
                 if let Ok(driver) = connect(csi::plugin_dir(&self.dir.kubelet(self.node))).await {
                     match call(driver).await {
-                        Ok(()) => return Ok(()),
+                        Ok(_) => return Ok(()),
                         // These are how a broken connection shows.
                         Err(status) if matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled) => {
                         }
@@ -105,7 +104,7 @@ impl Kubelet {
         let answer = tokio::time::timeout_at(deadline, self.agent.unless_crashed(attempts)).await;
         answer.ok().with_context(|| {
             format!(
-                "the agent of {node} did not answer in {PATIENCE:?}: see {}/agent.log",
+                "the agent of {node} did not answer in {STARTUP_TIMEOUT:?}: see {}/agent.log",
                 self.dir.node(self.node).display()
             )
         })?
@@ -121,4 +120,13 @@ async fn connect(plugin_dir: PathBuf) -> anyhow::Result<NodeClient<Channel>> {
 
 fn volume_id(plan: &PodPlan) -> String {
     format!("csi-{}", plan.name)
+}
+
+/// The result of a deletion, for which being too late is as good as success.
+pub fn unless_gone<T>(deletion: kube::Result<T>) -> anyhow::Result<()> {
+    match deletion {
+        Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+        Err(error) => Err(error.into()),
+        Ok(_) => Ok(()),
+    }
 }

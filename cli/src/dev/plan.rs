@@ -8,11 +8,14 @@ use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use laneway_crds::{Config, Role, SelectorOperator, Transport};
 
-use super::{MAX_NODES, api};
+use super::api;
 use crate::validate;
 
 const POD_INDEX_LABEL: &str = "apps.kubernetes.io/pod-index";
 const MAX_PODS: u64 = 4096;
+
+/// Each node is a process.
+pub const MAX_NODES: u16 = 128;
 
 type Labels = BTreeMap<String, String>;
 
@@ -64,7 +67,8 @@ impl Plan {
 
         for role in &config.roles {
             for index in 0..replicas(role) {
-                let (name, labels) = (pod_name(role, index), labels_for(role, index)?);
+                let name = pod_name(role, index);
+                let labels = labels_for(role, index)?;
                 match self.pods.iter_mut().find(|pod| pod.name == name) {
                     Some(pod) if pod.namespace == namespace => pod.labels.extend(labels),
                     Some(_) => {
@@ -82,11 +86,13 @@ impl Plan {
         for role in &config.roles {
             let names: Vec<_> = (0..replicas(role)).map(|index| pod_name(role, index)).collect();
             for pod in self.pods.iter().filter(|pod| names.contains(&pod.name)) {
-                let (name, labels) = (Some(pod.name.clone()), Some(pod.labels.clone()));
+                let name = Some(pod.name.clone());
+                let labels = Some(pod.labels.clone());
                 api::check_metadata(&ObjectMeta { name, labels, ..Default::default() }).map_err(anyhow::Error::msg)?;
                 ensure!(role.matches(&pod.labels), "found no labels for pod {} that match {}", pod.name, role.selector);
                 if let Some(first) = config.roles.iter().find(|other| other.matches(&pod.labels)) {
-                    let (pod, first) = (&pod.name, &first.name);
+                    let pod = &pod.name;
+                    let first = &first.name;
                     ensure!(*first == role.name, "pod {pod} would take role {first}: make their selectors differ");
                 }
             }

@@ -42,7 +42,8 @@ pub fn likeliest(
 /// A port that a broken lane last used, and that its node no longer can.
 fn dead_port(broken: &[Lane], nodes: &[FabricNode]) -> Option<String> {
     broken.iter().flat_map(|&lane| Side::BOTH.map(|side| (lane, side))).find_map(|((set, lane), side)| {
-        let (report, name) = (set.half(side)?.lanes.get(lane)?, &set.spec.end(side).node);
+        let report = set.half(side)?.lanes.get(lane)?;
+        let name = &set.spec.end(side).node;
         let mut ports = nodes.iter().find(|node| node.name_any() == *name)?.status.as_ref()?.ports.iter();
         let port = ports.find(|port| (report.device.as_ref(), report.port) == (Some(&port.device), Some(port.port)))?;
         (!port.usable).then(|| format!("port {}/{} of node {name}: {}", port.device, port.port, port.reason))
@@ -74,7 +75,9 @@ mod tests {
 
     fn set(a: &str, b: &str, error: &str) -> LaneSet {
         let mut set = LaneSet::default();
-        (set.spec.a.node, set.spec.b.node, set.spec.lanes) = (a.into(), b.into(), vec![Default::default()]);
+        set.spec.a.node = a.into();
+        set.spec.b.node = b.into();
+        set.spec.lanes = vec![Default::default()];
         let lane = json!({"generation": set.spec.lanes[0].generation, "state": "Dirty", "device": "mlx5_0", "port": 1, "lastError": error});
         set.status = from_value(json!({"b": {"epoch": set.spec.epoch, "state": "Dirty", "lanes": [lane]}})).unwrap();
         set

@@ -54,8 +54,8 @@ fn draw_grid([caller, callee]: [&str; 2], grid: &Grid) -> String {
     };
     let rows: Vec<_> =
         rows.chunks(rows.len().div_ceil(MAX_ROWS)).map(|ranks| (format!("{caller}-{}", span(ranks)), ranks)).collect();
-    let (width, step) =
-        (rows.iter().map(|(label, _)| label.len()).max().unwrap_or(0), columns.len().div_ceil(MAX_COLUMNS));
+    let width = rows.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
+    let step = columns.len().div_ceil(MAX_COLUMNS);
     let each = if step > 1 { format!(", {step} to a column") } else { String::new() };
 
     let mut text = format!("{:width$}  {callee}-{}{each}\n", "", span(&columns));

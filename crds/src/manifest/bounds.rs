@@ -24,12 +24,12 @@ pub(super) fn has_runaway_brackets(text: &str) -> bool {
 }
 
 /// Walks a value, and takes its size from `left`.
-pub(super) struct Meter<'a> {
+pub(super) struct SizeCheck<'a> {
     pub left: &'a mut usize,
     pub depth: usize,
 }
 
-impl Meter<'_> {
+impl SizeCheck<'_> {
     fn spend<E: de::Error>(&mut self, bytes: usize) -> Result<(), E> {
         let too_large =
             || E::custom(format!("with its aliases spelled out, the file is over {} MiB", MAX_EXPANDED >> 20));
@@ -37,12 +37,12 @@ impl Meter<'_> {
         Ok(())
     }
 
-    fn inner(&mut self) -> Meter<'_> {
-        Meter { left: self.left, depth: self.depth + 1 }
+    fn inner(&mut self) -> SizeCheck<'_> {
+        SizeCheck { left: self.left, depth: self.depth + 1 }
     }
 }
 
-impl<'de> DeserializeSeed<'de> for Meter<'_> {
+impl<'de> DeserializeSeed<'de> for SizeCheck<'_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(mut self, value: D) -> Result<(), D::Error> {
@@ -62,7 +62,7 @@ macro_rules! scalars {
     )*};
 }
 
-impl<'de> Visitor<'de> for Meter<'_> {
+impl<'de> Visitor<'de> for SizeCheck<'_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

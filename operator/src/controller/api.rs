@@ -1,13 +1,12 @@
 //! The controller's requests to the API server: its watches, and the carrying out of a planned write.
 
-use std::{fmt::Debug, time::Duration};
+use std::time::Duration;
 
 use futures::{StreamExt, stream, stream::BoxStream};
 use k8s_openapi::{
-    api::{coordination::v1::Lease, core::v1::Pod, events::v1::Event},
+    api::{coordination::v1::Lease, core::v1::Pod, events::v1 as events_v1},
     apimachinery::pkg::apis::meta::v1::{MicroTime, ObjectMeta},
     jiff::Timestamp,
-    serde::de::DeserializeOwned,
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
@@ -15,15 +14,12 @@ use kube::{
     runtime::watcher,
 };
 use laneway_crds::{AGENT_LEASE_LABEL, CONTESTED_ANNOTATION, FabricNode, LaneSet, Phase, Transport, TransportMember};
+use laneway_k8s::{Watched, status_code, with_timeout};
 use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
 use super::liveness;
-use crate::{
-    in_time,
-    plan::{Deletion, Guard, Kind, Notice, Write},
-    refusal,
-};
+use crate::plan::{Deletion, Event, Guard, Kind, Write};
 
 const NAME: &str = "laneway-operator";
 /// Short and flat: rebuilds wait for the watches, and one client that asks every second is no load.
@@ -32,10 +28,6 @@ const RETRY_EVERY: Duration = Duration::from_secs(1);
 const CRD_GRACE: Duration = Duration::from_secs(5);
 /// The API server's limit on an event's note.
 const MAX_NOTE: usize = 1024;
-
-pub trait Watched: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static {}
-
-impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static> Watched for K {}
 
 /// Waits for the API server however long it takes, but for a missing CRD only briefly.
 pub async fn await_crds(client: &Client) -> anyhow::Result<()> {
@@ -48,8 +40,8 @@ pub async fn await_crds(client: &Client) -> anyhow::Result<()> {
 async fn await_crd<K: Watched>(client: &Client) -> anyhow::Result<()> {
     let name = format!("{}.{}", K::plural(&()), K::group(&()));
     let mut missing_since = None;
-    while let Err(error) = in_time(Api::<K>::all(client.clone()).list(&ListParams::default().limit(1))).await {
-        if refusal(&error) != Some(404) {
+    while let Err(error) = with_timeout(Api::<K>::all(client.clone()).list(&ListParams::default().limit(1))).await {
+        if status_code(&error) != Some(404) {
             warn!("cannot list {name}: {error}");
         } else if missing_since.get_or_insert_with(Instant::now).elapsed() >= CRD_GRACE {
             anyhow::bail!(
@@ -62,28 +54,16 @@ async fn await_crd<K: Watched>(client: &Client) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// How long one watch request lasts. A watch on a server that has gone silent ends only by this, and rebuilds wait
-/// on watches. The next request resumes it without a list.
-const WATCH_SECONDS: u32 = 15;
-
 /// Every object of a kind, and each change to one. It never ends.
 pub fn watch<K: Watched>(client: &Client) -> BoxStream<'static, watcher::Event<K>> {
-    let events = watcher(Api::<K>::all(client.clone()), watcher::Config::default().timeout(WATCH_SECONDS));
-    let events = events.filter_map(async |event| {
-        if let Err(error) = &event {
-            warn!("cannot watch {}: {error}", K::plural(&()));
-            sleep(RETRY_EVERY).await;
-        }
-        event.ok()
-    });
-    events.boxed()
+    laneway_k8s::watch(Api::all(client.clone()), watcher::Config::default(), |_| RETRY_EVERY)
 }
 
 /// The agents' Leases, listed again and again. `None` for a list that failed.
 pub fn agent_leases(client: &Client, namespace: &str) -> BoxStream<'static, Option<Vec<Lease>>> {
     let lists = stream::unfold(Api::<Lease>::namespaced(client.clone(), namespace), async |leases| {
         sleep(liveness::POLL_EVERY).await;
-        let listed = in_time(leases.list(&ListParams::default().labels(AGENT_LEASE_LABEL))).await;
+        let listed = with_timeout(leases.list(&ListParams::default().labels(AGENT_LEASE_LABEL))).await;
         let listed = listed.inspect_err(|error| warn!("cannot list the agents' Leases: {error}"));
         Some((listed.ok().map(|list| list.items), leases))
     });
@@ -122,10 +102,16 @@ pub async fn apply(client: Client, write: Write) -> Outcome {
                     .replace_status(name, &params, transport)
                     .await?;
             }
-            Write::Create(set) => drop(lane_sets.create(&params, set).await?),
-            Write::Rebuild(set) | Write::Update(set) => drop(lane_sets.replace(name, &params, set).await?),
-            Write::LaneSetStatus(set) => drop(lane_sets.replace_status(name, &params, set).await?),
-            Write::Judge(member) => {
+            Write::Create(set) => {
+                lane_sets.create(&params, set).await?;
+            }
+            Write::Rebuild(set) | Write::Update(set) => {
+                lane_sets.replace(name, &params, set).await?;
+            }
+            Write::LaneSetStatus(set) => {
+                lane_sets.replace_status(name, &params, set).await?;
+            }
+            Write::ResolveContest(member) => {
                 let pod = Api::<Pod>::namespaced(client.clone(), namespace).get_opt(&member.spec.pod).await?;
                 let mut member = member.clone();
                 if member.has_lost_its_pod(pod.as_ref()) {
@@ -139,7 +125,7 @@ pub async fn apply(client: Client, write: Write) -> Outcome {
         }
         Ok(Outcome::Written)
     };
-    let outcome = in_time(request).await.unwrap_or_else(|error| match refusal(&error) {
+    let outcome = with_timeout(request).await.unwrap_or_else(|error| match status_code(&error) {
         Some(404 | 409) => Outcome::Stale,
         _ => {
             warn!("cannot write {kind:?} {namespace}/{name}: {error}");
@@ -149,9 +135,9 @@ pub async fn apply(client: Client, write: Write) -> Outcome {
     debug!(?kind, namespace, name, ?outcome, "wrote");
 
     match &write {
-        Write::TransportStatus { transport, notices, .. } if outcome == Outcome::Written => {
-            for notice in notices {
-                record(&client, transport, notice).await;
+        Write::TransportStatus { transport, events, .. } if outcome == Outcome::Written => {
+            for event in events {
+                record(&client, transport, event).await;
             }
         }
         Write::Rebuild(set) if outcome == Outcome::Written => {
@@ -191,23 +177,24 @@ async fn delete(client: &Client, namespace: &str, name: &str, deletion: &Deletio
 }
 
 /// An event that cannot be recorded is only logged: the condition says the same.
-async fn record(client: &Client, transport: &Transport, notice: &Notice) {
-    let (namespace, name) = (transport.namespace().unwrap_or_default(), transport.name_any());
-    info!(namespace, transport = name, reason = notice.reason, "{}", notice.note);
-    let event = Event {
+async fn record(client: &Client, transport: &Transport, event: &Event) {
+    let namespace = transport.namespace().unwrap_or_default();
+    let name = transport.name_any();
+    info!(namespace, transport = name, reason = event.reason, "{}", event.note);
+    let object = events_v1::Event {
         metadata: ObjectMeta { name: Some(format!("{name}.{:016x}", fastrand::u64(..))), ..ObjectMeta::default() },
         event_time: Some(MicroTime(Timestamp::now())),
         regarding: Some(transport.object_ref(&())),
-        type_: Some(if notice.warning { "Warning" } else { "Normal" }.into()),
+        type_: Some(if event.warning { "Warning" } else { "Normal" }.into()),
         action: Some("Reconcile".into()),
-        reason: Some(notice.reason.into()),
-        note: Some(notice.note[..notice.note.floor_char_boundary(MAX_NOTE)].into()),
+        reason: Some(event.reason.into()),
+        note: Some(event.note[..event.note.floor_char_boundary(MAX_NOTE)].into()),
         reporting_controller: Some("laneway.dev/operator".into()),
         reporting_instance: Some(NAME.into()),
-        ..Event::default()
+        ..events_v1::Event::default()
     };
     if let Err(error) =
-        in_time(Api::namespaced(client.clone(), &namespace).create(&PostParams::default(), &event)).await
+        with_timeout(Api::namespaced(client.clone(), &namespace).create(&PostParams::default(), &object)).await
     {
         warn!("cannot record an event on Transport {namespace}/{name}: {error}");
     }

@@ -6,16 +6,16 @@ use kube::{Resource, ResourceExt, runtime::watcher::Event};
 use laneway_crds::{FabricNode, LaneSet, Transport, TransportMember};
 
 use super::queue::Target;
-use crate::plan::{Job, JobKey, Kind, Observed};
+use crate::plan::{Kind, Observed, TransportKey, TransportObjects};
 
 const KINDS: usize = 4;
 
-/// An object's job and name.
-type Place = (JobKey, String);
+/// The Transport that an object belongs to, and the object's name.
+type ObjectKey = (TransportKey, String);
 
 #[derive(Debug, PartialEq)]
 pub enum Change {
-    Object(JobKey, Target),
+    Object(TransportKey, Target),
     /// A FabricNode, which may matter to any job.
     Node,
 }
@@ -24,7 +24,7 @@ pub enum Change {
 pub struct Cache {
     pub observed: Observed,
     /// For each kind that is being listed, what the list has not yet shown.
-    unseen: HashMap<Option<Kind>, HashSet<Place>>,
+    unseen: HashMap<Option<Kind>, HashSet<ObjectKey>>,
     listed: HashSet<Option<Kind>>,
 }
 
@@ -36,30 +36,32 @@ impl Cache {
     pub fn apply<K: Cached>(&mut self, event: Event<K>) -> Vec<Change> {
         match event {
             Event::Init => {
-                self.unseen.insert(K::KIND, K::places(&self.observed));
+                self.unseen.insert(K::KIND, K::keys(&self.observed));
                 Vec::new()
             }
             Event::Apply(mut object) | Event::InitApply(mut object) => {
                 object.meta_mut().managed_fields = None;
-                let place = object.place();
-                self.unseen.get_mut(&K::KIND).map(|unseen| unseen.remove(&place));
-                vec![self.put(place, Some(object))]
+                let key = object.key();
+                if let Some(unseen) = self.unseen.get_mut(&K::KIND) {
+                    unseen.remove(&key);
+                }
+                vec![self.put(key, Some(object))]
             }
-            Event::Delete(object) => vec![self.put::<K>(object.place(), None)],
+            Event::Delete(object) => vec![self.put::<K>(object.key(), None)],
             Event::InitDone => {
                 self.listed.insert(K::KIND);
                 let deleted = self.unseen.remove(&K::KIND).unwrap_or_default();
-                deleted.into_iter().map(|place| self.put::<K>(place, None)).collect()
+                deleted.into_iter().map(|key| self.put::<K>(key, None)).collect()
             }
         }
     }
 
-    fn put<K: Cached>(&mut self, (job, name): Place, object: Option<K>) -> Change {
-        K::put(&mut self.observed, &job, &name, object);
-        if self.observed.jobs.get(&job).is_some_and(Job::is_empty) {
-            self.observed.jobs.remove(&job);
+    fn put<K: Cached>(&mut self, (transport, name): ObjectKey, object: Option<K>) -> Change {
+        K::put(&mut self.observed, &transport, &name, object);
+        if self.observed.transports.get(&transport).is_some_and(TransportObjects::is_empty) {
+            self.observed.transports.remove(&transport);
         }
-        K::KIND.map_or(Change::Node, |kind| Change::Object(job, (kind, name)))
+        K::KIND.map_or(Change::Node, |kind| Change::Object(transport, (kind, name)))
     }
 }
 
@@ -68,42 +70,42 @@ pub trait Cached: Resource + Sized {
     /// `None` for the kind that belongs to no job.
     const KIND: Option<Kind>;
 
-    fn place(&self) -> Place;
-    fn places(observed: &Observed) -> HashSet<Place>;
-    fn put(observed: &mut Observed, job: &JobKey, name: &str, object: Option<Self>);
+    fn key(&self) -> ObjectKey;
+    fn keys(observed: &Observed) -> HashSet<ObjectKey>;
+    fn put(observed: &mut Observed, transport: &TransportKey, name: &str, object: Option<Self>);
 }
 
 impl Cached for Transport {
     const KIND: Option<Kind> = Some(Kind::Transport);
 
-    fn place(&self) -> Place {
-        (JobKey::new(&self.metadata, &self.name_any()), self.name_any())
+    fn key(&self) -> ObjectKey {
+        (TransportKey::new(&self.metadata, &self.name_any()), self.name_any())
     }
 
-    fn places(observed: &Observed) -> HashSet<Place> {
-        observed.jobs.values().filter_map(|job| job.transport.as_ref()).map(Self::place).collect()
+    fn keys(observed: &Observed) -> HashSet<ObjectKey> {
+        observed.transports.values().filter_map(|objects| objects.transport.as_ref()).map(Self::key).collect()
     }
 
-    fn put(observed: &mut Observed, job: &JobKey, _: &str, object: Option<Self>) {
-        observed.jobs.entry(job.clone()).or_default().transport = object;
+    fn put(observed: &mut Observed, transport: &TransportKey, _: &str, object: Option<Self>) {
+        observed.transports.entry(transport.clone()).or_default().transport = object;
     }
 }
 
-macro_rules! part_of_a_job {
+macro_rules! part_of_a_transport {
     ($type:ty, $kind:expr, $map:ident) => {
         impl Cached for $type {
             const KIND: Option<Kind> = Some($kind);
 
-            fn place(&self) -> Place {
-                (JobKey::new(&self.metadata, &self.spec.transport), self.name_any())
+            fn key(&self) -> ObjectKey {
+                (TransportKey::new(&self.metadata, &self.spec.transport), self.name_any())
             }
 
-            fn places(observed: &Observed) -> HashSet<Place> {
-                observed.jobs.values().flat_map(|job| job.$map.values()).map(Self::place).collect()
+            fn keys(observed: &Observed) -> HashSet<ObjectKey> {
+                observed.transports.values().flat_map(|objects| objects.$map.values()).map(Self::key).collect()
             }
 
-            fn put(observed: &mut Observed, job: &JobKey, name: &str, object: Option<Self>) {
-                let map = &mut observed.jobs.entry(job.clone()).or_default().$map;
+            fn put(observed: &mut Observed, transport: &TransportKey, name: &str, object: Option<Self>) {
+                let map = &mut observed.transports.entry(transport.clone()).or_default().$map;
                 match object {
                     Some(object) => map.insert(name.to_owned(), object),
                     None => map.remove(name),
@@ -113,21 +115,21 @@ macro_rules! part_of_a_job {
     };
 }
 
-part_of_a_job!(TransportMember, Kind::Member, members);
-part_of_a_job!(LaneSet, Kind::LaneSet, lane_sets);
+part_of_a_transport!(TransportMember, Kind::Member, members);
+part_of_a_transport!(LaneSet, Kind::LaneSet, lane_sets);
 
 impl Cached for FabricNode {
     const KIND: Option<Kind> = None;
 
-    fn place(&self) -> Place {
-        (JobKey::default(), self.name_any())
+    fn key(&self) -> ObjectKey {
+        (TransportKey::default(), self.name_any())
     }
 
-    fn places(observed: &Observed) -> HashSet<Place> {
-        observed.nodes.values().map(Self::place).collect()
+    fn keys(observed: &Observed) -> HashSet<ObjectKey> {
+        observed.nodes.values().map(Self::key).collect()
     }
 
-    fn put(observed: &mut Observed, _: &JobKey, name: &str, object: Option<Self>) {
+    fn put(observed: &mut Observed, _: &TransportKey, name: &str, object: Option<Self>) {
         match object {
             Some(object) => observed.nodes.insert(name.to_owned(), object),
             None => observed.nodes.remove(name),
@@ -148,11 +150,11 @@ mod tests {
         {
             cache.apply(event);
         }
-        assert_eq!(cache.observed.jobs.len(), 2, "nothing is dropped before the list is whole");
+        assert_eq!(cache.observed.transports.len(), 2, "nothing is dropped before the list is whole");
 
-        let (job, name) = deleted.place();
-        assert_eq!(cache.apply(Event::<Transport>::InitDone), [Change::Object(job, (Kind::Transport, name))]);
-        assert_eq!(Vec::from_iter(cache.observed.jobs.keys()), [&kept.place().0]);
+        let (transport, name) = deleted.key();
+        assert_eq!(cache.apply(Event::<Transport>::InitDone), [Change::Object(transport, (Kind::Transport, name))]);
+        assert_eq!(Vec::from_iter(cache.observed.transports.keys()), [&kept.key().0]);
         assert!(!cache.is_synced(), "three kinds are still to be listed");
     }
 }

@@ -1,37 +1,37 @@
 //! Holds a namespace to its limits while the watch lags behind the operator's own writes.
 //!
-//! The planner counts the lane sets that it has seen. Two of its plans may each use the same room, so every creation
+//! The planner counts the lane sets that it has seen. Two of its plans may each use the same quota, so every creation
 //! is counted again just before it starts, with those that have started and are yet to be seen.
 
 use std::time::Instant;
 
 use laneway_crds::LaneSet;
+use laneway_k8s::REQUEST_TIMEOUT;
 
 use super::cache::Cached;
-use crate::{
-    REQUEST_TIMEOUT,
-    plan::{Observed, Room},
-};
+use crate::plan::{NamespaceQuota, Observed};
 
-/// Each with the time after which it is taken to have failed.
+/// The lane sets that are being created, each with the time after which its creation is taken to have failed.
 #[derive(Default)]
-pub struct Creations(Vec<(LaneSet, Instant)>);
+pub struct PendingCreations(Vec<(LaneSet, Instant)>);
 
-impl Creations {
+impl PendingCreations {
     pub fn admit(&mut self, observed: &Observed, new: &LaneSet, now: Instant) -> bool {
-        let mut room = Room::of(observed, new.metadata.namespace.as_deref().unwrap_or_default());
-        if !room.is_limited() {
+        let mut quota = NamespaceQuota::of(observed, new.metadata.namespace.as_deref().unwrap_or_default());
+        if !quota.is_limited() {
             return true;
         }
-        self.0.retain(|(set, until)| now < *until && set.place() != new.place());
+        self.0.retain(|(set, until)| now < *until && set.key() != new.key());
         let unseen = self.0.iter().map(|(set, _)| set).filter(|set| set.metadata.namespace == new.metadata.namespace);
-        let fits = unseen.chain([new]).all(|set| room.take(&set.spec).is_ok());
-        self.0.extend(fits.then(|| (new.clone(), now + REQUEST_TIMEOUT)));
+        let fits = unseen.chain([new]).all(|set| quota.take(&set.spec).is_ok());
+        if fits {
+            self.0.push((new.clone(), now + REQUEST_TIMEOUT));
+        }
         fits
     }
 
     pub fn seen(&mut self, set: &LaneSet) {
-        self.0.retain(|(started, _)| started.place() != set.place());
+        self.0.retain(|(started, _)| started.key() != set.key());
     }
 }
 
@@ -42,8 +42,9 @@ mod tests {
     #[test]
     fn a_creation_takes_room_until_it_has_surely_failed() {
         let observed = Observed { policy: r#"{"default": {"laneSets": 1}}"#.parse().unwrap(), ..Observed::default() };
-        let ([one, two], now) = (["one", "two"].map(|name| LaneSet::new(name, Default::default())), Instant::now());
-        let mut creations = Creations::default();
+        let [one, two] = ["one", "two"].map(|name| LaneSet::new(name, Default::default()));
+        let now = Instant::now();
+        let mut creations = PendingCreations::default();
         assert_eq!([&one, &two, &one].map(|set| creations.admit(&observed, set, now)), [true, false, true]);
         assert!(creations.admit(&observed, &two, now + REQUEST_TIMEOUT));
     }

@@ -56,12 +56,12 @@ impl Liveness {
     }
 
     /// A list has failed. The agents may not have been able to renew either.
-    pub fn blind(&mut self) {
+    pub fn on_list_failed(&mut self) {
         self.last_list = None;
     }
 
     /// The node's agent has shown by other means that it is alive.
-    pub fn heard(&mut self, node: &str) {
+    pub fn mark_alive(&mut self, node: &str) {
         self.nodes.remove(node);
     }
 }
@@ -114,7 +114,7 @@ mod tests {
     #[test]
     fn an_outage_gives_live_agents_their_whole_time_again_and_revives_no_lost_one() {
         let outages: [fn(&mut Watcher); 2] =
-            [|watcher| watcher.0.blind(), |watcher| watcher.1 += Duration::from_secs(600)];
+            [|watcher| watcher.0.on_list_failed(), |watcher| watcher.1 += Duration::from_secs(600)];
         for outage in outages {
             let mut watcher = Watcher::new();
             assert!(!watcher.list(9, Some(0)));

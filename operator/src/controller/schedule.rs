@@ -8,7 +8,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::plan::JobKey;
+use crate::plan::TransportKey;
 
 const MIN_REST: Duration = Duration::from_millis(5);
 const REST_PER_PASS_TIME: u32 = 20;
@@ -17,8 +17,8 @@ const MAX_REST: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Schedule {
-    jobs: HashMap<JobKey, Entry>,
-    order: BTreeSet<(Instant, JobKey)>,
+    transports: HashMap<TransportKey, Entry>,
+    order: BTreeSet<(Instant, TransportKey)>,
 }
 
 #[derive(Default)]
@@ -29,46 +29,46 @@ struct Entry {
 
 impl Schedule {
     /// Plans the job at `time` or when it has rested, unless it is due sooner.
-    pub fn ask(&mut self, job: &JobKey, time: Instant) {
-        let entry = self.jobs.entry(job.clone()).or_default();
+    pub fn request(&mut self, transport: &TransportKey, time: Instant) {
+        let entry = self.transports.entry(transport.clone()).or_default();
         let time = entry.rests_until.map_or(time, |rested| rested.max(time));
         if entry.due.is_none_or(|due| time < due) {
-            self.move_to(job, time);
+            self.move_to(transport, time);
         }
     }
 
     /// Plans the job at `time` and no sooner.
-    pub fn postpone(&mut self, job: &JobKey, time: Instant) {
-        self.jobs.entry(job.clone()).or_default().rests_until = Some(time);
-        self.move_to(job, time);
+    pub fn postpone(&mut self, transport: &TransportKey, time: Instant) {
+        self.transports.entry(transport.clone()).or_default().rests_until = Some(time);
+        self.move_to(transport, time);
     }
 
-    fn move_to(&mut self, job: &JobKey, time: Instant) {
-        if let Some(due) = self.jobs.get_mut(job).and_then(|entry| entry.due.replace(time)) {
-            self.order.remove(&(due, job.clone()));
+    fn move_to(&mut self, transport: &TransportKey, time: Instant) {
+        if let Some(due) = self.transports.get_mut(transport).and_then(|entry| entry.due.replace(time)) {
+            self.order.remove(&(due, transport.clone()));
         }
-        self.order.insert((time, job.clone()));
+        self.order.insert((time, transport.clone()));
     }
 
     pub fn next(&self) -> Option<Instant> {
         self.order.first().map(|(due, _)| *due)
     }
 
-    pub fn take_due(&mut self, now: Instant) -> Option<JobKey> {
+    pub fn take_due(&mut self, now: Instant) -> Option<TransportKey> {
         self.next().filter(|due| *due <= now)?;
-        let (_, job) = self.order.pop_first()?;
-        self.jobs.get_mut(&job)?.due = None;
-        Some(job)
+        let (_, transport) = self.order.pop_first()?;
+        self.transports.get_mut(&transport)?.due = None;
+        Some(transport)
     }
 
-    pub fn planned(&mut self, job: &JobKey, started: Instant, ended: Instant) {
+    pub fn planned(&mut self, transport: &TransportKey, started: Instant, ended: Instant) {
         let rest = ((ended - started) * REST_PER_PASS_TIME).clamp(MIN_REST, MAX_REST);
-        self.jobs.entry(job.clone()).or_default().rests_until = Some(ended + rest);
+        self.transports.entry(transport.clone()).or_default().rests_until = Some(ended + rest);
     }
 
-    pub fn forget(&mut self, job: &JobKey) {
-        if let Some(due) = self.jobs.remove(job).and_then(|entry| entry.due) {
-            self.order.remove(&(due, job.clone()));
+    pub fn forget(&mut self, transport: &TransportKey) {
+        if let Some(due) = self.transports.remove(transport).and_then(|entry| entry.due) {
+            self.order.remove(&(due, transport.clone()));
         }
     }
 }
@@ -79,16 +79,20 @@ mod tests {
 
     #[test]
     fn a_burst_of_events_costs_one_pass_after_a_rest() {
-        let (mut schedule, job, start) = (Schedule::default(), JobKey::default(), Instant::now());
+        let mut schedule = Schedule::default();
+        let transport = TransportKey::default();
+        let start = Instant::now();
         let at = |millis| start + Duration::from_millis(millis);
-        schedule.ask(&job, start);
-        assert_eq!(schedule.take_due(start), Some(job.clone()));
-        schedule.planned(&job, start, at(10));
+        schedule.request(&transport, start);
+        assert_eq!(schedule.take_due(start), Some(transport.clone()));
+        schedule.planned(&transport, start, at(10));
 
-        schedule.ask(&job, at(9000));
-        (10..100).for_each(|millis| schedule.ask(&job, at(millis)));
+        schedule.request(&transport, at(9000));
+        for millis in 10..100 {
+            schedule.request(&transport, at(millis));
+        }
         assert_eq!(schedule.take_due(at(209)), None);
-        assert_eq!(schedule.take_due(at(210)), Some(job));
+        assert_eq!(schedule.take_due(at(210)), Some(transport));
         assert_eq!(schedule.next(), None);
     }
 }

@@ -5,12 +5,12 @@
 use kube::ResourceExt;
 use laneway_crds::{
     Config, Epoch, MAX_REBUILD_REQUESTS, REBUILD_ANNOTATION, RESTART_ANNOTATION, RebuildRequest, Transport,
-    TransportStatus,
+    TransportExt, TransportStatus,
     condition::{self, reason},
     resolve,
 };
 
-use super::{Job, Notice, Observed, Room, nodes::Nodes};
+use super::{Event, NamespaceQuota, Observed, TransportObjects, nodes::MemberNodes};
 
 pub(super) struct Adoption {
     /// The Transport's status with what was adopted, and the old counts and conditions.
@@ -21,17 +21,19 @@ pub(super) struct Adoption {
     pub config: Option<Config>,
     /// The reason and message for not adopting the spec.
     pub refusal: Option<(&'static str, String)>,
-    pub notices: Vec<Notice>,
+    pub events: Vec<Event>,
 }
 
-pub(super) fn adopt(transport: &Transport, job: &Job, observed: &Observed) -> Adoption {
+pub(super) fn adopt(transport: &Transport, objects: &TransportObjects, observed: &Observed) -> Adoption {
     let stored = transport.status.clone().unwrap_or_default();
     let mut status = stored.clone();
     let namespace = transport.namespace().unwrap_or_default();
     status.policy = observed.policy.of(&namespace);
     let mut running = transport.active_config().map(|(_, config)| config);
-    running.iter_mut().for_each(|config| config.fabric.allowed = observed.policy.devices(&namespace));
-    let (config, refusal) = match judge(transport, running.as_ref(), job, observed) {
+    if let Some(config) = &mut running {
+        config.fabric.allowed = observed.policy.devices(&namespace);
+    }
+    let (config, refusal) = match check_spec(transport, running.as_ref(), objects, observed) {
         Ok(config) => {
             status.active = Some(transport.spec.clone());
             (Some(config), None)
@@ -39,7 +41,7 @@ pub(super) fn adopt(transport: &Transport, job: &Job, observed: &Observed) -> Ad
         Err(refusal) => (running.clone(), Some(refusal)),
     };
 
-    let mut notices = Vec::new();
+    let mut events = Vec::new();
     if let Some(config) = &config {
         status.config_digest = Some(config.config_digest());
         status.fabric_digest = Some(config.fabric_digest());
@@ -57,7 +59,7 @@ pub(super) fn adopt(transport: &Transport, job: &Job, observed: &Observed) -> Ad
         if let Some((_, cause)) = causes.into_iter().find(|(holds, _)| *holds) {
             let epoch = stored.epoch.map_or(Epoch::FIRST, Epoch::next);
             status.epoch = Some(epoch);
-            notices.push(Notice { warning: false, reason: "EpochStarted", note: format!("epoch {epoch}: {cause}") });
+            events.push(Event { warning: false, reason: "EpochStarted", note: format!("epoch {epoch}: {cause}") });
         }
         if status.rebuild_request != stored.rebuild_request {
             status.requested_rebuilds = status.requested_rebuilds.saturating_add(1);
@@ -66,16 +68,17 @@ pub(super) fn adopt(transport: &Transport, job: &Job, observed: &Observed) -> Ad
             let note = format!("rebuilding every lane{request}, one of each lane set at a time");
             status.rebuilds.drain(..status.rebuilds.len().saturating_sub(MAX_REBUILD_REQUESTS - 1));
             status.rebuilds.push(request);
-            notices.push(Notice { warning: false, reason: "RebuildRequested", note });
+            events.push(Event { warning: false, reason: "RebuildRequested", note });
         }
     }
-    Adoption { changed: status != stored, status, config, refusal, notices }
+    Adoption { changed: status != stored, status, config, refusal, events }
 }
 
-fn judge(
+/// The settings of the Transport's spec, or the reason and the message with which it is refused.
+fn check_spec(
     transport: &Transport,
     running: Option<&Config>,
-    job: &Job,
+    objects: &TransportObjects,
     observed: &Observed,
 ) -> Result<Config, (&'static str, String)> {
     let namespace = transport.namespace().unwrap_or_default();
@@ -83,12 +86,13 @@ fn judge(
     config.fabric.allowed = observed.policy.devices(&namespace);
     observed.policy.check(&namespace, &config.fabric).map_err(|why| (reason::NOT_ALLOWED, why))?;
     if running.is_none_or(|running| running.eager_lane_sets() < config.eager_lane_sets()) {
-        Room::of(observed, &namespace).holds(&config).map_err(|why| (reason::NOT_ALLOWED, why))?;
+        NamespaceQuota::of(observed, &namespace).check_total(&config).map_err(|why| (reason::NOT_ALLOWED, why))?;
     }
     if let Some(running) = running.filter(|running| running.lanes < config.lanes) {
-        let (mut room, more) = (Room::of(observed, &namespace), (config.lanes - running.lanes).into());
-        room.yield_to_edits(observed, transport);
-        let fits = job.lane_sets.values().try_for_each(|set| room.widen(&set.spec, more));
+        let mut quota = NamespaceQuota::of(observed, &namespace);
+        let more = (config.lanes - running.lanes).into();
+        quota.reserve_for_edits(observed, transport);
+        let fits = objects.lane_sets.values().try_for_each(|set| quota.take_lanes(&set.spec, more));
         fits.map_err(|why| (reason::NOT_ALLOWED, format!("spec.lanes is too high: {why}")))?;
     }
     let Some(running) = running.filter(|running| running.fabric != config.fabric) else { return Ok(config) };
@@ -97,9 +101,10 @@ fn judge(
     let refused = transport.condition(condition::ACCEPTED).is_some_and(|accepted| {
         accepted.reason == reason::NO_USABLE_PROVIDER && accepted.observed_generation == transport.metadata.generation
     });
-    let (before, after) = (Nodes::judge(observed, job, &running.fabric), Nodes::judge(observed, job, &config.fabric));
-    let stranded = after.stranded().find(|node| refused || before.is_usable(node));
-    match stranded {
+    let before = MemberNodes::new(observed, objects, &running.fabric);
+    let after = MemberNodes::new(observed, objects, &config.fabric);
+    let unusable = after.unusable().find(|node| refused || before.is_usable(node));
+    match unusable {
         Some(node) => Err((reason::NO_USABLE_PROVIDER, format!("with this spec.fabric, {}", after.explain(node)))),
         None => Ok(config),
     }

@@ -2,13 +2,21 @@
 
 use fastrand::Rng;
 use k8s_openapi::jiff::Timestamp;
-use laneway_crds::{Half, LaneSet, LaneSetSpec, LaneSpec, LaneState, Side, TransportStatus};
+use laneway_crds::{
+    Half, LaneSet, LaneSetSpec, LaneSpec, LaneState, Side, TransportStatus,
+    backoff::{self, Decision},
+};
 
-use super::{Kind, Plan, Running, Write, nodes::Nodes};
-use crate::rebuild::{self, Decision};
+use super::{Kind, Plan, Write, epoch::ActiveEpoch, nodes::MemberNodes};
 
 /// At most one write. What else is due follows when that has been seen.
-pub(super) fn maintain(set: &LaneSet, running: &Running, nodes: &Nodes, now: Timestamp, rng: &mut Rng) -> Plan {
+pub(super) fn maintain(
+    set: &LaneSet,
+    running: &ActiveEpoch,
+    nodes: &MemberNodes,
+    now: Timestamp,
+    rng: &mut Rng,
+) -> Plan {
     if !is_current(set, running) {
         // Agents judge a lane set once an epoch, so one that contradicts its epoch is made anew, not mended.
         let write = match set.spec.epoch == running.epoch {
@@ -24,7 +32,7 @@ pub(super) fn maintain(set: &LaneSet, running: &Running, nodes: &Nodes, now: Tim
     plan
 }
 
-pub(super) fn is_current(set: &LaneSet, running: &Running) -> bool {
+pub(super) fn is_current(set: &LaneSet, running: &ActiveEpoch) -> bool {
     let spec = &set.spec;
     (spec.epoch, &spec.config_digest, &spec.fabric_digest, spec.lanes.len())
         == (running.epoch, &running.config_digest, &running.fabric_digest, running.config.lanes as usize)
@@ -32,7 +40,7 @@ pub(super) fn is_current(set: &LaneSet, running: &Running) -> bool {
 }
 
 /// Every lane starts afresh, with a full budget and a generation that it has not had.
-fn enter_epoch(set: &LaneSet, running: &Running, nodes: &Nodes) -> Box<LaneSet> {
+fn enter_epoch(set: &LaneSet, running: &ActiveEpoch, nodes: &MemberNodes) -> Box<LaneSet> {
     let old = &set.spec;
     let listed = &running.config.fabric.providers;
     let provider = nodes.provider(&old.a.node, &old.b.node).or(listed.first().copied()).unwrap_or(old.provider);
@@ -70,13 +78,13 @@ pub(super) fn rebuild(set: &LaneSet, status: &TransportStatus, now: Timestamp, r
         let generation = lane.generation;
         let broken = Side::BOTH.map(|side| set.report(side, index).filter(|report| report.state.is_broken()));
         if states[index] == LaneState::Ready {
-            *lane = rebuild::recovered(lane);
+            *lane = backoff::recovered(lane);
         }
         if owes(index) && (states[index] != LaneState::Ready || turn == Some(index)) {
             lane.generation = generation.next();
             lane.requested_rebuilds = status.requested_rebuilds;
         } else if broken.iter().any(Option::is_some) {
-            match rebuild::decide(lane, broken.iter().flatten().any(|report| report.permanent), now, jitter) {
+            match backoff::decide(lane, broken.iter().flatten().any(|report| report.permanent), now, jitter) {
                 Decision::Raise(next) => *lane = next,
                 Decision::Wait { until, exhausted } => {
                     lane.exhausted |= exhausted;
@@ -106,7 +114,7 @@ fn next_requested(states: &[LaneState], owes: impl Fn(usize) -> bool) -> Option<
 }
 
 /// Keeps what the agent published, which tells a restarted agent that the generation has been used.
-fn mark_unknown(set: &LaneSet, nodes: &Nodes) -> Option<Box<LaneSet>> {
+fn mark_unknown(set: &LaneSet, nodes: &MemberNodes) -> Option<Box<LaneSet>> {
     let mut marked: Option<Box<LaneSet>> = None;
     for side in Side::BOTH {
         if nodes.is_lost(&set.spec.end(side).node) && set.half(side).is_none_or(|half| half.state != LaneState::Unknown)
@@ -114,7 +122,9 @@ fn mark_unknown(set: &LaneSet, nodes: &Nodes) -> Option<Box<LaneSet>> {
             let status = marked.get_or_insert_with(|| Box::new(set.clone())).status.get_or_insert_default();
             let half = status.half_mut(side).get_or_insert_with(|| Half::new(set.spec.epoch, Vec::new()));
             half.state = LaneState::Unknown;
-            half.lanes.iter_mut().for_each(|lane| lane.state = LaneState::Unknown);
+            for lane in &mut half.lanes {
+                lane.state = LaneState::Unknown;
+            }
         }
     }
     marked

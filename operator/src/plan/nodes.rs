@@ -1,66 +1,39 @@
 //! Which providers the nodes of a job can use under given fabric settings, and what to tell a user when none.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use laneway_crds::{Fabric, FabricNode, GidKind, Provider, select};
+use laneway_crds::{Fabric, Provider, provider::NodeSupport, select};
 
-use super::{Job, Observed};
+use super::{Observed, TransportObjects};
 
 /// The most ports whose troubles one message lists.
 const PORTS_SHOWN: usize = 3;
 
-pub(super) struct Nodes<'a> {
+pub(super) struct MemberNodes<'a> {
     observed: &'a Observed,
     fabric: &'a Fabric,
     /// Each node that has members; `None` until its agent has reported.
-    offers: BTreeMap<&'a str, Option<Offer>>,
+    nodes: BTreeMap<&'a str, Option<NodeSupport>>,
 }
 
-/// What one node can carry lanes on.
-struct Offer {
-    rdma: BTreeSet<GidKind>,
-    tcp: bool,
-}
-
-impl Offer {
-    fn of(node: &FabricNode, fabric: &Fabric) -> Option<Self> {
-        let status = node.status.as_ref()?;
-        let verdicts = select::ports(&status.ports, &node.spec, fabric);
-        let rdma = verdicts.iter().filter_map(|verdict| Some(verdict.choice?.kind)).collect();
-        Some(Self { rdma, tcp: status.tcp_address.is_some() })
-    }
-
-    fn shared(&self, other: &Self, same_node: bool, fabric: &Fabric) -> Option<Provider> {
-        fabric.providers.iter().copied().find(|provider| match provider {
-            Provider::Verbs => !self.rdma.is_disjoint(&other.rdma),
-            Provider::Tcp => self.tcp && other.tcp,
-            Provider::Local => same_node,
-        })
-    }
-
-    fn is_usable(&self, fabric: &Fabric) -> bool {
-        self.shared(self, true, fabric).is_some()
-    }
-}
-
-impl<'a> Nodes<'a> {
-    pub fn judge(observed: &'a Observed, job: &'a Job, fabric: &'a Fabric) -> Self {
-        let mut offers = BTreeMap::new();
-        for (_, member) in job.present() {
+impl<'a> MemberNodes<'a> {
+    pub fn new(observed: &'a Observed, objects: &'a TransportObjects, fabric: &'a Fabric) -> Self {
+        let mut nodes = BTreeMap::new();
+        for (_, member) in objects.present() {
             let node = member.spec.node.as_str();
-            offers.entry(node).or_insert_with(|| Offer::of(observed.nodes.get(node)?, fabric));
+            nodes.entry(node).or_insert_with(|| NodeSupport::of(observed.nodes.get(node)?, fabric));
         }
-        Self { observed, fabric, offers }
+        Self { observed, fabric, nodes }
     }
 
-    fn offer(&self, node: &str) -> Option<&Offer> {
-        self.offers.get(node)?.as_ref()
+    fn support(&self, node: &str) -> Option<&NodeSupport> {
+        self.nodes.get(node)?.as_ref()
     }
 
     /// The first listed provider that both nodes can use. A node that has not reported gets none, rather than
     /// a fallback that would last for the whole epoch.
     pub fn provider(&self, a: &str, b: &str) -> Option<Provider> {
-        self.offer(a)?.shared(self.offer(b)?, a == b, self.fabric)
+        self.support(a)?.common_provider(self.support(b)?, a == b, self.fabric)
     }
 
     pub fn is_usable(&self, node: &str) -> bool {
@@ -72,24 +45,24 @@ impl<'a> Nodes<'a> {
     }
 
     /// The nodes that have reported, and can use none of the listed providers.
-    pub fn stranded(&self) -> impl Iterator<Item = &'a str> {
-        self.offers.keys().copied().filter(|node| self.offer(node).is_some() && !self.is_usable(node))
+    pub fn unusable(&self) -> impl Iterator<Item = &'a str> {
+        self.nodes.keys().copied().filter(|node| self.support(node).is_some() && !self.is_usable(node))
     }
 
     pub fn lost(&self) -> impl Iterator<Item = &'a str> {
-        self.offers.keys().copied().filter(|node| self.is_lost(node))
+        self.nodes.keys().copied().filter(|node| self.is_lost(node))
     }
 
     /// A node of the cluster, if none at all can use a listed provider.
-    pub fn hopeless(&self) -> Option<&'a str> {
-        let usable = |node| Offer::of(node, self.fabric).is_none_or(|offer| offer.is_usable(self.fabric));
+    pub fn example_if_none_usable(&self) -> Option<&'a str> {
+        let usable = |node| NodeSupport::of(node, self.fabric).is_none_or(|support| support.is_usable(self.fabric));
         self.observed.nodes.keys().next().filter(|_| !self.observed.nodes.values().any(usable)).map(String::as_str)
     }
 
     /// Why a node can use none of the listed providers, and what to do.
     pub fn explain(&self, node: &str) -> String {
         let causes: Vec<_> =
-            self.fabric.providers.iter().filter_map(|provider| self.obstacle(node, *provider)).collect();
+            self.fabric.providers.iter().filter_map(|provider| self.why_unusable(node, *provider)).collect();
         let mut message = format!("node {node} {}", causes.join("; it "));
         if !self.fabric.providers.contains(&Provider::Tcp) {
             message += ". To run without RDMA, add Tcp to spec.fabric.providers";
@@ -99,7 +72,7 @@ impl<'a> Nodes<'a> {
 
     /// Why two nodes share no listed provider.
     pub fn explain_pair(&self, a: &str, b: &str) -> String {
-        if let Some(node) = [a, b].into_iter().find(|node| self.offer(node).is_none()) {
+        if let Some(node) = [a, b].into_iter().find(|node| self.support(node).is_none()) {
             return format!("node {node} has not reported its ports: check that laneway-agent runs there");
         }
         let causes: Vec<_> =
@@ -112,9 +85,9 @@ impl<'a> Nodes<'a> {
         if provider == Provider::Local && a != b {
             return format!("Local is for members on one node, and these are on {a} and {b}");
         }
-        let obstacle =
-            [a, b].into_iter().find_map(|node| Some(format!("node {node} {}", self.obstacle(node, provider)?)));
-        obstacle.unwrap_or_else(|| match self.provider(a, b) {
+        let why_unusable =
+            [a, b].into_iter().find_map(|node| Some(format!("node {node} {}", self.why_unusable(node, provider)?)));
+        why_unusable.unwrap_or_else(|| match self.provider(a, b) {
             Some(best) if best == provider => format!("nodes {a} and {b} can use {provider} now"),
             _ => {
                 format!("nodes {a} and {b} have no kind of RDMA in common: see kubectl get fabricnode {a} {b} -o yaml")
@@ -122,7 +95,7 @@ impl<'a> Nodes<'a> {
         })
     }
 
-    fn obstacle(&self, name: &str, provider: Provider) -> Option<String> {
+    fn why_unusable(&self, name: &str, provider: Provider) -> Option<String> {
         let Some((node, status)) = self.observed.nodes.get(name).and_then(|node| Some((node, node.status.as_ref()?)))
         else {
             return Some(format!("has not reported whether it can use {provider}"));

@@ -11,13 +11,14 @@ use kube::ResourceExt;
 use laneway_crds::{
     Config, LaneSet, LaneState, Phase, Provider, Role, Transport,
     condition::{self, reason},
+    provider,
 };
 
-use super::{Job, Notice, Running, Write, adopt::Adoption, lanes, nodes::Nodes};
+use super::{Event, TransportObjects, Write, adopt::Adoption, epoch::ActiveEpoch, lanes, nodes::MemberNodes};
 
 /// The state of the lanes that a job should have, with the first example of each trouble.
 #[derive(Default)]
-pub(super) struct Tally<'a> {
+pub(super) struct LaneCounts<'a> {
     lanes: u32,
     ready: u32,
     failed: u32,
@@ -31,13 +32,13 @@ pub(super) struct Tally<'a> {
     first_fallback: Option<&'a LaneSet>,
 }
 
-impl<'a> Tally<'a> {
-    pub fn count(&mut self, set: &'a LaneSet, running: &Running) {
+impl<'a> LaneCounts<'a> {
+    pub fn count(&mut self, set: &'a LaneSet, running: &ActiveEpoch) {
         self.count_missing(running, None);
         if !lanes::is_current(set, running) {
             return;
         }
-        if first_choice(running.config, set) != set.spec.provider {
+        if preferred_provider(running.config, set) != set.spec.provider {
             self.fallbacks += 1;
             self.first_fallback.get_or_insert(set);
         }
@@ -57,7 +58,7 @@ impl<'a> Tally<'a> {
         self.withheld.get_or_insert_with(|| (reason, format!("lane sets are withheld: {why}")));
     }
 
-    pub fn count_missing(&mut self, running: &Running, blocked: Option<(&'a str, &'a str)>) {
+    pub fn count_missing(&mut self, running: &ActiveEpoch, blocked: Option<(&'a str, &'a str)>) {
         self.lanes = self.lanes.saturating_add(running.config.lanes);
         self.blocked = self.blocked.or(blocked);
     }
@@ -69,17 +70,18 @@ type Finding = (bool, &'static str, String);
 /// The write that brings the Transport's status up to date, if it is not.
 pub(super) fn write(
     transport: &Transport,
-    job: &Job,
+    objects: &TransportObjects,
     adoption: &Adoption,
-    nodes: Option<&Nodes>,
-    tally: &Tally,
+    nodes: Option<&MemberNodes>,
+    counts: &LaneCounts,
     now: Timestamp,
 ) -> Option<Write> {
     let mut status = adoption.status.clone();
     let count = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
-    status.members = count(job.present().count());
-    status.ready_members = count(job.present().filter(|(_, member)| member.spec.phase == Phase::Ready).count());
-    (status.lanes, status.ready_lanes) = (tally.lanes, tally.ready);
+    status.members = count(objects.present().count());
+    status.ready_members = count(objects.present().filter(|(_, member)| member.spec.phase == Phase::Ready).count());
+    status.lanes = counts.lanes;
+    status.ready_lanes = counts.ready;
 
     let accepted = match (&adoption.refusal, status.epoch) {
         (None, _) => (true, reason::ADOPTED, "the spec is the one that runs".into()),
@@ -90,15 +92,15 @@ pub(super) fn write(
     };
     let findings = match adoption.config.as_ref().zip(nodes) {
         Some((config, nodes)) => vec![
-            (condition::READY, ready(transport, job, config, nodes, tally)),
+            (condition::READY, ready(transport, objects, config, nodes, counts)),
             (condition::ACCEPTED, accepted),
-            (condition::FALLBACK, fallback(transport, config, nodes, tally)),
-            (condition::WITHIN_LIMITS, within_limits(job, tally)),
+            (condition::FALLBACK, fallback(transport, config, nodes, counts)),
+            (condition::WITHIN_LIMITS, within_limits(objects, counts)),
         ],
         None => vec![(condition::READY, accepted.clone()), (condition::ACCEPTED, accepted)],
     };
 
-    let mut notices = adoption.notices.clone();
+    let mut events = adoption.events.clone();
     status.conditions.clear();
     for (type_, (holds, reason, message)) in findings {
         let old = transport.condition(type_);
@@ -108,7 +110,7 @@ pub(super) fn write(
                 || (type_ == condition::ACCEPTED && old.observed_generation != transport.metadata.generation)
         });
         if is_news && let Some(warning) = is_warning(type_, reason) {
-            notices.push(Notice { warning, reason, note: message.clone() });
+            events.push(Event { warning, reason, note: message.clone() });
         }
         let since = old.filter(|old| old.status == truth).map_or(Time(now), |old| old.last_transition_time.clone());
         status.conditions.push(Condition {
@@ -121,10 +123,13 @@ pub(super) fn write(
         });
     }
 
-    (transport.status.as_ref() != Some(&status)).then(|| Write::TransportStatus {
+    if transport.status.as_ref() == Some(&status) {
+        return None;
+    }
+    Some(Write::TransportStatus {
         transport: Box::new(Transport { status: Some(status), ..transport.clone() }),
         adopts: adoption.changed,
-        notices,
+        events,
     })
 }
 
@@ -142,7 +147,13 @@ fn is_warning(type_: &str, why: &str) -> Option<bool> {
 }
 
 /// Of several troubles, tells the one that may be the cause of the others.
-fn ready(transport: &Transport, job: &Job, config: &Config, nodes: &Nodes, tally: &Tally) -> Finding {
+fn ready(
+    transport: &Transport,
+    objects: &TransportObjects,
+    config: &Config,
+    nodes: &MemberNodes,
+    counts: &LaneCounts,
+) -> Finding {
     let see_lanes = || format!("see {}", command("lanes", transport));
     let example = |(set, index): (&LaneSet, usize)| {
         let error = set.last_error(index).map(|error| format!(" ({error})")).unwrap_or_default();
@@ -156,44 +167,46 @@ fn ready(transport: &Transport, job: &Job, config: &Config, nodes: &Nodes, tally
         );
         return (false, reason::AGENT_LOST, message);
     }
-    if let Some(node) = nodes.stranded().next() {
-        let message = match nodes.stranded().count() {
+    if let Some(node) = nodes.unusable().next() {
+        let message = match nodes.unusable().count() {
             1 => nodes.explain(node),
             count => format!("{count} nodes can use no listed provider; {}", nodes.explain(node)),
         };
         return (false, reason::NO_USABLE_PROVIDER, message);
     }
-    if let Some((a, b)) = tally.blocked {
+    if let Some((a, b)) = counts.blocked {
         return (false, reason::NO_USABLE_PROVIDER, nodes.explain_pair(a, b));
     }
-    if let refusal @ (false, ..) = within_limits(job, tally)
-        && (tally.ready < tally.lanes || tally.withheld.is_some())
+    if let refusal @ (false, ..) = within_limits(objects, counts)
+        && (counts.ready < counts.lanes || counts.withheld.is_some())
     {
         return refusal;
     }
-    if let Some(lane) = tally.first_failed {
-        let (failed, lanes) = (tally.failed, tally.lanes);
+    if let Some(lane) = counts.first_failed {
+        let failed = counts.failed;
+        let lanes = counts.lanes;
         let message =
             format!("{failed} of {lanes} lanes have Failed, and are still retried: {}; {}", example(lane), see_lanes());
         return (false, reason::LANES_FAILED, message);
     }
-    if let Some(mut message) = missing_members(job, config) {
-        if let Some(node) = nodes.hopeless() {
+    if let Some(mut message) = missing_members(objects, config) {
+        if let Some(node) = nodes.example_if_none_usable() {
             message += &format!(". No node can use a listed provider; {}", nodes.explain(node));
         }
         return (false, reason::WAITING_FOR_MEMBERS, message);
     }
-    let lanes = format!("{} of {} lanes are Ready", tally.ready, tally.lanes);
-    if tally.ready < tally.lanes {
-        let example = tally.first_waiting.map(|lane| format!(": {}", example(lane))).unwrap_or_default();
+    let lanes = format!("{} of {} lanes are Ready", counts.ready, counts.lanes);
+    if counts.ready < counts.lanes {
+        let example = counts.first_waiting.map(|lane| format!(": {}", example(lane))).unwrap_or_default();
         return (false, reason::WAITING_FOR_LANES, format!("{lanes}{example}; {}", see_lanes()));
     }
     (true, reason::ALL_READY, format!("every expected member and {lanes}"))
 }
 
-fn within_limits(job: &Job, tally: &Tally) -> Finding {
-    let memory = || job.present().find_map(|(_, member)| Some((reason::LIMIT_EXCEEDED, member.spec.refused.clone()?)));
-    match tally.withheld.clone().or_else(memory) {
+fn within_limits(objects: &TransportObjects, counts: &LaneCounts) -> Finding {
+    let memory =
+        || objects.present().find_map(|(_, member)| Some((reason::LIMIT_EXCEEDED, member.spec.refused.clone()?)));
+    match counts.withheld.clone().or_else(memory) {
         Some((reason, message)) => (false, reason, message),
         None => {
             (true, reason::NOTHING_REFUSED, "no lane set is withheld, and no memory has been refused lately".into())
@@ -201,7 +214,7 @@ fn within_limits(job: &Job, tally: &Tally) -> Finding {
     }
 }
 
-fn missing_members(job: &Job, config: &Config) -> Option<String> {
+fn missing_members(objects: &TransportObjects, config: &Config) -> Option<String> {
     let how_to_join = |role: &Role| {
         let pods = match role.selector.to_string() {
             selector if selector.is_empty() => "pods of this namespace".to_owned(),
@@ -211,7 +224,7 @@ fn missing_members(job: &Job, config: &Config) -> Option<String> {
     };
     let mut short = config.roles.iter().filter_map(|role| {
         let expected = role.expected_members()?;
-        let members = || job.present().filter(|(_, member)| member.spec.role == role.name);
+        let members = || objects.present().filter(|(_, member)| member.spec.role == role.name);
         let ready = members().filter(|(_, member)| member.spec.phase == Phase::Ready).count() as u64;
         let advice = || match members().find(|(_, member)| member.spec.phase != Phase::Ready) {
             Some((name, member)) if members().count() as u64 >= expected => {
@@ -223,27 +236,21 @@ fn missing_members(job: &Job, config: &Config) -> Option<String> {
     });
     match short.next() {
         Some(first) => Some(short.take(2).fold(first, |message, next| format!("{message}; {next}"))),
-        None if job.present().next().is_none() => {
+        None if objects.present().next().is_none() => {
             Some(format!("no member has joined: {}", how_to_join(config.roles.first()?)))
         }
         None => None,
     }
 }
 
-/// Between two nodes, passing over `Local` is no fallback.
-fn first_choice(config: &Config, set: &LaneSet) -> Provider {
-    let is_for_it = |provider: &Provider| *provider != Provider::Local || set.spec.a.node == set.spec.b.node;
-    config.fabric.providers.iter().copied().find(is_for_it).unwrap_or_default()
-}
-
-fn fallback(transport: &Transport, config: &Config, nodes: &Nodes, tally: &Tally) -> Finding {
-    let Some(set) = tally.first_fallback else {
+fn fallback(transport: &Transport, config: &Config, nodes: &MemberNodes, counts: &LaneCounts) -> Finding {
+    let Some(set) = counts.first_fallback else {
         return (false, reason::FIRST_PROVIDER, "each lane set uses the first provider listed that is for it".into());
     };
-    let first = first_choice(config, set);
+    let first = preferred_provider(config, set);
     let message = format!(
         "{} lane set(s) use {} instead of {first}; {}. To choose again, run {}",
-        tally.fallbacks,
+        counts.fallbacks,
         set.spec.provider,
         nodes.explain_provider(&set.spec.a.node, &set.spec.b.node, first),
         command("restart", transport),
@@ -257,4 +264,8 @@ fn command(verb: &str, transport: &Transport) -> String {
 
 fn others(count: usize) -> String {
     if count > 1 { format!(" (and of {} more)", count - 1) } else { String::new() }
+}
+
+fn preferred_provider(config: &Config, set: &LaneSet) -> Provider {
+    provider::preferred(&config.fabric, set.spec.a.node == set.spec.b.node)
 }

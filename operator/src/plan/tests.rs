@@ -19,9 +19,9 @@ const PS_AND_TRAINERS: &str = "roles: [{name: ps, selector: {matchLabels: {app: 
 
 struct Cluster {
     observed: Observed,
-    key: JobKey,
+    key: TransportKey,
     now: Timestamp,
-    notices: Vec<Notice>,
+    events: Vec<Event>,
     joins: u64,
 }
 
@@ -32,9 +32,9 @@ impl Cluster {
             format!("{{apiVersion: laneway.dev/v1alpha1, kind: Transport, metadata: {{name: t}}, spec: {{{fields}}}}}");
         let mut transport = manifest::transports(text.as_bytes()).unwrap().remove(0);
         transport.metadata = ObjectMeta { uid: Some("uid".into()), generation: Some(1), ..metadata("t") };
-        let key = JobKey::new(&transport.metadata, "t");
+        let key = TransportKey::new(&transport.metadata, "t");
         let observed = Observed::new([transport], [], [], (0..3).map(node));
-        Self { observed, key, now: Timestamp::UNIX_EPOCH, notices: Vec::new(), joins: 0 }
+        Self { observed, key, now: Timestamp::UNIX_EPOCH, events: Vec::new(), joins: 0 }
     }
 
     /// One ps on n0 and a trainer on each of n1 and n2, with every lane Ready.
@@ -48,12 +48,12 @@ impl Cluster {
         cluster
     }
 
-    fn job(&mut self) -> &mut Job {
-        self.observed.jobs.get_mut(&self.key).unwrap()
+    fn objects(&mut self) -> &mut TransportObjects {
+        self.observed.transports.get_mut(&self.key).unwrap()
     }
 
     fn transport(&mut self) -> &mut Transport {
-        self.job().transport.as_mut().unwrap()
+        self.objects().transport.as_mut().unwrap()
     }
 
     fn status(&mut self) -> TransportStatus {
@@ -91,16 +91,16 @@ impl Cluster {
             phase: Phase::Ready,
             ..Default::default()
         };
-        self.job().members.insert(name.clone(), TransportMember { metadata: metadata(&name), spec });
+        self.objects().members.insert(name.clone(), TransportMember { metadata: metadata(&name), spec });
     }
 
     fn member(&mut self, role: &str, rank: u32) -> &mut TransportMemberSpec {
-        &mut self.job().members.get_mut(&member_name("t", role, rank)).unwrap().spec
+        &mut self.objects().members.get_mut(&member_name("t", role, rank)).unwrap().spec
     }
 
     /// The lane set whose end a has this rank.
     fn set(&mut self, rank: u32) -> &mut LaneSet {
-        self.job().lane_sets.values_mut().find(|set| set.spec.a.rank == rank).unwrap()
+        self.objects().lane_sets.values_mut().find(|set| set.spec.a.rank == rank).unwrap()
     }
 
     fn generations(&mut self, rank: u32) -> Vec<u32> {
@@ -110,14 +110,14 @@ impl Cluster {
     /// Each lane set as "A B", sorted.
     fn pairs(&mut self) -> Vec<String> {
         let show = |LaneSetSpec { a, b, .. }: &LaneSetSpec| format!("{}{} {}{}", a.role, a.rank, b.role, b.rank);
-        let mut pairs: Vec<_> = self.job().lane_sets.values().map(|set| show(&set.spec)).collect();
+        let mut pairs: Vec<_> = self.objects().lane_sets.values().map(|set| show(&set.spec)).collect();
         pairs.sort();
         pairs
     }
 
     /// Both agents of every lane set report every lane Ready.
     fn connect_all(&mut self) {
-        for set in self.job().lane_sets.values_mut() {
+        for set in self.objects().lane_sets.values_mut() {
             let ready = |lane: &LaneSpec| LaneStatus {
                 generation: lane.generation,
                 state: LaneState::Ready,
@@ -161,7 +161,9 @@ impl Cluster {
                 writes.iter().map(Write::target).map(|(kind, meta)| (kind, &meta.name)).collect();
             assert_eq!(targets.len(), writes.len(), "two writes to one object");
             made.extend(writes.iter().filter(|write| write.target().0 != Kind::Transport).cloned());
-            writes.into_iter().for_each(|write| self.apply(write));
+            for write in writes {
+                self.apply(write);
+            }
         }
         panic!("the plan does not settle: {:#?}", self.plan());
     }
@@ -169,26 +171,30 @@ impl Cluster {
     fn apply(&mut self, write: Write) {
         let name = write.target().1.name.clone().unwrap();
         match write {
-            Write::TransportStatus { transport, notices, .. } => {
+            Write::TransportStatus { transport, events, .. } => {
                 self.transport().status = transport.status;
-                self.notices.extend(notices);
+                self.events.extend(events);
             }
-            Write::Create(set) => assert!(self.job().lane_sets.insert(name, *set).is_none()),
+            Write::Create(set) => assert!(self.objects().lane_sets.insert(name, *set).is_none()),
             Write::Rebuild(set) | Write::Update(set) => {
-                let old = &mut self.job().lane_sets.get_mut(&name).unwrap().spec;
+                let old = &mut self.objects().lane_sets.get_mut(&name).unwrap().spec;
                 assert!(set.spec.epoch >= old.epoch);
                 assert!(set.spec.lanes.iter().zip(&old.lanes).all(|(new, old)| new.generation >= old.generation));
                 *old = set.spec;
             }
-            Write::LaneSetStatus(set) => self.job().lane_sets.get_mut(&name).unwrap().status = set.status,
-            Write::Judge(_) => self.job().members.get_mut(&name).unwrap().spec.phase = Phase::Gone,
-            Write::Delete(deletion) if deletion.kind == Kind::Member => drop(self.job().members.remove(&name).unwrap()),
-            Write::Delete(_) => drop(self.job().lane_sets.remove(&name).unwrap()),
+            Write::LaneSetStatus(set) => self.objects().lane_sets.get_mut(&name).unwrap().status = set.status,
+            Write::ResolveContest(_) => self.objects().members.get_mut(&name).unwrap().spec.phase = Phase::Gone,
+            Write::Delete(deletion) if deletion.kind == Kind::Member => {
+                self.objects().members.remove(&name).unwrap();
+            }
+            Write::Delete(_) => {
+                self.objects().lane_sets.remove(&name).unwrap();
+            }
         }
     }
 
-    fn noticed(&self, reason: &str) -> usize {
-        self.notices.iter().filter(|notice| notice.reason == reason).count()
+    fn count_events(&self, reason: &str) -> usize {
+        self.events.iter().filter(|event| event.reason == reason).count()
     }
 }
 

@@ -12,7 +12,7 @@ use laneway_crds::{End, FabricNode, LaneSet, Phase, Policy, Transport, Transport
 /// The planner's whole input, but for the time.
 #[derive(Clone, Debug, Default)]
 pub struct Observed {
-    pub jobs: BTreeMap<JobKey, Job>,
+    pub transports: BTreeMap<TransportKey, TransportObjects>,
     /// By name.
     pub nodes: BTreeMap<String, FabricNode>,
     /// The nodes whose agent has let its Lease expire.
@@ -22,14 +22,14 @@ pub struct Observed {
 
 /// A Transport's namespace and name.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct JobKey {
+pub struct TransportKey {
     pub namespace: String,
     pub name: String,
 }
 
 /// A Transport, and the objects that name it or an earlier one of its name. The maps are by name.
 #[derive(Clone, Debug, Default)]
-pub struct Job {
+pub struct TransportObjects {
     pub transport: Option<Transport>,
     pub members: BTreeMap<String, TransportMember>,
     pub lane_sets: BTreeMap<String, LaneSet>,
@@ -43,42 +43,49 @@ impl Observed {
         lane_sets: impl IntoIterator<Item = LaneSet>,
         nodes: impl IntoIterator<Item = FabricNode>,
     ) -> Self {
-        let mut jobs = BTreeMap::<_, Job>::new();
+        let mut by_key = BTreeMap::<_, TransportObjects>::new();
         for transport in transports {
-            let key = JobKey::new(&transport.metadata, &transport.name_any());
-            jobs.entry(key).or_default().transport = Some(transport);
+            let key = TransportKey::new(&transport.metadata, &transport.name_any());
+            by_key.entry(key).or_default().transport = Some(transport);
         }
         for member in members {
-            let key = JobKey::new(&member.metadata, &member.spec.transport);
-            jobs.entry(key).or_default().members.insert(member.name_any(), member);
+            let key = TransportKey::new(&member.metadata, &member.spec.transport);
+            by_key.entry(key).or_default().members.insert(member.name_any(), member);
         }
         for set in lane_sets {
-            let key = JobKey::new(&set.metadata, &set.spec.transport);
-            jobs.entry(key).or_default().lane_sets.insert(set.name_any(), set);
+            let key = TransportKey::new(&set.metadata, &set.spec.transport);
+            by_key.entry(key).or_default().lane_sets.insert(set.name_any(), set);
         }
-        Self { jobs, nodes: nodes.into_iter().map(|node| (node.name_any(), node)).collect(), ..Self::default() }
+        Self {
+            transports: by_key,
+            nodes: nodes.into_iter().map(|node| (node.name_any(), node)).collect(),
+            ..Self::default()
+        }
     }
 
-    pub fn jobs_in<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = (&'a JobKey, &'a Job)> {
-        let first = JobKey { namespace: namespace.into(), name: String::new() };
-        self.jobs.range(first..).take_while(move |(key, _)| key.namespace == namespace)
+    pub fn transports_in<'a>(
+        &'a self,
+        namespace: &'a str,
+    ) -> impl Iterator<Item = (&'a TransportKey, &'a TransportObjects)> {
+        let first = TransportKey { namespace: namespace.into(), name: String::new() };
+        self.transports.range(first..).take_while(move |(key, _)| key.namespace == namespace)
     }
 }
 
-impl JobKey {
+impl TransportKey {
     /// The key of the Transport called `transport` in an object's namespace.
     pub fn new(object: &ObjectMeta, transport: &str) -> Self {
         Self { namespace: object.namespace.clone().unwrap_or_default(), name: transport.to_owned() }
     }
 }
 
-impl fmt::Display for JobKey {
+impl fmt::Display for TransportKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.namespace, self.name)
     }
 }
 
-impl Job {
+impl TransportObjects {
     pub fn is_empty(&self) -> bool {
         self.transport.is_none() && self.members.is_empty() && self.lane_sets.is_empty()
     }

@@ -1,15 +1,15 @@
-//! The writes that a plan is made of, as plain values.
+//! A plan and the writes that it is made of, as plain values.
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::ObjectMeta, jiff::Timestamp};
 use laneway_crds::{LaneSet, Phase, Transport, TransportMember};
 
 /// One request to the API server. But for `Create`, it must fail unless the object still has the
 /// `resourceVersion` in the write's metadata.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Write {
-    /// Replace a Transport's status, and if that succeeds record the notices as events.
+    /// Replace a Transport's status, and if that succeeds record the events.
     /// `adopts` if lane sets wait for it; otherwise it only sums up, and may be put off.
-    TransportStatus { transport: Box<Transport>, adopts: bool, notices: Vec<Notice> },
+    TransportStatus { transport: Box<Transport>, adopts: bool, events: Vec<Event> },
     /// Create a lane set.
     Create(Box<LaneSet>),
     /// Replace a lane set's spec with one that rebuilds a lane. Its ends are waiting for this.
@@ -19,7 +19,7 @@ pub enum Write {
     /// Replace a lane set's status with one in which a silent agent's half is Unknown.
     LaneSetStatus(Box<LaneSet>),
     /// Settle a contested rank: mark the member Gone if its pod has ended, and else dismiss the claim.
-    Judge(Box<TransportMember>),
+    ResolveContest(Box<TransportMember>),
     /// Delete a member or a lane set.
     Delete(Box<Deletion>),
 }
@@ -63,7 +63,7 @@ impl Guard {
 
 /// An event on a Transport.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Notice {
+pub struct Event {
     pub warning: bool,
     pub reason: &'static str,
     pub note: String,
@@ -88,8 +88,28 @@ impl Write {
             Self::Create(set) | Self::Rebuild(set) | Self::Update(set) | Self::LaneSetStatus(set) => {
                 (Kind::LaneSet, &set.metadata)
             }
-            Self::Judge(member) => (Kind::Member, &member.metadata),
+            Self::ResolveContest(member) => (Kind::Member, &member.metadata),
             Self::Delete(deletion) => (deletion.kind, &deletion.metadata),
+        }
+    }
+}
+
+/// What to write now, and when to plan again even if nothing changes. No two writes are to one object.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Plan {
+    pub writes: Vec<Write>,
+    pub wake: Option<Timestamp>,
+}
+
+impl Plan {
+    pub(super) fn wake_by(&mut self, time: Timestamp) {
+        self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
+    }
+
+    pub(super) fn merge(&mut self, other: Self) {
+        self.writes.extend(other.writes);
+        if let Some(time) = other.wake {
+            self.wake_by(time);
         }
     }
 }

@@ -9,15 +9,17 @@ use super::Args;
 use super::ledger::first_difference;
 use super::meter::Meter;
 use crate::client::Client;
-use crate::say;
+use crate::output::print_line;
 use crate::tensor::Tensor;
 
 pub async fn run(args: &Args, client: &Client, name: &str, tensor: &Tensor) -> anyhow::Result<()> {
     let table = client.open(name).await.with_context(|| format!("cannot open table {name:?}"))?;
-    let (rows, dim) = (tensor.rows(), tensor.dim() as usize);
+    let rows = tensor.rows();
+    let dim = tensor.dim() as usize;
     ensure!(table.dim() == dim, "table {name:?} has rows of {} values, but the tensor's have {dim}", table.dim());
 
-    let (gets, start) = (Meter::new()?, Instant::now());
+    let gets = Meter::new()?;
+    let start = Instant::now();
     let batches = stream::iter(tensor.batches(args.keys as usize).map(Ok));
     let compared = batches.try_for_each_concurrent(args.depth as usize, async |batch| {
         let (keys, wanted): (Vec<u64>, _) = (batch.clone().collect(), tensor.read(batch)?);
@@ -32,8 +34,10 @@ pub async fn run(args: &Args, client: &Client, name: &str, tensor: &Tensor) -> a
     });
     compared.await?;
 
-    say(format_args!("gets: {}", gets.summary(start.elapsed())));
+    print_line(format_args!("gets: {}", gets.summary(start.elapsed())));
     let held = table.rows();
-    say(format_args!("checked {rows} rows of {dim} values against the file: all equal; the shards hold {held} rows"));
+    print_line(format_args!(
+        "checked {rows} rows of {dim} values against the file: all equal; the shards hold {held} rows"
+    ));
     Ok(())
 }

@@ -33,7 +33,9 @@ impl Ledger {
     /// Writes what the rows of `keys` hold now.
     pub fn fill(&self, keys: &[u64], rows: &mut [f32]) {
         for (&key, row) in keys.iter().zip(rows.chunks_exact_mut(self.dim as usize)) {
-            row.iter_mut().zip(self.row(key, self.updates[self.index(key)])).for_each(|(out, value)| *out = value);
+            for (out, value) in row.iter_mut().zip(self.row(key, self.updates[self.index(key)])) {
+                *out = value;
+            }
         }
     }
 
@@ -81,7 +83,8 @@ impl Ledger {
     #[expect(clippy::cast_possible_truncation, reason = "both halves of the hash are used")]
     fn row(&self, key: u64, count: u64) -> impl Iterator<Item = f32> + use<> {
         let hash = mix(mix(self.run ^ mix(key)) ^ count);
-        let (first, step) = (hash as u32, (hash >> 32) as u32);
+        let first = hash as u32;
+        let step = (hash >> 32) as u32;
         // With the count's parity as its lowest bit, every value changes in every update.
         let parity = (count & 1) as u32;
         (0..self.dim).map(move |column| ((first.wrapping_add(step.wrapping_mul(column)) >> 10 << 1) | parity) as f32)
@@ -111,11 +114,12 @@ mod tests {
     const VALUES: usize = 10;
 
     /// A ledger, and a real store that it keeps the account of.
-    struct Rig(Ledger, Store);
+    struct Fixture(Ledger, Store);
 
-    impl Rig {
+    impl Fixture {
         fn new() -> Self {
-            let (ledger, mut store) = (Ledger::new(7, KEYS[0], KEYS.len(), 5), Store::default());
+            let ledger = Ledger::new(7, KEYS[0], KEYS.len(), 5);
+            let mut store = Store::default();
             let mut rows = [0.; VALUES];
             ledger.fill(&KEYS, &mut rows);
             let id = store.create("rows", 5).unwrap();
@@ -128,7 +132,9 @@ mod tests {
             let mut gradients = [0.; VALUES];
             self.0.advance(&KEYS, &mut gradients);
             let table = self.1.table_mut(TableId(0)).unwrap();
-            (0..times).for_each(|_| table.update(KEYS.into_iter(), RATE, gradients.as_bytes()).unwrap());
+            for _ in 0..times {
+                table.update(KEYS.into_iter(), RATE, gradients.as_bytes()).unwrap();
+            }
             self
         }
 
@@ -145,48 +151,48 @@ mod tests {
 
     #[test]
     fn values_stay_exact_through_a_million_updates() {
-        let mut rig = Rig::new();
+        let mut fixture = Fixture::new();
         for _ in 0..1_000_000 {
-            rig.update(1);
+            fixture.update(1);
         }
-        rig.0.check(&KEYS, &rig.rows()).unwrap();
+        fixture.0.check(&KEYS, &fixture.rows()).unwrap();
     }
 
     #[test]
     fn a_lost_update_is_caught() {
-        assert!(Rig::new().update(1).update(0).complaint().contains("was lost"));
+        assert!(Fixture::new().update(1).update(0).complaint().contains("was lost"));
     }
 
     #[test]
     fn a_doubled_update_is_caught() {
-        assert!(Rig::new().update(1).update(2).complaint().contains("applied twice"));
+        assert!(Fixture::new().update(1).update(2).complaint().contains("applied twice"));
     }
 
     #[test]
     fn later_updates_do_not_hide_a_fault() {
         for (first, second) in [(0, 1), (2, 1), (0, 2), (2, 0), (0, 0)] {
-            let mut rig = Rig::new();
-            rig.update(first).update(second);
+            let mut fixture = Fixture::new();
+            fixture.update(first).update(second);
             for _ in 0..100 {
-                assert!(rig.update(1).complaint().contains("key 0x64 is wrong"));
+                assert!(fixture.update(1).complaint().contains("key 0x64 is wrong"));
             }
         }
     }
 
     #[test]
     fn a_misplaced_row_or_any_one_wrong_value_is_caught() {
-        let rig = Rig::new();
-        assert!(rig.0.check(&[101, 100], &rig.rows()).is_err());
+        let fixture = Fixture::new();
+        assert!(fixture.0.check(&[101, 100], &fixture.rows()).is_err());
         for position in 0..VALUES {
-            let mut rows = rig.rows();
+            let mut rows = fixture.rows();
             rows[position] = f32::from_bits(rows[position].to_bits() ^ 1);
-            let text = rig.0.check(&KEYS, &rows).unwrap_err().to_string();
+            let text = fixture.0.check(&KEYS, &rows).unwrap_err().to_string();
             assert!(text.contains(&format!("column {}", position % 5)), "{text}");
         }
     }
 
     #[test]
     fn the_rows_of_an_earlier_run_are_caught() {
-        assert!(Ledger::new(8, KEYS[0], KEYS.len(), 5).check(&KEYS, &Rig::new().rows()).is_err());
+        assert!(Ledger::new(8, KEYS[0], KEYS.len(), 5).check(&KEYS, &Fixture::new().rows()).is_err());
     }
 }

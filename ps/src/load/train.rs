@@ -16,7 +16,7 @@ use super::Args;
 use super::ledger::{Ledger, RATE};
 use super::meter::Meter;
 use crate::client::{Client, Table};
-use crate::say;
+use crate::output::print_line;
 use crate::signals::Signals;
 
 /// A stripe has rows for this many batches, so that no two batches name the same keys.
@@ -33,15 +33,16 @@ pub fn check_size(args: &Args) -> anyhow::Result<()> {
 }
 
 pub async fn run(args: &Args, member: &Member, client: &Client, signals: &mut Signals) -> anyhow::Result<()> {
-    let (gets, updates) = (Meter::new()?, Meter::new()?);
-    let job = Job { args, gets, updates, started: Cell::new(0), stopping: Cell::new(false) };
+    let gets = Meter::new()?;
+    let updates = Meter::new()?;
+    let trainer = Trainer { args, gets, updates, started: Cell::new(0), stopping: Cell::new(false) };
     tokio::select! {
-        result = job.run(member, client) => result,
-        error = job.watch(signals) => Err(error),
+        result = trainer.run(member, client) => result,
+        error = trainer.watch(signals) => Err(error),
     }
 }
 
-struct Job<'a> {
+struct Trainer<'a> {
     args: &'a Args,
     gets: Meter,
     updates: Meter,
@@ -50,13 +51,14 @@ struct Job<'a> {
     stopping: Cell<bool>,
 }
 
-impl Job<'_> {
+impl Trainer<'_> {
     async fn run(&self, member: &Member, client: &Client) -> anyhow::Result<()> {
         let Args { keys, dim, depth, .. } = *self.args;
         // Ranks are unique only within a role, and rows of another size need another table.
         let name = format!("load-{}-{dim}", member.role());
         let table = client.create(&name, dim).await.with_context(|| format!("cannot create table {name:?}"))?;
-        let (batch, rows) = (keys as usize, keys as usize * SPREAD);
+        let batch = keys as usize;
+        let rows = keys as usize * SPREAD;
         let stripe = |index| {
             let first_key = (u64::from(member.rank()) << 32) + u64::from(index) * rows as u64;
             let ledger = Ledger::new(member.id().into(), first_key, rows, dim);
@@ -70,11 +72,12 @@ impl Job<'_> {
         let elapsed = start.elapsed();
         try_join_all(stripes.iter_mut().map(Stripe::check_all)).await.context("in the final sweep")?;
 
-        say(format_args!("gets: {}", self.gets.summary(elapsed)));
-        say(format_args!("updates: {}", self.updates.summary(elapsed)));
-        let (rounds, applied) = (self.updates.batches(), self.updates.keys());
+        print_line(format_args!("gets: {}", self.gets.summary(elapsed)));
+        print_line(format_args!("updates: {}", self.updates.summary(elapsed)));
+        let rounds = self.updates.batches();
+        let applied = self.updates.keys();
         let read = self.gets.keys() + (rows * stripes.len()) as u64;
-        say(format_args!(
+        print_line(format_args!(
             "checked {rounds} rounds: {read} rows read, all {} values right; {applied} row updates, each applied once",
             read * u64::from(dim)
         ));
@@ -101,7 +104,9 @@ impl Job<'_> {
     async fn watch(&self, signals: &mut Signals) -> anyhow::Error {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
-        let (mut signalled, mut reported, mut keys_before) = (false, Instant::now(), 0);
+        let mut signalled = false;
+        let mut reported = Instant::now();
+        let mut keys_before = 0;
         loop {
             tokio::select! {
                 _ = ticks.tick() => {}
@@ -114,8 +119,9 @@ impl Job<'_> {
             }
             if reported.elapsed() >= PROGRESS {
                 let rate = (self.gets.keys() - keys_before) as f64 / reported.elapsed().as_secs_f64();
-                say(format_args!("progress: {} rounds, now {rate:.0} keys/s", self.updates.batches()));
-                (reported, keys_before) = (Instant::now(), self.gets.keys());
+                print_line(format_args!("progress: {} rounds, now {rate:.0} keys/s", self.updates.batches()));
+                reported = Instant::now();
+                keys_before = self.gets.keys();
             }
         }
     }

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use futures::future::join_all;
 use kube::Api;
 use kube::config::Kubeconfig;
-use laneway_crds::{Config, Epoch, Transport};
+use laneway_crds::{Config, Epoch, Transport, TransportExt};
 use laneway_tests::dev::Dev;
 use laneway_tests::faults::{Network, Socket};
 use laneway_tests::wait;

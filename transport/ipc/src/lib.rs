@@ -14,6 +14,7 @@ mod memory;
 pub mod message;
 mod near;
 pub mod ring;
+mod size;
 pub mod socket;
 mod spin;
 
@@ -22,4 +23,5 @@ pub use fork::ForkGuard;
 pub use geometry::{Cell, Geometry, HEADER_SIZE, PROBE_SIZE, Region, SlotIndex, SlotSizes};
 pub use memory::SharedMemory;
 pub use near::Near;
+pub use size::format_size;
 pub use spin::Spin;

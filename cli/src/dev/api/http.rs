@@ -18,9 +18,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::api_error::ApiError;
 use super::discovery;
 use super::kind::Kind;
-use super::refusal::Refusal;
 use super::selector::Selector;
 use super::store::{self, Key, KindId, Part, Store};
 use super::table::table;
@@ -61,10 +61,10 @@ pub fn router(store: Arc<Store>, credentials: [String; 2]) -> Router {
     Router::new().fallback(serve).with_state(Arc::new(Service { store, credentials }))
 }
 
-async fn serve(State(service): State<Arc<Service>>, request: Request) -> Result<Response, Refusal> {
+async fn serve(State(service): State<Arc<Service>>, request: Request) -> Result<Response, ApiError> {
     let (request, body) = request.into_parts();
     if !service.credentials.iter().any(|accepted| same_secret(accepted, header(&request, AUTHORIZATION))) {
-        return Err(Refusal::new(StatusCode::UNAUTHORIZED, "Unauthorized", "Unauthorized"));
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, "Unauthorized", "Unauthorized"));
     }
     let store = &service.store;
     let segments: Vec<_> = request.uri.path().split('/').filter(|segment| !segment.is_empty()).collect();
@@ -73,35 +73,35 @@ async fn serve(State(service): State<Arc<Service>>, request: Request) -> Result<
         ["apis"] => return Ok(reply(&discovery::groups(store.kinds()))),
         ["api", version, path @ ..] => ((*version).to_owned(), path),
         ["apis", group, version, path @ ..] => (format!("{group}/{version}"), path),
-        _ => return Err(Refusal::no_such_path()),
+        _ => return Err(ApiError::no_such_path()),
     };
     let (namespace, plural, path) = match path {
-        [] => return Ok(reply(&discovery::resources(store.kinds(), &api_version).ok_or_else(Refusal::no_such_path)?)),
+        [] => return Ok(reply(&discovery::resources(store.kinds(), &api_version).ok_or_else(ApiError::no_such_path)?)),
         ["namespaces", namespace, plural, path @ ..] => (Some(*namespace), plural, path),
         [plural, path @ ..] => (None, plural, path),
     };
-    let id = store.find(&api_version, plural).ok_or_else(Refusal::no_such_path)?;
-    let Query(params) = Query::<Params>::try_from_uri(&request.uri).map_err(Refusal::bad_request)?;
+    let id = store.find(&api_version, plural).ok_or_else(ApiError::no_such_path)?;
+    let Query(params) = Query::<Params>::try_from_uri(&request.uri).map_err(ApiError::bad_request)?;
     if params.dry_run.is_some() {
-        return Err(Refusal::unsupported("dry runs"));
+        return Err(ApiError::unsupported("dry runs"));
     }
-    let body = axum::body::to_bytes(body, MAX_BODY).await.map_err(Refusal::bad_request)?;
+    let body = axum::body::to_bytes(body, MAX_BODY).await.map_err(ApiError::bad_request)?;
     Call { store, id, kind: store.kind(id), request: &request, params, body }.route(namespace, path)
 }
 
 impl Call<'_> {
-    fn route(&self, namespace: Option<&str>, path: &[&str]) -> Result<Response, Refusal> {
+    fn route(&self, namespace: Option<&str>, path: &[&str]) -> Result<Response, ApiError> {
         let method = &self.request.method;
         let across_namespaces = namespace.is_none() && path.is_empty() && method == Method::GET;
         if self.kind.namespaced != namespace.is_some() && !across_namespaces {
-            return Err(Refusal::no_such_path());
+            return Err(ApiError::no_such_path());
         }
         let key = |name: &str| (namespace.unwrap_or_default().to_owned(), name.to_owned());
         let object = match path {
             [] => None,
             [name] => Some((key(name), Part::Main)),
             [name, "status"] if self.kind.has_status => Some((key(name), Part::Status)),
-            _ => return Err(Refusal::no_such_path()),
+            _ => return Err(ApiError::no_such_path()),
         };
         match (method, object) {
             (&Method::GET, None) => {
@@ -125,7 +125,7 @@ impl Call<'_> {
             (&Method::DELETE, Some((key, Part::Main))) => self.delete(&key),
             _ => {
                 let message = format!("laneway dev does not support {method} on this path");
-                Err(Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", message))
+                Err(ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "MethodNotAllowed", message))
             }
         }
     }
@@ -133,7 +133,8 @@ impl Call<'_> {
     /// Answers in one page whatever the limit, as a server may.
     fn list(&self, selector: &Selector) -> Response {
         let (objects, revision) = self.store.list(self.id, selector);
-        let (objects, version) = (objects.iter().map(Arc::as_ref), json!(revision.to_string()));
+        let objects = objects.iter().map(Arc::as_ref);
+        let version = json!(revision.to_string());
         if self.wants_table() {
             return reply(&table(self.kind, objects, &version));
         }
@@ -145,15 +146,17 @@ impl Call<'_> {
         }))
     }
 
-    fn watch(&self, selector: Selector) -> Result<Response, Refusal> {
+    fn watch(&self, selector: Selector) -> Result<Response, ApiError> {
         let start = match self.params.resource_version.as_str() {
             _ if self.params.send_initial_events => Start::Snapshot { marked: true },
             "" | "0" => Start::Snapshot { marked: false },
-            version => Start::After(version.parse().map_err(|_| Refusal::bad_request("invalid resourceVersion"))?),
+            version => Start::After(version.parse().map_err(|_| ApiError::bad_request("invalid resourceVersion"))?),
         };
         let seconds = self.params.timeout_seconds.filter(|seconds| *seconds > 0).unwrap_or(WATCH_SECONDS);
         let deadline = Instant::now() + Duration::from_secs(seconds.into());
-        let (store, id, as_table) = (self.store.clone(), self.id, self.wants_table());
+        let store = self.store.clone();
+        let id = self.id;
+        let as_table = self.wants_table();
         let events = Watch { store: store.clone(), kind: id, selector, deadline }.events(start);
         let lines = events.map(move |batch| {
             let line = |(verb, object)| {
@@ -165,7 +168,7 @@ impl Call<'_> {
         Ok(([(CONTENT_TYPE, "application/json")], Body::from_stream(lines)).into_response())
     }
 
-    fn replace(&self, key: &Key, part: Part) -> Result<Response, Refusal> {
+    fn replace(&self, key: &Key, part: Part) -> Result<Response, ApiError> {
         let object: Value = self.parse_body()?;
         let uid = object["metadata"]["uid"].as_str().map(str::to_owned);
         let preconditions = Preconditions { uid, resource_version: None };
@@ -173,18 +176,18 @@ impl Call<'_> {
         self.store.update(self.id, key, part, edit).map(|object| reply(&object))
     }
 
-    fn patch(&self, key: &Key, part: Part) -> Result<Response, Refusal> {
+    fn patch(&self, key: &Key, part: Part) -> Result<Response, ApiError> {
         let edit = |stored: &Value| {
             let mut object = stored.clone();
             match header(self.request, CONTENT_TYPE).split(';').next().unwrap_or_default() {
                 "application/merge-patch+json" => json_patch::merge(&mut object, &self.parse_body()?),
                 "application/json-patch+json" => {
                     json_patch::patch(&mut object, &self.parse_body::<json_patch::Patch>()?)
-                        .map_err(|why| Refusal::invalid(self.kind, &key.1, why))?;
+                        .map_err(|why| ApiError::invalid(self.kind, &key.1, why))?;
                 }
                 other => {
                     let message = format!("laneway dev takes merge patches and JSON patches, not {other}");
-                    return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "UnsupportedMediaType", message));
+                    return Err(ApiError::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, "UnsupportedMediaType", message));
                 }
             }
             // A patch that removes the resourceVersion is unconditional.
@@ -196,13 +199,13 @@ impl Call<'_> {
         self.store.update(self.id, key, part, edit).map(|object| reply(&object))
     }
 
-    fn delete(&self, key: &Key) -> Result<Response, Refusal> {
+    fn delete(&self, key: &Key) -> Result<Response, ApiError> {
         let options = if self.body.is_empty() { DeleteOptions::default() } else { self.parse_body()? };
         if options.dry_run.is_some_and(|stages| !stages.is_empty()) {
-            return Err(Refusal::unsupported("dry runs"));
+            return Err(ApiError::unsupported("dry runs"));
         }
         if options.propagation_policy.as_deref() == Some("Orphan") {
-            return Err(Refusal::unsupported("orphaning"));
+            return Err(ApiError::unsupported("orphaning"));
         }
         let deleted = self.store.delete(self.id, key, &options.preconditions.unwrap_or_default())?;
         let details = json!({"name": key.1, "group": self.kind.group, "kind": self.kind.plural, "uid": deleted["metadata"]["uid"]});
@@ -211,8 +214,8 @@ impl Call<'_> {
         ))
     }
 
-    fn parse_body<T: DeserializeOwned>(&self) -> Result<T, Refusal> {
-        serde_json::from_slice(&self.body).map_err(|why| Refusal::bad_request(format!("cannot read the body: {why}")))
+    fn parse_body<T: DeserializeOwned>(&self) -> Result<T, ApiError> {
+        serde_json::from_slice(&self.body).map_err(|why| ApiError::bad_request(format!("cannot read the body: {why}")))
     }
 
     fn wants_table(&self) -> bool {

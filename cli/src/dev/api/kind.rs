@@ -68,7 +68,10 @@ impl Kind {
             has_status: false,
             schema: None,
             columns: Vec::new(),
-            parse: |object| serde_json::from_value::<K>(object.clone()).map(drop),
+            parse: |object| {
+                serde_json::from_value::<K>(object.clone())?;
+                Ok(())
+            },
         }
     }
 

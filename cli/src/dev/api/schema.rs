@@ -9,7 +9,11 @@ pub fn conform(value: &mut Value, schema: &Value) {
         return;
     }
     match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| conform(item, &schema["items"])),
+        Value::Array(items) => {
+            for item in items {
+                conform(item, &schema["items"]);
+            }
+        }
         Value::Object(fields) => {
             let schema_of = |name: &str| schema["properties"].get(name).or(schema.get("additionalProperties"));
             fields.retain(|name, field| schema_of(name).is_some_and(|of| !field.is_null() || of["nullable"] == true));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::refusal::Refusal;
+use super::api_error::ApiError;
 use super::schema::{is_label_key, is_label_value};
 
 #[derive(Default)]
@@ -19,7 +19,7 @@ struct Term {
 }
 
 impl Selector {
-    pub fn parse(namespace: Option<&str>, labels: &str, fields: &str) -> Result<Self, Refusal> {
+    pub fn parse(namespace: Option<&str>, labels: &str, fields: &str) -> Result<Self, ApiError> {
         let mut terms = Vec::new();
         if let Some(namespace) = namespace {
             let values = Some([namespace.to_owned()].into());
@@ -28,14 +28,14 @@ impl Selector {
         for text in split(labels) {
             let (key, values, negated) = requirement(text);
             if !is_label_key(key) || !values.iter().flatten().all(|value| is_label_value(value)) {
-                return Err(Refusal::bad_request(format!("unable to parse requirement {text:?}")));
+                return Err(ApiError::bad_request(format!("unable to parse requirement {text:?}")));
             }
             terms.push(Term { pointer: format!("/metadata/labels/{}", key.replace('/', "~1")), values, negated });
         }
         for text in split(fields) {
             let (field @ ("metadata.name" | "metadata.namespace"), values @ Some(_), negated) = requirement(text)
             else {
-                return Err(Refusal::unsupported(format!("the field selector {text:?}")));
+                return Err(ApiError::unsupported(format!("the field selector {text:?}")));
             };
             terms.push(Term { pointer: format!("/{}", field.replace('.', "/")), values, negated });
         }

@@ -12,8 +12,8 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+use super::api_error::ApiError;
 use super::kind::Kind;
-use super::refusal::Refusal;
 use super::schema;
 use super::selector::Selector;
 
@@ -51,12 +51,12 @@ pub struct Store {
 
 struct State {
     revision: u64,
-    shelves: Vec<Shelf>,
+    by_kind: Vec<KindState>,
     uids: HashSet<String>,
 }
 
 /// All that is kept of one kind.
-struct Shelf {
+struct KindState {
     objects: BTreeMap<Key, Arc<Value>>,
     history: VecDeque<Change>,
     /// `history` holds every change after this revision.
@@ -66,14 +66,14 @@ struct Shelf {
 
 impl Store {
     pub fn new(kinds: Vec<Kind>) -> Self {
-        let shelf = |_| Shelf {
+        let kind_state = |_| KindState {
             objects: BTreeMap::new(),
             history: VecDeque::new(),
             horizon: FIRST_REVISION,
             changed: watch::Sender::new(()),
         };
-        let shelves = kinds.iter().map(shelf).collect();
-        Self { kinds, state: Mutex::new(State { revision: FIRST_REVISION, shelves, uids: HashSet::new() }) }
+        let by_kind = kinds.iter().map(kind_state).collect();
+        Self { kinds, state: Mutex::new(State { revision: FIRST_REVISION, by_kind, uids: HashSet::new() }) }
     }
 
     pub fn kinds(&self) -> &[Kind] {
@@ -88,42 +88,42 @@ impl Store {
         self.kinds.iter().position(|kind| kind.plural == plural && kind.api_version() == api_version).map(KindId)
     }
 
-    pub fn get(&self, id: KindId, key: &Key) -> Result<Arc<Value>, Refusal> {
+    pub fn get(&self, id: KindId, key: &Key) -> Result<Arc<Value>, ApiError> {
         self.stored(&self.lock(), id, key)
     }
 
     /// The selected objects, and the revision at which they were so.
     pub fn list(&self, id: KindId, selector: &Selector) -> (Vec<Arc<Value>>, u64) {
         let state = self.lock();
-        let objects = state.shelves[id.0].objects.values();
+        let objects = state.by_kind[id.0].objects.values();
         (objects.filter(|object| selector.matches(object)).cloned().collect(), state.revision)
     }
 
     /// Wakes its holder whenever an object of the kind changes.
     pub fn subscribe(&self, id: KindId) -> watch::Receiver<()> {
-        self.lock().shelves[id.0].changed.subscribe()
+        self.lock().by_kind[id.0].changed.subscribe()
     }
 
-    pub fn changes_after(&self, id: KindId, revision: u64) -> Result<Vec<Change>, Refusal> {
+    pub fn changes_after(&self, id: KindId, revision: u64) -> Result<Vec<Change>, ApiError> {
         let state = self.lock();
-        let shelf = &state.shelves[id.0];
-        if revision < shelf.horizon {
-            return Err(Refusal::expired(revision, shelf.horizon));
+        let kind_state = &state.by_kind[id.0];
+        if revision < kind_state.horizon {
+            return Err(ApiError::expired(revision, kind_state.horizon));
         }
-        let seen = shelf.history.partition_point(|change| change.revision <= revision);
-        Ok(shelf.history.range(seen..).cloned().collect())
+        let seen = kind_state.history.partition_point(|change| change.revision <= revision);
+        Ok(kind_state.history.range(seen..).cloned().collect())
     }
 
-    pub fn create(&self, id: KindId, namespace: &str, mut object: Value) -> Result<Arc<Value>, Refusal> {
+    pub fn create(&self, id: KindId, namespace: &str, mut object: Value) -> Result<Arc<Value>, ApiError> {
         let kind = self.kind(id);
         let mut metadata = take_metadata(kind, namespace, &mut object)?;
         if metadata.resource_version.as_deref().is_some_and(|version| !version.is_empty()) {
-            return Err(Refusal::bad_request("resourceVersion should not be set on objects to be created"));
+            return Err(ApiError::bad_request("resourceVersion should not be set on objects to be created"));
         }
         let name = match (&metadata.name, &metadata.generate_name) {
             (Some(name), _) if !name.is_empty() => name.clone(),
             (_, Some(prefix)) => prefix.chars().take(58).chain((0..5).map(|_| fastrand::lowercase())).collect(),
-            _ => return Err(Refusal::invalid(kind, "", "metadata.name: name or generateName is required")),
+            _ => return Err(ApiError::invalid(kind, "", "metadata.name: name or generateName is required")),
         };
         metadata.name = Some(name.clone());
         metadata.uid = Some(new_uid());
@@ -136,8 +136,8 @@ impl Store {
 
         let key = (namespace.to_owned(), name);
         let mut state = self.lock();
-        if state.shelves[id.0].objects.contains_key(&key) {
-            return Err(Refusal::already_exists(kind, &key.1));
+        if state.by_kind[id.0].objects.contains_key(&key) {
+            return Err(ApiError::already_exists(kind, &key.1));
         }
         Ok(self.put(&mut state, id, &key, object))
     }
@@ -148,32 +148,35 @@ impl Store {
         id: KindId,
         key: &Key,
         part: Part,
-        edit: impl FnOnce(&Value) -> Result<Value, Refusal>,
-    ) -> Result<Arc<Value>, Refusal> {
-        let (kind, (namespace, name)) = (self.kind(id), key);
+        edit: impl FnOnce(&Value) -> Result<Value, ApiError>,
+    ) -> Result<Arc<Value>, ApiError> {
+        let kind = self.kind(id);
+        let (namespace, name) = key;
         let mut state = self.lock();
         let stored = self.stored(&state, id, key)?;
-        let (mut old, mut new) = (Value::clone(&stored), edit(&stored)?);
+        let mut old = Value::clone(&stored);
+        let mut new = edit(&stored)?;
         let old_metadata = take_metadata(kind, namespace, &mut old)?;
         let mut metadata = take_metadata(kind, namespace, &mut new)?;
 
         if metadata.name != old_metadata.name {
-            return Err(Refusal::bad_request("the name of the object does not match the name on the URL"));
+            return Err(ApiError::bad_request("the name of the object does not match the name on the URL"));
         }
         if metadata.resource_version.is_none() {
-            return Err(Refusal::invalid(kind, name, "metadata.resourceVersion: must be specified for an update"));
+            return Err(ApiError::invalid(kind, name, "metadata.resourceVersion: must be specified for an update"));
         }
         if metadata.resource_version != old_metadata.resource_version {
             let why = "the object has been modified; please apply your changes to the latest version and try again";
-            return Err(Refusal::conflict(kind, name, why));
+            return Err(ApiError::conflict(kind, name, why));
         }
         if part == Part::Main && metadata.uid.is_some() && metadata.uid != old_metadata.uid {
-            return Err(Refusal::invalid(kind, name, "metadata.uid: field is immutable"));
+            return Err(ApiError::invalid(kind, name, "metadata.uid: field is immutable"));
         }
 
         if part == Part::Status {
             let status = new.get("status").cloned();
-            (new, metadata) = (old, old_metadata);
+            new = old;
+            metadata = old_metadata;
             set_status(&mut new, status);
         } else {
             if kind.has_status {
@@ -188,7 +191,7 @@ impl Store {
         Ok(if new == *stored { stored } else { self.put(&mut state, id, key, new) })
     }
 
-    pub fn delete(&self, id: KindId, key: &Key, preconditions: &Preconditions) -> Result<Arc<Value>, Refusal> {
+    pub fn delete(&self, id: KindId, key: &Key, preconditions: &Preconditions) -> Result<Arc<Value>, ApiError> {
         let mut state = self.lock();
         let stored = self.stored(&state, id, key)?;
         check_preconditions(self.kind(id), &stored, preconditions)?;
@@ -201,8 +204,8 @@ impl Store {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn stored(&self, state: &State, id: KindId, key: &Key) -> Result<Arc<Value>, Refusal> {
-        state.shelves[id.0].objects.get(key).cloned().ok_or_else(|| Refusal::not_found(self.kind(id), &key.1))
+    fn stored(&self, state: &State, id: KindId, key: &Key) -> Result<Arc<Value>, ApiError> {
+        state.by_kind[id.0].objects.get(key).cloned().ok_or_else(|| ApiError::not_found(self.kind(id), &key.1))
     }
 
     fn put(&self, state: &mut State, id: KindId, key: &Key, mut object: Value) -> Arc<Value> {
@@ -218,8 +221,8 @@ impl Store {
     fn collect_garbage(&self, state: &mut State) {
         loop {
             let mut garbage = Vec::new();
-            for (index, shelf) in state.shelves.iter().enumerate() {
-                let found = shelf.objects.iter().filter(|(_, object)| self.is_garbage(state, object));
+            for (index, kind_state) in state.by_kind.iter().enumerate() {
+                let found = kind_state.objects.iter().filter(|(_, object)| self.is_garbage(state, object));
                 garbage.extend(found.map(|(key, _)| (KindId(index), key.clone())));
             }
             if garbage.is_empty() {
@@ -244,10 +247,10 @@ impl Store {
 impl State {
     fn commit(&mut self, id: KindId, key: &Key, after: Option<Arc<Value>>) {
         self.revision += 1;
-        let shelf = &mut self.shelves[id.0];
+        let kind_state = &mut self.by_kind[id.0];
         let before = match &after {
-            Some(object) => shelf.objects.insert(key.clone(), object.clone()),
-            None => shelf.objects.remove(key),
+            Some(object) => kind_state.objects.insert(key.clone(), object.clone()),
+            None => kind_state.objects.remove(key),
         };
         let uid = |object: &Option<Arc<Value>>| Some(object.as_ref()?["metadata"]["uid"].as_str()?.to_owned());
         if let Some(uid) = uid(&before) {
@@ -255,42 +258,42 @@ impl State {
         }
         self.uids.extend(uid(&after));
 
-        shelf.history.push_back(Change { revision: self.revision, before, after });
-        if shelf.history.len() > HISTORY
-            && let Some(forgotten) = shelf.history.pop_front()
+        kind_state.history.push_back(Change { revision: self.revision, before, after });
+        if kind_state.history.len() > HISTORY
+            && let Some(forgotten) = kind_state.history.pop_front()
         {
-            shelf.horizon = forgotten.revision;
+            kind_state.horizon = forgotten.revision;
         }
-        shelf.changed.send_replace(());
+        kind_state.changed.send_replace(());
     }
 }
 
-pub fn check_preconditions(kind: &Kind, stored: &Value, preconditions: &Preconditions) -> Result<(), Refusal> {
+pub fn check_preconditions(kind: &Kind, stored: &Value, preconditions: &Preconditions) -> Result<(), ApiError> {
     let metadata = &stored["metadata"];
     for (field, wanted) in [("uid", &preconditions.uid), ("resourceVersion", &preconditions.resource_version)] {
         if let Some(wanted) = wanted.as_ref().filter(|wanted| metadata[field] != **wanted) {
             let why = format!("Precondition failed: {field} is {}, not {wanted:?}", metadata[field]);
-            return Err(Refusal::conflict(kind, metadata["name"].as_str().unwrap_or_default(), why));
+            return Err(ApiError::conflict(kind, metadata["name"].as_str().unwrap_or_default(), why));
         }
     }
     Ok(())
 }
 
 /// Takes the envelope (apiVersion, kind and metadata) off `object`, which is left a JSON object.
-fn take_metadata(kind: &Kind, namespace: &str, object: &mut Value) -> Result<ObjectMeta, Refusal> {
-    let fields = object.as_object_mut().ok_or_else(|| Refusal::bad_request("the body is not a JSON object"))?;
+fn take_metadata(kind: &Kind, namespace: &str, object: &mut Value) -> Result<ObjectMeta, ApiError> {
+    let fields = object.as_object_mut().ok_or_else(|| ApiError::bad_request("the body is not a JSON object"))?;
     for (field, expected) in [("apiVersion", &kind.api_version()), ("kind", &kind.name)] {
         if fields.remove(field).is_some_and(|given| given != *expected) {
-            return Err(Refusal::bad_request(format!("{field} must be {expected}")));
+            return Err(ApiError::bad_request(format!("{field} must be {expected}")));
         }
     }
     let mut metadata: ObjectMeta = serde_json::from_value(fields.remove("metadata").unwrap_or_else(|| json!({})))
-        .map_err(|error| Refusal::bad_request(format!("metadata: {error}")))?;
+        .map_err(|error| ApiError::bad_request(format!("metadata: {error}")))?;
     if kind.namespaced && metadata.namespace.as_deref().is_some_and(|given| !given.is_empty() && given != namespace) {
-        return Err(Refusal::bad_request("the namespace of the object does not match the namespace on the URL"));
+        return Err(ApiError::bad_request("the namespace of the object does not match the namespace on the URL"));
     }
     if metadata.finalizers.take().is_some_and(|finalizers| !finalizers.is_empty()) {
-        return Err(Refusal::unsupported("finalizers"));
+        return Err(ApiError::unsupported("finalizers"));
     }
     metadata.namespace = kind.namespaced.then(|| namespace.to_owned());
     metadata.labels.take_if(|labels| labels.is_empty());
@@ -300,14 +303,14 @@ fn take_metadata(kind: &Kind, namespace: &str, object: &mut Value) -> Result<Obj
 }
 
 /// Puts the envelope back on `object` and makes it fit to be stored.
-fn admit(kind: &Kind, metadata: &ObjectMeta, object: &mut Value) -> Result<(), Refusal> {
+fn admit(kind: &Kind, metadata: &ObjectMeta, object: &mut Value) -> Result<(), ApiError> {
     let name = metadata.name.as_deref().unwrap_or_default();
-    schema::check_metadata(metadata).map_err(|why| Refusal::invalid(kind, name, why))?;
+    schema::check_metadata(metadata).map_err(|why| ApiError::invalid(kind, name, why))?;
     conform(kind, object);
     object["apiVersion"] = kind.api_version().into();
     object["kind"] = kind.name.as_str().into();
     object["metadata"] = json!(metadata);
-    (kind.parse)(object).map_err(|why| Refusal::invalid(kind, name, why))
+    (kind.parse)(object).map_err(|why| ApiError::invalid(kind, name, why))
 }
 
 fn conform(kind: &Kind, object: &mut Value) {

@@ -42,7 +42,7 @@ impl Watch {
             while Instant::now() < watch.deadline {
                 let changes = match watch.store.changes_after(watch.kind, revision) {
                     Ok(changes) => changes,
-                    Err(refusal) => return Some((vec![("ERROR", refusal.status())], None)),
+                    Err(api_error) => return Some((vec![("ERROR", api_error.status())], None)),
                 };
                 revision = changes.last().map_or(revision, |change| change.revision);
                 let events: Vec<_> = changes.iter().filter_map(|change| watch.event(change)).collect();

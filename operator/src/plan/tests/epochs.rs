@@ -19,7 +19,7 @@ fn a_change_of_geometry_updates_each_lane_set_in_place_in_a_new_epoch() {
     assert_eq!((status.epoch, status.lanes, status.ready_lanes), (Some(Epoch(2)), 6, 0));
     assert_eq!(Some(&cluster.set(0).spec.config_digest), status.config_digest.as_ref());
     assert_eq!(cluster.generations(0), [2, 3, 3]);
-    assert_eq!(cluster.noticed("EpochStarted"), 2);
+    assert_eq!(cluster.count_events("EpochStarted"), 2);
 }
 
 #[test]
@@ -76,7 +76,7 @@ fn an_invalid_edit_leaves_the_running_epoch_alone() {
     assert_eq!(cluster.settle(), []);
     assert_eq!((cluster.status().epoch, cluster.status().active), (before.epoch, before.active));
     assert_says(&cluster.condition("Accepted"), "False", "InvalidSpec", &["spec.lanes", "Epoch 1 runs on"]);
-    assert_eq!((cluster.condition("Ready").status.as_str(), cluster.noticed("InvalidSpec")), ("True", 1));
+    assert_eq!((cluster.condition("Ready").status.as_str(), cluster.count_events("InvalidSpec")), ("True", 1));
 
     cluster.join("trainer", 2, "n2");
     cluster.settle();

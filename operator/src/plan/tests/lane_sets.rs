@@ -3,7 +3,9 @@ use super::*;
 fn mesh(connection: &str, members: u32) -> Cluster {
     let role = format!("{{name: w, selector: {{}}, processesPerPod: 2, connectsTo: [{{role: w, {connection}}}]}}");
     let mut cluster = Cluster::new(&format!("roles: [{role}]"));
-    (0..members).for_each(|rank| cluster.join("w", rank, "n0"));
+    for rank in 0..members {
+        cluster.join("w", rank, "n0");
+    }
     cluster.settle();
     cluster
 }
@@ -42,7 +44,8 @@ fn an_on_demand_lane_set_lasts_while_either_end_wants_it() {
 #[test]
 fn a_new_incarnation_replaces_its_own_lane_sets_and_no_others() {
     let mut cluster = Cluster::running("");
-    let (old, other) = (cluster.set(0).clone(), cluster.set(1).clone());
+    let old = cluster.set(0).clone();
+    let other = cluster.set(1).clone();
     cluster.join("trainer", 0, "n2");
     let [Write::Delete(deletion), Write::Create(new)] = &cluster.settle()[..] else { panic!("{:?}", cluster.pairs()) };
     assert_eq!(
@@ -67,20 +70,20 @@ fn a_member_keeps_its_lanes_in_every_phase_but_gone() {
 fn a_lane_set_deleted_by_hand_is_made_again_and_a_copy_is_deleted() {
     let mut cluster = Cluster::running("");
     let set = cluster.set(0).clone();
-    cluster.job().lane_sets.remove(&set.name_any());
+    cluster.objects().lane_sets.remove(&set.name_any());
     assert!(matches!(&cluster.settle()[..], [Write::Create(again)] if again.spec == set.spec));
-    cluster.job().lane_sets.insert("z".into(), LaneSet { metadata: metadata("z"), ..set });
+    cluster.objects().lane_sets.insert("z".into(), LaneSet { metadata: metadata("z"), ..set });
     assert!(matches!(cluster.settle()[..], [Write::Delete(_)]));
 }
 
 #[test]
 fn a_deleted_transport_leaves_nothing_but_each_deletion_checks_that_it_is_gone() {
     let mut cluster = Cluster::running("");
-    let transport = cluster.job().transport.take().unwrap();
+    let transport = cluster.objects().transport.take().unwrap();
     for write in cluster.settle() {
         assert!(matches!(write, Write::Delete(deletion) if deletion.unless.as_ref().unwrap().is_transport(&transport)));
     }
-    assert!(cluster.job().is_empty());
+    assert!(cluster.objects().is_empty());
 }
 
 #[test]
@@ -90,7 +93,7 @@ fn a_transport_made_again_under_its_name_inherits_nothing() {
     cluster.member("ps", 0).transport_uid = "second".into();
     cluster.member("trainer", 0).transport_uid = "second".into();
     cluster.settle();
-    assert_eq!((cluster.job().members.len(), cluster.pairs().len()), (2, 1));
+    assert_eq!((cluster.objects().members.len(), cluster.pairs().len()), (2, 1));
     assert_eq!(cluster.set(0).spec.transport_uid, "second");
 }
 
@@ -119,7 +122,7 @@ fn a_fallback_is_announced_and_lasts_for_the_epoch() {
     );
     cluster.annotate(RESTART_ANNOTATION, "x");
     cluster.settle();
-    assert_eq!((cluster.set(1).spec.provider, cluster.noticed("ProviderFallback")), (Provider::Verbs, 1));
+    assert_eq!((cluster.set(1).spec.provider, cluster.count_events("ProviderFallback")), (Provider::Verbs, 1));
 }
 
 #[test]
@@ -142,7 +145,7 @@ fn infiniband_is_not_paired_with_roce() {
 #[test]
 fn thousands_of_lane_sets_settle_in_one_write_each() {
     let mut cluster = mesh("pairing: All", 100);
-    assert_eq!(cluster.job().lane_sets.len(), 4950);
+    assert_eq!(cluster.objects().lane_sets.len(), 4950);
     cluster.join("w", 100, "n1");
     assert_eq!(cluster.settle().len(), 100);
 }

@@ -17,9 +17,9 @@ fn lane_sets_over_a_limit_are_withheld_until_there_is_room_and_none_is_taken_dow
         for condition in ["Ready", "WithinLimits"] {
             assert_says(&cluster.condition(condition), "False", "LimitExceeded", &[words, "policy.namespaces.ns."]);
         }
-        assert_eq!(cluster.noticed("LimitExceeded"), 1);
+        assert_eq!(cluster.count_events("LimitExceeded"), 1);
 
-        cluster.job().members.retain(|name, _| name == "t.ps.0" || name == "t.trainer.2");
+        cluster.objects().members.retain(|name, _| name == "t.ps.0" || name == "t.trainer.2");
         cluster.settle();
         assert_eq!(cluster.pairs(), ["trainer2 ps0"]);
         assert_says(&cluster.condition("WithinLimits"), "True", "NothingRefused", &[]);
@@ -30,10 +30,14 @@ fn lane_sets_over_a_limit_are_withheld_until_there_is_room_and_none_is_taken_dow
 fn a_limit_counts_every_job_of_the_namespace_and_no_other() {
     let mut cluster = Cluster::running("");
     cluster.limit(r#"{"laneSets": 4}"#);
-    let (job, spec) = (cluster.job().clone(), cluster.set(0).spec.clone());
+    let objects = cluster.objects().clone();
+    let spec = cluster.set(0).spec.clone();
     for (namespace, fits) in [("nt", true), ("ns", false)] {
-        cluster.observed.jobs.insert(JobKey { namespace: namespace.into(), name: "other".into() }, job.clone());
-        assert_eq!(Room::of(&cluster.observed, "ns").take(&spec).is_ok(), fits);
+        cluster
+            .observed
+            .transports
+            .insert(TransportKey { namespace: namespace.into(), name: "other".into() }, objects.clone());
+        assert_eq!(NamespaceQuota::of(&cluster.observed, "ns").take(&spec).is_ok(), fits);
     }
 }
 
@@ -88,11 +92,15 @@ fn memory_that_an_agent_refused_shows_as_a_condition() {
 fn a_mesh_without_replicas_stops_at_the_most_lane_sets_of_a_transport() {
     let mut cluster = Cluster::new("roles: [{name: a, selector: {}, connectsTo: [{role: a}]}]");
     cluster.settle();
-    (0..1000).for_each(|rank| cluster.join("a", rank, "n0"));
+    for rank in 0..1000 {
+        cluster.join("a", rank, "n0");
+    }
     let (creations, others): (Vec<_>, _) =
         cluster.plan().writes.into_iter().partition(|it| matches!(it, Write::Create(_)));
     assert_eq!(creations.len() as u64, MAX_LANE_SETS);
-    others.into_iter().for_each(|write| cluster.apply(write));
+    for write in others {
+        cluster.apply(write);
+    }
     assert_says(&cluster.condition("Ready"), "False", "LimitExceeded", &["32768 lane sets"]);
 }
 
@@ -109,22 +117,22 @@ fn room_is_kept_for_the_rest_of_an_older_job_and_for_the_edits_of_any_other() {
     let mut cluster = Cluster::running("");
     cluster.limit(r#"{"laneSets": 2, "queuePairs": 4}"#);
     let spec = cluster.set(0).spec.clone();
-    cluster.job().lane_sets.pop_last();
+    cluster.objects().lane_sets.pop_last();
     let [older, newer] = ["a", "z"].map(|name| {
         let mut transport = cluster.transport().clone();
         transport.metadata.name = Some(name.into());
         transport
     });
     for (transport, fits) in [(&older, true), (&newer, false)] {
-        let mut room = Room::of(&cluster.observed, "ns");
-        room.yield_to_older(&cluster.observed, transport);
-        assert_eq!(room.take(&spec).is_ok(), fits);
+        let mut quota = NamespaceQuota::of(&cluster.observed, "ns");
+        quota.reserve_for_older(&cluster.observed, transport);
+        assert_eq!(quota.take(&spec).is_ok(), fits);
     }
 
     for (lanes, fits) in [(2, true), (4, false)] {
         cluster.edit(|spec| spec.lanes = lanes);
-        let mut room = Room::of(&cluster.observed, "ns");
-        room.yield_to_edits(&cluster.observed, &older);
-        assert_eq!(room.widen(&spec, 1).is_ok(), fits);
+        let mut quota = NamespaceQuota::of(&cluster.observed, "ns");
+        quota.reserve_for_edits(&cluster.observed, &older);
+        assert_eq!(quota.take_lanes(&spec, 1).is_ok(), fits);
     }
 }

@@ -5,8 +5,9 @@ fn one_dirty_end_raises_that_lane_once_and_no_other() {
     for side in Side::BOTH {
         let mut cluster = Cluster::running("");
         cluster.break_lane(0, side, 1);
-        let (set, now) = (cluster.set(0).clone(), cluster.now);
-        let alone = lane_set(cluster.job(), &set, now, &mut Rng::with_seed(1));
+        let set = cluster.set(0).clone();
+        let now = cluster.now;
+        let alone = lane_set(cluster.objects(), &set, now, &mut Rng::with_seed(1));
         assert!(matches!(alone.writes[..], [Write::Rebuild(_)]));
         assert!(matches!(cluster.settle()[..], [Write::Rebuild(_)]));
 
@@ -44,7 +45,7 @@ fn a_lane_that_keeps_failing_shows_failed_with_its_cause_and_returns_by_itself()
         "LanesFailed",
         &["1 of 4", "retries exceeded", "laneway lanes t -n ns"],
     );
-    assert_eq!(cluster.noticed("LanesFailed"), 1);
+    assert_eq!(cluster.count_events("LanesFailed"), 1);
 
     cluster.connect_all();
     assert!(!cluster.set(0).spec.lanes[0].exhausted);
@@ -81,7 +82,7 @@ fn a_requested_rebuild_takes_one_lane_of_a_set_at_a_time_and_each_once() {
     cluster.settle();
     cluster.connect_all();
     assert_eq!(cluster.generations(2), [1, 1, 1], "a later lane set owes nothing");
-    assert_eq!(cluster.noticed("RebuildRequested"), 1);
+    assert_eq!(cluster.count_events("RebuildRequested"), 1);
 }
 
 #[test]
@@ -113,6 +114,8 @@ fn a_request_for_one_node_or_lane_rebuilds_no_other_and_outlasts_the_next_reques
         cluster.annotate(REBUILD_ANNOTATION, &value);
         cluster.settle();
     }
-    (0..3).for_each(|_| cluster.connect_all());
+    for _ in 0..3 {
+        cluster.connect_all();
+    }
     assert_eq!([cluster.generations(0), cluster.generations(1)], [[2, 2], [1, 2]]);
 }

@@ -36,7 +36,9 @@ fn ready_says_what_is_missing_at_each_step_of_a_start() {
 #[test]
 fn a_transport_that_nobody_has_joined_is_not_ready() {
     let mut cluster = Cluster::new("roles: [{name: a, selector: {}}]");
-    ["n0", "n1", "n2"].into_iter().for_each(|node| cluster.ports(node).clear());
+    for node in ["n0", "n1", "n2"] {
+        cluster.ports(node).clear();
+    }
     cluster.settle();
     assert_says(&cluster.condition("Ready"), "False", "WaitingForMembers", &["no member has joined", "no RDMA device"]);
 }
@@ -65,7 +67,7 @@ fn verbs_on_a_node_without_a_usable_port_names_the_node_the_cause_and_the_remedy
     cluster.join("trainer", 2, "n1");
     assert_eq!(cluster.settle(), [], "lane sets stay, and none is made on an unlisted provider");
     assert_says(&cluster.condition("Ready"), "False", "NoUsableProvider", &["node n1", "mlx5_0/1", "DOWN", "add Tcp"]);
-    assert_eq!(cluster.noticed("NoUsableProvider"), 1);
+    assert_eq!(cluster.count_events("NoUsableProvider"), 1);
 }
 
 #[test]

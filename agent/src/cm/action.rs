@@ -1,0 +1,62 @@
+//! What the connection manager asks its driver to do, and how the driver reports on an attempt to connect.
+
+use laneway_crds::{Epoch, Generation, Half, LaneStatus, Provider, Side};
+use laneway_dataplane::route::Route;
+use laneway_engine::{Command, ConnectionId, Fault};
+use laneway_ipc::descriptor::LaneSetId;
+use laneway_ipc::message::ToMember;
+
+/// One try at making a lane's connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Attempt {
+    pub connection: ConnectionId,
+    /// Never repeats, unlike the lane set's id and the lane's generation.
+    pub serial: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct OpenRequest {
+    pub attempt: Attempt,
+    /// With the lane, these three are its identity.
+    pub lane_set_uid: String,
+    pub epoch: Epoch,
+    pub generation: Generation,
+    pub provider: Provider,
+    /// For `Verbs`.
+    pub route: Option<Route>,
+    /// What end a has published, at end b.
+    pub peer: Option<LaneStatus>,
+}
+
+/// How far an attempt has got.
+#[derive(Debug)]
+pub enum Progress<C> {
+    /// What to publish. At end b, the connection can receive from now on.
+    Opened(LaneStatus),
+    Connected(C),
+    Failed(Fault),
+}
+
+#[derive(Clone, Debug)]
+pub struct Publication {
+    pub lane_set: LaneSetId,
+    pub name: String,
+    pub uid: String,
+    pub side: Side,
+    pub half: Half,
+}
+
+#[derive(Debug)]
+pub enum Action<C> {
+    Tell(ToMember),
+    Command(Command<C>),
+    /// Answer with `ConnectionManager::on_progress`.
+    Open(OpenRequest),
+    /// What end b has published, for an attempt of end a's that is open.
+    Connect(Attempt, LaneStatus),
+    Abort(Attempt),
+    /// Answer with `ConnectionManager::on_published`.
+    Publish(Publication),
+    /// The lane set's region is no longer needed.
+    Release(LaneSetId),
+}

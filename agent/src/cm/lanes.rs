@@ -1,0 +1,474 @@
+//! One end of one lane set, in one epoch: takes each lane from a generation in the
+//! spec to a connection in the engine, and reports back.
+//!
+//! End a opens and publishes first. End b opens, connects and publishes in answer,
+//! and then a connects. An end opens one connection for each generation and connects only
+//! to an address of that same generation; when anything goes wrong it reports Dirty
+//! and waits for the next.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use kube::ResourceExt;
+use laneway_crds::{Config, Epoch, Generation, Half, LaneSet, LaneState, LaneStatus, Provider, Side};
+use laneway_dataplane::route::Route;
+use laneway_engine::frame::{Fingerprint, LaneSetIdentity};
+use laneway_engine::{Command, ConnectionId, Fault, LaneId, LaneSetParams, Report};
+use laneway_ipc::Geometry;
+use laneway_ipc::descriptor::LaneSetId;
+use laneway_ipc::message::{Identity, ToMember};
+
+use super::action::{Action, Attempt, OpenRequest, Progress, Publication};
+use super::local_member::LocalMember;
+use super::publish::{Publisher, has_address};
+use super::rails::{self, ChosenPort, Network, NoPort, Peer, Port, PortRequest};
+
+/// With no lane ready for this long, lanes stop waiting for the ports that they had.
+const PORT_WAIT: Duration = Duration::from_secs(5);
+/// How long before a member that could not make its region is asked again.
+const REGION_RETRY: Duration = Duration::from_secs(5);
+const MAX_ERROR: usize = 512;
+
+/// Which end of a lane set a member is, if either.
+pub fn side_of<C>(set: &LaneSet, local: &LocalMember<C>) -> Option<Side> {
+    let mine = |side: &Side| set.spec.end(*side).incarnation.parse() == Ok(local.me.incarnation);
+    Side::BOTH.into_iter().find(mine).filter(|_| set.spec.transport_uid == local.transport_uid)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum LaneStep {
+    /// Waits for the region, a port, or end a's address.
+    Idle,
+    Opening(Attempt),
+    /// End a, waiting for end b's address.
+    Open(Attempt),
+    Connecting(Attempt),
+    /// The engine has the connection.
+    Connected,
+    Ready,
+    /// The engine has been told to fence the connection.
+    Fencing,
+    Dirty,
+}
+
+struct Lane {
+    id: LaneId,
+    step: LaneStep,
+    /// What is published, but for the state.
+    status: LaneStatus,
+    route: Option<Route>,
+    port: Option<Port>,
+    network: Option<Network>,
+}
+
+impl Lane {
+    fn record_error(&mut self, fault: &Fault) {
+        self.status.last_error = Some(fault.reason[..fault.reason.floor_char_boundary(MAX_ERROR)].into());
+        self.status.permanent = fault.permanent;
+    }
+
+    fn mark_dirty(&mut self, fault: &Fault) {
+        self.record_error(fault);
+        self.step = LaneStep::Dirty;
+        self.route = None;
+    }
+
+    /// Gives up this generation's connection, wherever it has got to.
+    fn stop<C>(&mut self, lane_set: LaneSetId, fault: Fault, local: &mut LocalMember<C>) {
+        match self.step {
+            LaneStep::Idle => self.mark_dirty(&fault),
+            LaneStep::Opening(attempt) | LaneStep::Open(attempt) | LaneStep::Connecting(attempt) => {
+                local.act(Action::Abort(attempt));
+                self.mark_dirty(&fault);
+            }
+            LaneStep::Connected | LaneStep::Ready => {
+                local.act(Action::Command(Command::FailLane { lane_set, lane: self.id, fault }));
+                self.step = LaneStep::Fencing;
+                self.route = None;
+            }
+            LaneStep::Fencing | LaneStep::Dirty => {}
+        }
+    }
+
+    fn begin(&mut self, generation: Generation) {
+        self.status = LaneStatus { generation, last_error: self.status.last_error.take(), ..LaneStatus::default() };
+        self.step = LaneStep::Idle;
+    }
+}
+
+/// The state of an end as a whole.
+enum EndState {
+    AwaitingRegion,
+    Running,
+    /// No lane can open. It is tried again from the start, after this time if one is given.
+    Refused(Fault, Option<Instant>),
+    /// The peer has left; the lane set is about to be deleted.
+    PeerLeft,
+    /// Waits for the member's answer, so that it cannot be taken for the next end's.
+    ClosingUnanswered,
+    Detaching,
+    Closed,
+}
+
+pub struct LaneSetEnd {
+    lane_set: LaneSetId,
+    uid: String,
+    epoch: Epoch,
+    side: Side,
+    config: Arc<Config>,
+    params: LaneSetParams,
+    state: EndState,
+    lanes: Vec<Lane>,
+    publisher: Publisher,
+    /// While no lane is ready: when lanes stop waiting for the ports that they had, and take any.
+    port_wait_ends: Option<Instant>,
+    /// A lane waits for its port, and may stop at `port_wait_ends`.
+    waiting_for_port: bool,
+}
+
+impl LaneSetEnd {
+    pub fn new<C>(
+        lane_set: LaneSetId,
+        set: &LaneSet,
+        side: Side,
+        peer: &Identity,
+        now: Instant,
+        local: &mut LocalMember<C>,
+    ) -> Self {
+        let config_digest = local.config.config_digest();
+        let fabric_digest = local.config.fabric_digest();
+        let uid = set.uid().unwrap_or_default();
+        let identity = LaneSetIdentity {
+            transport_uid: Fingerprint::of(&local.transport_uid),
+            lane_set_uid: Fingerprint::of(&uid),
+            epoch: set.spec.epoch.0,
+            config_digest: Fingerprint::of(&config_digest),
+            fabric_digest: Fingerprint::of(&fabric_digest),
+            local: local.me.incarnation,
+            remote: peer.incarnation,
+        };
+        let lanes: Vec<_> =
+            (0..).zip(&set.spec.lanes).map(|(id, spec)| inherit(set, side, LaneId(id), spec.generation)).collect();
+        let geometry = local.geometry(&peer.role);
+        let checks = [
+            ("configDigest", config_digest == set.spec.config_digest),
+            ("fabricDigest", fabric_digest == set.spec.fabric_digest),
+            ("number of lanes", lanes.len() == local.config.lanes as usize),
+            ("provider", local.config.fabric.providers.contains(&set.spec.provider)),
+        ];
+        let state = if let Some((field, _)) = checks.iter().find(|(_, same)| !same) {
+            let reason = format!("refused the LaneSet: its {field} is not what this agent makes of the Transport");
+            EndState::Refused(Fault::permanent(format!("{reason}; is the agent older than the operator?")), None)
+        } else {
+            local.act(Action::Tell(ToMember::Attach { lane_set, peer: peer.clone(), geometry }));
+            EndState::AwaitingRegion
+        };
+        let count = u8::try_from(lanes.len()).unwrap_or(u8::MAX);
+        Self {
+            lane_set,
+            uid,
+            epoch: set.spec.epoch,
+            side,
+            config: local.config.clone(),
+            params: LaneSetParams {
+                identity,
+                geometry,
+                lanes: count,
+                speaks_first: side == Side::A,
+                instance: local.next_serial(),
+            },
+            state,
+            lanes,
+            publisher: Publisher::default(),
+            port_wait_ends: Some(now + PORT_WAIT),
+            waiting_for_port: false,
+        }
+    }
+
+    pub fn lane_set(&self) -> LaneSetId {
+        self.lane_set
+    }
+
+    pub fn serves(&self, set: &LaneSet) -> bool {
+        set.metadata.uid.as_ref() == Some(&self.uid) && set.spec.epoch == self.epoch
+    }
+
+    pub fn precedes(&self, set: &LaneSet) -> bool {
+        set.metadata.uid.as_ref() == Some(&self.uid) && set.spec.epoch > self.epoch
+    }
+
+    /// A member that had no room for its region is asked again with a rebuild.
+    pub fn should_retry(&self, set: &LaneSet, now: Instant) -> bool {
+        let raised =
+            self.lanes.iter().zip(&set.spec.lanes).any(|(lane, spec)| spec.generation > lane.status.generation);
+        matches!(self.state, EndState::Refused(_, Some(time)) if time <= now && raised)
+    }
+
+    pub fn awaited_geometry(&self) -> Option<Geometry> {
+        matches!(self.state, EndState::AwaitingRegion | EndState::ClosingUnanswered).then_some(self.params.geometry)
+    }
+
+    pub fn is_active(&self) -> bool {
+        matches!(self.state, EndState::AwaitingRegion | EndState::Running | EndState::Refused(..))
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.state, EndState::Closed) && !self.publisher.is_writing()
+    }
+
+    /// When this end must next be reconciled even if nothing happens.
+    pub fn next_timer(&self, now: Instant) -> Option<Instant> {
+        let port_wait = self.port_wait_ends.filter(|_| self.waiting_for_port);
+        let earliest = self.publisher.deadline().into_iter().chain(port_wait).min()?;
+        (self.is_active() && earliest > now).then_some(earliest)
+    }
+
+    pub fn close<C>(&mut self, local: &mut LocalMember<C>) {
+        self.state = match self.state {
+            EndState::AwaitingRegion | EndState::ClosingUnanswered => EndState::ClosingUnanswered,
+            EndState::Refused(..) | EndState::Closed => EndState::Closed,
+            EndState::Detaching => EndState::Detaching,
+            EndState::Running | EndState::PeerLeft => {
+                for lane in
+                    self.lanes.iter_mut().filter(|lane| !matches!(lane.step, LaneStep::Connected | LaneStep::Ready))
+                {
+                    lane.stop(self.lane_set, Fault::transient("the lane set was taken down"), local);
+                }
+                local.act(Action::Command(Command::Detach { lane_set: self.lane_set }));
+                EndState::Detaching
+            }
+        };
+    }
+
+    pub fn on_region<C>(&mut self, outcome: Result<(), String>, now: Instant, local: &mut LocalMember<C>) {
+        match (&self.state, outcome) {
+            (EndState::ClosingUnanswered, _) => self.state = EndState::Closed,
+            (EndState::AwaitingRegion, Ok(())) => {
+                local.act(Action::Command(Command::Attach { lane_set: self.lane_set, params: self.params.clone() }));
+                self.state = EndState::Running;
+            }
+            (EndState::AwaitingRegion, Err(reason)) => {
+                let fault = Fault::permanent(format!("member {} takes no lanes: {reason}", local.me));
+                self.state = EndState::Refused(fault, Some(now + REGION_RETRY));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn on_progress<C>(&mut self, attempt: Attempt, progress: Progress<C>, local: &mut LocalMember<C>) {
+        let Some(lane) = self.lanes.get_mut(attempt.connection.lane.index()) else { return };
+        if !matches!(lane.step, LaneStep::Opening(ours) | LaneStep::Open(ours) | LaneStep::Connecting(ours) if ours == attempt)
+        {
+            return;
+        }
+        match progress {
+            Progress::Opened(address) => {
+                let LaneStatus { generation, rail, detour, last_error, .. } = std::mem::take(&mut lane.status);
+                lane.status = LaneStatus { generation, rail, detour, last_error, ..address };
+                lane.step = if self.side == Side::A { LaneStep::Open(attempt) } else { LaneStep::Connecting(attempt) };
+            }
+            Progress::Connected(connection) => {
+                let generation = laneway_engine::Generation(lane.status.generation.0);
+                local.act(Action::Command(Command::AddLane {
+                    lane_set: self.lane_set,
+                    lane: lane.id,
+                    generation,
+                    connection,
+                }));
+                lane.step = LaneStep::Connected;
+            }
+            Progress::Failed(fault) => lane.mark_dirty(&fault),
+        }
+    }
+
+    pub fn on_report(&mut self, report: Report) {
+        match (report, &self.state) {
+            (Report::LaneReady { lane, .. }, _) => {
+                if let Some(lane) = self.lanes.get_mut(lane.index()).filter(|lane| lane.step == LaneStep::Connected) {
+                    lane.step = LaneStep::Ready;
+                }
+            }
+            (Report::LaneDown { lane, fault, .. }, _) => {
+                if let Some(lane) = self.lanes.get_mut(lane.index()) {
+                    lane.mark_dirty(&fault);
+                }
+            }
+            (Report::PeerLeft { .. }, EndState::Running) => self.state = EndState::PeerLeft,
+            (Report::Detached { .. }, EndState::Detaching) => self.state = EndState::Closed,
+            _ => {}
+        }
+    }
+
+    pub fn on_published(&mut self, version: Option<&str>, now: Instant) {
+        self.publisher.on_written(version, now);
+    }
+
+    /// Takes every step that is possible now. `set` is one that this end [`serves`](Self::serves).
+    pub fn reconcile<C>(&mut self, set: &LaneSet, now: Instant, local: &mut LocalMember<C>) {
+        if !self.is_active() {
+            return;
+        }
+        // What no digest covers, such as device names, can change within an epoch.
+        if local.epoch == self.epoch {
+            self.config = local.config.clone();
+        }
+        let any_ready = self.lanes.iter().any(|lane| lane.step == LaneStep::Ready);
+        self.port_wait_ends = self.port_wait_ends.or(Some(now + PORT_WAIT)).filter(|_| !any_ready);
+        self.waiting_for_port = false;
+        for index in 0..self.lanes.len().min(set.spec.lanes.len()) {
+            self.advance(index, set, now, local);
+        }
+        self.publish(set, now, local);
+    }
+
+    fn advance<C>(&mut self, index: usize, set: &LaneSet, now: Instant, local: &mut LocalMember<C>) {
+        let lane = &mut self.lanes[index];
+        let generation = set.spec.lanes[index].generation;
+        if generation > lane.status.generation {
+            if lane.step != LaneStep::Idle {
+                let cause = set.last_error(index).filter(|_| set.spec.lanes[index].attempts > 0);
+                lane.stop(self.lane_set, Fault::transient(cause.unwrap_or("a rebuild was asked for")), local);
+            }
+            if lane.step != LaneStep::Fencing {
+                lane.begin(generation);
+            }
+        }
+        if let Some(Err(reason)) =
+            lane.route.as_ref().map(|route| rails::check(&local.inventory, &self.config.fabric, route))
+        {
+            lane.stop(self.lane_set, Fault::transient(reason), local);
+        }
+        let theirs = set.report(self.side.other(), index).filter(|theirs| {
+            theirs.generation == lane.status.generation && theirs.state == LaneState::Connecting && has_address(theirs)
+        });
+        match (&self.state, lane.step, theirs) {
+            (EndState::Refused(fault, _), LaneStep::Idle, _) => lane.mark_dirty(fault),
+            (EndState::Running, LaneStep::Idle, _) if self.side == Side::A => self.open(index, set, None, now, local),
+            (EndState::Running, LaneStep::Idle, Some(theirs)) => self.open(index, set, Some(theirs), now, local),
+            (EndState::Running, LaneStep::Open(attempt), Some(theirs)) => {
+                local.act(Action::Connect(attempt, theirs.clone()));
+                lane.step = LaneStep::Connecting(attempt);
+            }
+            _ => {}
+        }
+    }
+
+    /// The port for a Verbs lane, and whether end b would have chosen another if that were not disabled.
+    fn choose_port<C>(
+        &self,
+        index: usize,
+        set: &LaneSet,
+        peer: Option<&LaneStatus>,
+        now: Instant,
+        local: &LocalMember<C>,
+    ) -> (Result<ChosenPort, NoPort>, bool) {
+        let others = self.lanes.iter().filter(|lane| lane.id.index() != index);
+        let theirs = set.half(self.side.other()).and_then(|half| half.lanes.get(index));
+        let request = PortRequest {
+            detour: theirs.is_some_and(|theirs| theirs.detour),
+            near: Some(&local.near),
+            rotation: (set.spec.a.rank as usize + set.spec.b.rank as usize) * self.lanes.len() + index,
+            last: self.lanes[index].port.as_ref(),
+            last_network: self.lanes[index].network,
+            siblings: &others.filter_map(|lane| lane.port.clone()).collect::<Vec<_>>(),
+            peer: peer.and_then(Peer::published),
+            failing: set.spec.lanes[index].attempts >= 2,
+            any_port: self.port_wait_ends.is_some_and(|time| time <= now),
+        };
+        let detour = rails::is_detour(&local.inventory, &self.config.fabric, &request);
+        (rails::choose(&local.inventory, &self.config.fabric, &request), detour)
+    }
+
+    fn open<C>(
+        &mut self,
+        index: usize,
+        set: &LaneSet,
+        peer: Option<&LaneStatus>,
+        now: Instant,
+        local: &mut LocalMember<C>,
+    ) {
+        let provider = set.spec.provider;
+        let (route, detour) = match provider {
+            Provider::Verbs => {
+                let (route, detour) = self.choose_port(index, set, peer, now, local);
+                (Some(route), detour)
+            }
+            Provider::Tcp | Provider::Local => (None, false),
+        };
+        let lane = &mut self.lanes[index];
+        lane.status.detour = detour;
+        // With no port there is nothing to try, so the lane keeps its generation and spends no budget.
+        let chosen = match route.transpose() {
+            Ok(chosen) => chosen,
+            // But with no lane to carry the traffic, failing is how end a is made to try another rail.
+            Err(NoPort::Rail(reason)) if self.port_wait_ends.is_some() => {
+                lane.mark_dirty(&Fault::transient(reason));
+                return;
+            }
+            Err(NoPort::Here(reason) | NoPort::Rail(reason)) => {
+                self.waiting_for_port = self.port_wait_ends.is_some_and(|time| time > now);
+                lane.record_error(&Fault::transient(reason));
+                return;
+            }
+        };
+        lane.status.rail = chosen.as_ref().and_then(|chosen| chosen.rail);
+        lane.route = chosen.map(|chosen| chosen.route);
+        lane.port = lane.route.as_ref().map(|route| (route.device.clone(), route.port));
+        lane.network = lane.route.as_ref().map(Network::of_route);
+        let attempt = Attempt {
+            connection: ConnectionId { lane_set: self.lane_set, lane: lane.id },
+            serial: local.next_serial(),
+        };
+        let generation = lane.status.generation;
+        let route = lane.route.clone();
+        let lane_set_uid = self.uid.clone();
+        let epoch = self.epoch;
+        let peer = peer.cloned();
+        local.act(Action::Open(OpenRequest { attempt, lane_set_uid, epoch, generation, provider, route, peer }));
+        lane.step = LaneStep::Opening(attempt);
+    }
+
+    fn publish<C>(&mut self, set: &LaneSet, now: Instant, local: &mut LocalMember<C>) {
+        // Opening takes a moment, and then every address goes out in one write.
+        if self.lanes.iter().any(|lane| matches!(lane.step, LaneStep::Opening(_) | LaneStep::Fencing)) {
+            self.publisher.postpone();
+            return;
+        }
+        let lanes = self.lanes.iter().zip(&set.spec.lanes).map(|(lane, spec)| {
+            let state = match lane.step {
+                LaneStep::Ready => LaneState::Ready,
+                LaneStep::Dirty if spec.exhausted => LaneState::Failed,
+                LaneStep::Dirty => LaneState::Dirty,
+                _ => LaneState::Connecting,
+            };
+            LaneStatus { state, ..lane.status.clone() }
+        });
+        let half = Half::new(self.epoch, lanes.collect());
+        let settled = self.lanes.iter().all(|lane| matches!(lane.step, LaneStep::Ready | LaneStep::Dirty));
+        let stored = (set.half(self.side), set.metadata.resource_version.as_deref());
+        if self.publisher.should_write(&half, stored, settled, now) {
+            let lane_set = self.lane_set;
+            let name = set.name_any();
+            let uid = self.uid.clone();
+            let side = self.side;
+            local.act(Action::Publish(Publication { lane_set, name, uid, side, half }));
+        }
+    }
+}
+
+/// A lane as the agent before this one left it. A generation that has been
+/// published is spent: its connection died with that agent.
+fn inherit(set: &LaneSet, side: Side, id: LaneId, generation: Generation) -> Lane {
+    let earlier =
+        set.half(side).filter(|half| half.epoch == set.spec.epoch).and_then(|half| half.lanes.get(id.index()));
+    let status = earlier.cloned().unwrap_or_default();
+    let port = status.device.clone().zip(status.port);
+    let network = Network::published(&status);
+    let mut lane = Lane { id, step: LaneStep::Dirty, status, route: None, port, network };
+    match set.report(side, id.index()) {
+        Some(report) if report.state.is_broken() => {}
+        Some(report) if has_address(report) => lane.mark_dirty(&Fault::transient("the agent restarted")),
+        _ => lane.begin(generation),
+    }
+    lane
+}

@@ -1,0 +1,133 @@
+//! The agent's start: it takes the node's lock, starts the workers, and serves the kubelet and the pods until it is
+//! signalled.
+
+use std::fs::{self, File, TryLockError};
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use laneway_dataplane::tcp::Listener;
+use laneway_dataplane::worker::{self, Worker};
+use laneway_engine::Timing;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::agent::Agent;
+use crate::args::Args;
+use crate::node::{self, Location, Node};
+use crate::volume::Volumes;
+use crate::{csi, health, session};
+
+/// Runs until SIGTERM or SIGINT.
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate()).context("cannot handle SIGTERM")?;
+    let mut interrupt = signal(SignalKind::interrupt()).context("cannot handle SIGINT")?;
+    tokio::select! {
+        outcome = serve(args) => outcome,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    }
+}
+
+async fn serve(args: Args) -> anyhow::Result<()> {
+    // Each lane and member takes file descriptors, and registered memory is locked.
+    for resource in [Resource::Nofile, Resource::Memlock] {
+        let maximum = getrlimit(resource).maximum;
+        let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
+    }
+    let plugin_dir = csi::plugin_dir(&args.kubelet_dir);
+    lock(&plugin_dir).await.with_context(|| format!("cannot lock {} (--kubelet-dir)", plugin_dir.display()))?;
+    let client = kube::Client::try_default()
+        .await
+        .context("cannot find a cluster: set KUBECONFIG, or run in a pod with a service account")?;
+
+    let listener = args.tcp_address.map(|ip| open_listener(SocketAddr::new(ip, args.tcp_port))).transpose()?;
+    let settings = node::Settings {
+        name: args.node_name.clone(),
+        namespace: args.namespace.clone(),
+        sysfs: args.sysfs.clone(),
+        tcp_address: listener.as_ref().map(|listener| listener.address().to_string()),
+        metrics_address: args.health_address.and_then(|address| match address.ip().is_unspecified() {
+            true => Some(SocketAddr::new(args.tcp_address?, address.port())),
+            false => Some(address),
+        }),
+        pod: args.pod_name.clone(),
+    };
+    let node = Node::start(client.clone(), settings);
+    let agent = Arc::new(Agent::new(client, args.node_name.clone(), node, spawn_workers(&args)?, listener));
+    let (volumes, mut connections) = Volumes::open(&plugin_dir).context("cannot read the volume records")?;
+    tracing::info!(node = args.node_name, version = env!("CARGO_PKG_VERSION"), "started");
+
+    let sessions = async {
+        while let Some(connection) = connections.recv().await {
+            tokio::spawn(session::serve(agent.clone(), connection));
+        }
+    };
+    tokio::select! {
+        outcome = csi::serve(&args.kubelet_dir, &args.node_name, volumes) => outcome,
+        outcome = health::serve(args.health_address, agent.clone()) => outcome,
+        () = session::sweep_orphans(&agent) => Ok(()),
+        () = trim_heap() => Ok(()),
+        () = sessions => Ok(()),
+    }
+}
+
+async fn trim_heap() {
+    loop {
+        tokio::time::sleep(Duration::from_secs(30)).await;
+        laneway_dataplane::heap::trim();
+    }
+}
+
+/// Waits until no other agent runs on the node. The lock is held until the process ends.
+async fn lock(dir: &Path) -> std::io::Result<()> {
+    fs::create_dir_all(dir)?;
+    let file = File::create(dir.join("agent.lock"))?;
+    for tries in 0_u64.. {
+        match file.try_lock() {
+            Ok(()) => break,
+            Err(TryLockError::Error(error)) => return Err(error),
+            Err(TryLockError::WouldBlock) if tries == 50 => {
+                tracing::warn!("waiting for this node's other agent to end")
+            }
+            Err(TryLockError::WouldBlock) => {}
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    std::mem::forget(file);
+    Ok(())
+}
+
+fn open_listener(address: SocketAddr) -> anyhow::Result<Listener> {
+    anyhow::ensure!(
+        !address.ip().is_unspecified(),
+        "--tcp-address must be one that other nodes can dial, not {}",
+        address.ip()
+    );
+    let (listener, admit) =
+        Listener::bind(address).with_context(|| format!("cannot listen on {address} (--tcp-address, --tcp-port)"))?;
+    tokio::spawn(admit);
+    Ok(listener)
+}
+
+fn spawn_workers(args: &Args) -> anyhow::Result<Vec<(Worker, Location)>> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let cpus = match &args.worker_cpus[..] {
+        [] => vec![None; args.workers.map_or((cores / 4).clamp(1, 8), |count| count.get().into())],
+        cpus => cpus.iter().copied().map(Some).collect(),
+    };
+    let timing = Timing { lane_timeout: args.lane_timeout };
+    let spin = laneway_ipc::Spin::for_this_process();
+    let spawn = |(index, cpu): (usize, Option<usize>)| {
+        let worker =
+            Worker::spawn(&format!("worker{index}"), worker::Settings { timing, spin, profile: args.profile }, cpu);
+        let worker = worker.with_context(|| match cpu {
+            Some(cpu) => format!("cannot start a worker on processor {cpu} (--worker-cpus)"),
+            None => "cannot start a worker".into(),
+        })?;
+        Ok((worker, cpu.map_or_else(Location::default, |cpu| Location::of_cpu(&args.sysfs, cpu))))
+    };
+    cpus.into_iter().enumerate().map(spawn).collect()
+}

@@ -1,0 +1,9 @@
+//! The limits that keep one pod or namespace from starving the others on its node.
+
+mod member;
+mod memory;
+mod pod;
+
+pub use self::member::MemberQuota;
+pub use self::memory::{Memory, MemoryQuota};
+pub use self::pod::{MAX_MEMBERS, PodPermit, PodQuotas};

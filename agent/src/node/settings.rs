@@ -1,0 +1,16 @@
+//! What the agent is told about its node at its start.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub name: String,
+    /// The daemons' own namespace, which holds the Lease.
+    pub namespace: String,
+    pub sysfs: PathBuf,
+    /// Where other agents reach this one for `Tcp` lanes.
+    pub tcp_address: Option<String>,
+    pub metrics_address: Option<SocketAddr>,
+    pub pod: Option<String>,
+}

@@ -1,0 +1,188 @@
+//! Chooses the rank that a joining process claims.
+//!
+//! A pod with an index of its own gets its ranks from that. A pod without one, such as a Deployment's, takes the lowest
+//! free index.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use kube::ResourceExt;
+use kube::api::ListParams;
+use laneway_crds::{Config, Role, TRANSPORT_LABEL, TransportMember};
+use laneway_ipc::message::{Join, Refusal};
+use laneway_k8s::with_timeout;
+
+use super::claim::{Claim, ClaimError, is_dead, live_pod};
+use crate::agent::Agent;
+use crate::cm::admission::{self, Admission};
+use crate::volume::PodRef;
+
+/// How many other indexes a pod tries, from one list, once it has lost the race for the lowest.
+const FURTHER_TRIES: usize = 7;
+
+/// One try at a rank, or at the one that an earlier agent granted. `since` is when the first was made.
+pub async fn claim_rank(
+    agent: &Arc<Agent>,
+    pod: &PodRef,
+    join: &Join,
+    (transport_uid, config): (&str, &Config),
+    since: Instant,
+) -> Result<Claim, ClaimError> {
+    let denied = |why: String| {
+        ClaimError::Refused(
+            Refusal::Denied,
+            format!("pod {} cannot join transport {}: {why}", pod.name, join.transport),
+        )
+    };
+    let found = live_pod(agent, &pod.namespace, &pod.name, &pod.uid).await?;
+    let found = found.ok_or_else(|| denied("the pod has been deleted".into()))?;
+    let claim = |role: &str, rank| Claim::new(agent, &found, join, transport_uid, role, rank);
+
+    if let Some(grant) = &join.granted {
+        if grant.transport_uid != transport_uid {
+            return Err(denied("the Transport was deleted and made again; join anew".into()));
+        }
+        let claim = claim(&grant.role, grant.rank);
+        return match with_timeout(claim.api.get_opt(&claim.name())).await? {
+            Some(stored) => claim.check(&stored).map(|()| claim),
+            None => Err(denied("it was away while its agent restarted, and was taken for dead; join anew".into())),
+        };
+    }
+    let Admission { role, index } = admission::admit(config, found.labels(), join.local_rank).map_err(denied)?;
+    let at =
+        |index| Ok::<_, ClaimError>(claim(&role.name, admission::rank(role, index, join.local_rank).map_err(denied)?));
+    match index {
+        Some(index) => {
+            let claim = at(index)?;
+            claim.take(since).await.map(|()| claim)
+        }
+        None => take_lowest_free(agent, role, &at(0)?, at, since).await,
+    }
+}
+
+/// The role's members, by the index of their pods.
+async fn holders(role: &Role, like: &Claim) -> kube::Result<BTreeMap<u32, Vec<TransportMember>>> {
+    let spec = &like.object.spec;
+    let listed =
+        with_timeout(like.api.list(&ListParams::default().labels(&format!("{TRANSPORT_LABEL}={}", spec.transport))))
+            .await?;
+    let mut holders = BTreeMap::<_, Vec<_>>::new();
+    for member in
+        listed.into_iter().filter(|it| it.spec.role == role.name && it.spec.transport_uid == spec.transport_uid)
+    {
+        holders.entry(member.spec.rank / role.processes_per_pod).or_default().push(member);
+    }
+    Ok(holders)
+}
+
+/// `like` is the claim at any index, and `at` makes the one for a given index.
+async fn take_lowest_free(
+    agent: &Agent,
+    role: &Role,
+    like: &Claim,
+    at: impl Fn(u32) -> Result<Claim, ClaimError>,
+    since: Instant,
+) -> Result<Claim, ClaimError> {
+    // One at a time, so that the processes of a pod find each other's index.
+    let _permit = agent.indexing.lock().await;
+    let spec = &like.object.spec;
+    let is_sibling = |member: &TransportMember| member.spec.pod_uid == spec.pod_uid;
+    let before = holders(role, like).await?;
+    let ours = before.iter().find(|(_, members)| members.iter().any(is_sibling));
+    // This member's own object is what an earlier try left half done, and settles nothing.
+    if let Some((&index, members)) = ours
+        && members.iter().any(|member| is_sibling(member) && !like.is_ours(member))
+    {
+        let claim = at(index)?;
+        let within_pod = members.iter().any(|member| is_sibling(member) && member.spec.rank == claim.object.spec.rank);
+        return match claim.take(since).await {
+            // A pod that lost the race for this index is about to give the rank back.
+            Err(ClaimError::Refused(Refusal::RankTaken, reason)) if !within_pod => Err(ClaimError::Transient(reason)),
+            taken => taken.map(|()| claim),
+        };
+    }
+
+    let index = match ours {
+        Some((&index, _)) => index,
+        None => lowest_free(agent, role, &before, &spec.transport_uid).await?,
+    };
+    // All the pods of a Deployment start at once. If each only ever tried the lowest, one would join in each round.
+    let further = random_free(|other| other == index || before.contains_key(&other), role.replicas);
+    for index in std::iter::once(index).chain(further) {
+        let claim = at(index)?;
+        if wins(agent, role, &claim, index).await? {
+            return Ok(claim);
+        }
+    }
+    Err(ClaimError::Transient(format!("another pod is claiming index {index}")))
+}
+
+/// Takes an index that looked free. After `false`, nothing of the claim is left.
+async fn wins(agent: &Agent, role: &Role, claim: &Claim, index: u32) -> Result<bool, ClaimError> {
+    match claim.take_at_once().await {
+        Err(ClaimError::Refused(Refusal::RankTaken, _)) => return Ok(false),
+        other => other?,
+    }
+    // Two pods can take different ranks of one index at once. At least one of them sees that here.
+    if role.processes_per_pod > 1 {
+        let spec = &claim.object.spec;
+        let mut rivals = holders(role, claim).await?.remove(&index).unwrap_or_default();
+        rivals.retain(|member| member.spec.pod_uid != spec.pod_uid);
+        if !are_dead(agent, &rivals, &spec.transport_uid).await.unwrap_or(false) {
+            claim.release().await?;
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Some free indexes below `replicas`. Without that bound there are none, since the ranks would be left with holes.
+fn random_free(is_held: impl Fn(u32) -> bool, replicas: Option<u32>) -> Vec<u32> {
+    let mut free: Vec<_> = (0..replicas.unwrap_or(0)).filter(|&index| !is_held(index)).collect();
+    fastrand::shuffle(&mut free);
+    free.truncate(FURTHER_TRIES);
+    free
+}
+
+async fn lowest_free(
+    agent: &Agent,
+    role: &Role,
+    holders: &BTreeMap<u32, Vec<TransportMember>>,
+    transport_uid: &str,
+) -> Result<u32, ClaimError> {
+    let free = (0..=u32::MAX).find(|index| !holders.contains_key(index)).unwrap_or(u32::MAX);
+    // With every declared index held, this pod probably replaces one that is going.
+    if role.replicas.is_some_and(|replicas| free >= replicas) {
+        for (&held, members) in holders.range(..free) {
+            if are_dead(agent, members, transport_uid).await? {
+                return Ok(held);
+            }
+        }
+    }
+    Ok(free)
+}
+
+async fn are_dead(agent: &Agent, members: &[TransportMember], transport_uid: &str) -> Result<bool, ClaimError> {
+    for member in members {
+        if !is_dead(agent, member, transport_uid).await? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn pods_that_lose_a_race_spread_over_the_free_indexes_below_replicas() {
+        let first_tries: BTreeSet<_> = (0..2000).map(|_| random_free(|index| index % 2 == 0, Some(40))[0]).collect();
+        assert_eq!(first_tries, (1..40).step_by(2).collect());
+        assert_eq!(random_free(|_| false, Some(40)).len(), FURTHER_TRIES);
+        assert!(random_free(|_| false, None).is_empty());
+    }
+}

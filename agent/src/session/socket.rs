@@ -1,0 +1,179 @@
+//! The socket to one member, and the process behind it.
+//!
+//! The agent never waits for a member: what it has to say is queued, and a member
+//! that lets too much pile up is cut off. Closing a socket that a member has passed can block for as long as the
+//! member likes, and so can closing one in which such a socket waits. A thread of its own does that.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use laneway_ipc::message::{Refusal, ToMember, Versions};
+use laneway_ipc::socket;
+use rustix::net::{Shutdown, shutdown, sockopt};
+use serde::de::DeserializeOwned;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::OwnedSemaphorePermit;
+
+/// Enough for every peer of the largest transport to come and go while the member is stopped.
+const MAX_QUEUED: usize = 1 << 17;
+
+pub struct MemberSocket {
+    socket: AsyncFd<OwnedFd>,
+    /// Readable once the process has ended, even if a child of its holds the socket.
+    process: Option<AsyncFd<OwnedFd>>,
+    queue: VecDeque<(ToMember, Vec<OwnedFd>)>,
+    version: Option<u16>,
+    /// After `socket`, so that it is dropped later.
+    deferred: DeferredClose,
+}
+
+/// What is closed on another thread.
+struct DeferredClose {
+    fds: Vec<OwnedFd>,
+    /// The connection counts against its pod until then.
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl Drop for DeferredClose {
+    fn drop(&mut self) {
+        let deferred = (std::mem::take(&mut self.fds), self.permit.take());
+        let _ = std::thread::Builder::new().name("closer".into()).stack_size(64 << 10).spawn(|| drop(deferred));
+    }
+}
+
+#[allow(deprecated, reason = "its successor is unsafe for the sake of types that may close their descriptor")]
+fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
+    AsyncFd::with_interest(fd, interest)
+}
+
+impl MemberSocket {
+    pub fn new(socket: OwnedFd, permit: OwnedSemaphorePermit) -> io::Result<Self> {
+        let duplicate = socket.try_clone();
+        let deferred = DeferredClose { fds: vec![socket], permit: Some(permit) };
+        let socket = register(duplicate?, Interest::READABLE | Interest::WRITABLE)?;
+        Ok(Self { socket, process: None, queue: VecDeque::new(), version: None, deferred })
+    }
+
+    /// Exchanges protocol versions, and keeps the newest that both sides speak. If there is none, it is the library that
+    /// tells the user.
+    pub async fn handshake(&mut self, ours: Versions) -> io::Result<()> {
+        socket::send(self.socket.as_fd(), &ours, &[])?;
+        let (theirs, _) = self.receive::<Versions>().await?;
+        self.version = ours.agree(theirs);
+        if self.version.is_none() {
+            let problem = format!("the library speaks protocol versions {theirs}");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+        }
+        Ok(())
+    }
+
+    /// The protocol version of this socket, once the handshake has succeeded. A library cannot decode a message that a
+    /// later version has added, so check this before sending one.
+    pub fn version(&self) -> Option<u16> {
+        self.version
+    }
+
+    /// A member that sends something else as its pidfd only makes itself look dead, or immortal.
+    pub fn watch_process(&mut self, pidfd: Option<OwnedFd>) {
+        self.process = pidfd.and_then(|pidfd| register(pidfd, Interest::READABLE).ok());
+    }
+
+    pub fn tell(&mut self, message: ToMember, fds: Vec<OwnedFd>) {
+        self.queue.push_back((message, fds));
+    }
+
+    async fn flush(socket: &AsyncFd<OwnedFd>, queue: &mut VecDeque<(ToMember, Vec<OwnedFd>)>) -> io::Result<()> {
+        while let Some((message, fds)) = queue.front() {
+            let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+            socket.async_io(Interest::WRITABLE, |socket| socket::send(socket.as_fd(), message, &fds)).await?;
+            queue.pop_front();
+        }
+        Ok(())
+    }
+
+    /// Sends what is queued while it waits for a message. It is safe to cancel. The
+    /// end of the member's process is [`io::ErrorKind::UnexpectedEof`].
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<(T, Vec<OwnedFd>)> {
+        if self.queue.len() > MAX_QUEUED {
+            return Err(io::Error::new(io::ErrorKind::InvalidData, "it does not read its socket"));
+        }
+        let sending = async {
+            match Self::flush(&self.socket, &mut self.queue).await {
+                Ok(()) => std::future::pending().await,
+                Err(error) => error,
+            }
+        };
+        let ended = async {
+            match &self.process {
+                Some(process) => {
+                    let _ = process.readable().await;
+                }
+                None => std::future::pending().await,
+            }
+        };
+        let read = |socket: &OwnedFd| {
+            let mut fds = Vec::new();
+            let message = socket::receive_into(socket.as_fd(), &mut fds);
+            let error = match message {
+                Ok(message) if fds.iter().all(|fd| sockopt::socket_type(fd).is_err()) => return Ok((message, fds)),
+                Ok(_) => io::Error::new(io::ErrorKind::InvalidData, "it sent a socket"),
+                Err(error) => error,
+            };
+            self.deferred.fds.append(&mut fds);
+            Err(error)
+        };
+        tokio::select! {
+            biased;
+            error = sending => Err(error),
+            message = self.socket.async_io(Interest::READABLE, read) => message,
+            () = ended => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
+
+    /// Sends a refusal in place of all that is queued. It is the last message on this socket.
+    pub async fn refuse(&mut self, refusal: Refusal, mut reason: String) {
+        reason.truncate(reason.floor_char_boundary(4096));
+        self.queue = [(ToMember::Refused { refusal, reason }, Vec::new())].into();
+        let _ = tokio::time::timeout(Duration::from_secs(1), Self::flush(&self.socket, &mut self.queue)).await;
+    }
+}
+
+impl Drop for MemberSocket {
+    fn drop(&mut self) {
+        let _ = shutdown(&self.socket, Shutdown::Both);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+    use tokio::sync::Semaphore;
+
+    use super::*;
+
+    /// The version that an agent of versions 2 to 4 keeps for a library of these versions.
+    async fn version_with(oldest: u16, newest: u16) -> Option<u16> {
+        let (agent, library) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::NONBLOCK, None).unwrap();
+        socket::send(library.as_fd(), &Versions { oldest, newest }, &[]).unwrap();
+        let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
+        let mut agent = MemberSocket::new(agent, permit).unwrap();
+        assert_eq!(agent.version(), None);
+
+        let outcome = agent.handshake(Versions { oldest: 2, newest: 4 }).await;
+        assert_eq!(outcome.is_ok(), agent.version().is_some());
+        agent.version()
+    }
+
+    #[tokio::test]
+    async fn each_socket_keeps_the_newest_version_that_both_sides_speak() {
+        assert_eq!(version_with(1, 2).await, Some(2));
+        assert_eq!(version_with(3, 9).await, Some(4));
+        assert_eq!(version_with(1, 1).await, None);
+    }
+}

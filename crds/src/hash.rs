@@ -1,0 +1,20 @@
+//! SHA-256 as lower-case hex, for digests and for names.
+
+use sha2::{Digest, Sha256};
+
+pub(crate) fn sha256_hex(text: &str) -> String {
+    hex(&Sha256::digest(text))
+}
+
+/// Sixteen hex digits that stand for a text of any length.
+pub(crate) fn short_hash(text: &str) -> String {
+    hex(&Sha256::digest(text)[..8])
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes
+        .iter()
+        .flat_map(|byte| [byte >> 4, byte & 15])
+        .filter_map(|digit| char::from_digit(digit.into(), 16))
+        .collect()
+}
