@@ -1,6 +1,6 @@
 //! Internal to Laneway: the node agent.
 //!
-//! As a CSI driver ([`csi`]) the agent gives each pod a [`volume`] that holds a socket. Each connection to such a socket
+//! As a CSI driver ([`csi`]) the agent gives each pod a [`volume`] that holds a socket. Each connection to that socket
 //! is a `session`, which claims a rank and runs the member's connection manager ([`cm`]). That decides which lanes to
 //! make on the ports of this [`node`], `connect` makes them, and a worker of the data plane then carries the traffic.
 //! `limits` keeps one pod or namespace from starving the others.

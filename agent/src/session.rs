@@ -1,4 +1,5 @@
-//! One member, from its connection to its end: carries out what its connection manager decides.
+//! A session serves one member, from its connection to its end. It feeds the member's connection manager with what the
+//! socket, the watches and the worker report, and carries out what that decides.
 //!
 //! A session ends in one of three ways. If the member has left or is refused, its
 //! peers are told and its rank is given up. If the agent itself cannot go on, the
@@ -19,7 +20,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kube::{Api, ResourceExt};
-
 use laneway_crds::{LaneSet, Policy, Transport, TransportExt, TransportMember};
 use laneway_dataplane::worker::MemberHandle;
 use laneway_engine::{Command, Report};
@@ -30,7 +30,6 @@ use laneway_ipc::ring::Doorbell;
 use laneway_ipc::{Block, BlockId, BlockKind, Geometry, Region};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
-
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
@@ -38,13 +37,11 @@ use tracing::{Instrument, debug, info, warn};
 
 use self::claim::{Claim, MemberStatus};
 use self::ending::Ending;
+use self::join::Joined;
 pub use self::orphans::sweep_orphans;
 use self::publish::publish;
-
-use self::join::Joined;
 use self::socket::MemberSocket;
 use crate::agent::Agent;
-
 use crate::cm::{Action, ConnectionManager};
 use crate::connect::{Attempts, Offload};
 use crate::limits::MemberQuota;
@@ -77,6 +74,7 @@ async fn report_ending(socket: &mut MemberSocket, ending: &Ending) {
     }
 }
 
+/// Attaches a member to a worker and runs its session. When the member has left, gives up its rank.
 async fn run_member(agent: &Arc<Agent>, pod: &PodRef, socket: MemberSocket, joined: Joined) {
     let Joined {
         join,
@@ -149,6 +147,7 @@ async fn run_member(agent: &Arc<Agent>, pod: &PodRef, socket: MemberSocket, join
     }
 }
 
+/// The event loop of a member that has joined.
 struct Session {
     cm: ConnectionManager<laneway_dataplane::Connection>,
     quota: MemberQuota,
@@ -195,7 +194,9 @@ impl Session {
             tokio::select! {
                 message = self.socket.receive() => self.on_message(message?).await?,
                 Some(report) = self.reports.recv() => self.on_report(report)?,
-                Some((attempt, progress)) = self.attempts.next() => self.cm.on_progress(attempt, progress, Instant::now()),
+                Some((attempt, progress)) = self.attempts.next() => {
+                    self.cm.on_progress(attempt, progress, Instant::now());
+                }
                 Some(Ok((lane_set, version))) = self.writes.join_next() => {
                     self.cm.on_published(lane_set, version.as_deref(), Instant::now());
                 }
@@ -222,7 +223,9 @@ impl Session {
                     self.socket.tell(ToMember::DropIdleBlocks, Vec::new());
                 },
                 Some(change) = transport.recv() => self.on_transport(change, &transport_uid)?,
-                Ok(()) = inventory.changed() => self.cm.on_inventory(inventory.borrow_and_update().clone(), Instant::now()),
+                Ok(()) = inventory.changed() => {
+                    self.cm.on_inventory(inventory.borrow_and_update().clone(), Instant::now());
+                }
                 () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {
                     self.cm.tick(Instant::now());
                     self.update_wants();
@@ -337,9 +340,7 @@ impl Session {
 
     fn on_report(&mut self, report: Report) -> Result<(), Ending> {
         match &report {
-            Report::Expelled { reason } => {
-                return Err(Ending::cut_off(reason));
-            }
+            Report::Expelled { reason } => return Err(Ending::cut_off(reason)),
             Report::LaneDown { lane_set, lane, generation, fault } => {
                 if let Some(name) = self.cm.running_lane_set(*lane_set) {
                     info!(lane_set = name, lane = lane.0, generation = generation.0, "fenced a lane: {fault}");

@@ -4,7 +4,6 @@
 //! broken watch is turned into changes too, so subscribers never see the break.
 
 use std::collections::{HashMap, HashSet};
-
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::StreamExt;

@@ -39,7 +39,8 @@ impl Election {
         Self { leases: Api::namespaced(client, namespace), host, identity, seen: None }
     }
 
-    /// Keeps `leading` true to the Lease until dropped. It tries to take the Lease only once `synced`, when it could do the work.
+    /// Keeps `leading` true to the Lease until dropped. It tries to take the Lease only once `synced`, when it
+    /// could do the work.
     pub async fn run(&mut self, mut synced: watch::Receiver<bool>, leading: watch::Sender<bool>) {
         if synced.wait_for(|synced| *synced).await.is_err() {
             return;

@@ -1,4 +1,6 @@
-//! `laneway-ps load`: finds the shards, and then trains or compares. Any failed call or wrong value ends it with an error.
+//! `laneway-ps load`: finds the shards, and then trains or compares.
+//!
+//! Any failed call or wrong value ends it with an error.
 
 mod args;
 mod compare;
@@ -9,14 +11,12 @@ mod train;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-
 use laneway::Member;
 
 pub use self::args::Args;
 use crate::client::Client;
-use crate::signals::Signals;
-
 use crate::output::print_line;
+use crate::signals::Signals;
 
 /// A shard may have an image to pull and a table to load.
 const SHARD_TIMEOUT: Duration = Duration::from_secs(600);

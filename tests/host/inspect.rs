@@ -111,10 +111,15 @@ async fn daemons_log_json_when_asked() {
 }
 
 #[tokio::test]
-async fn the_plugin_needs_no_verbs_library_and_completes_in_shells_and_for_kubectl() {
+async fn the_command_and_the_plugin_need_no_verbs_library_and_complete_in_shells_and_for_kubectl() {
     let plugin = binary("kubectl-laneway");
-    let libraries = Outcome::of(command("ldd").arg(&plugin)).await.success();
-    assert!(libraries.contains("libc.") && !libraries.contains("verbs") && !libraries.contains("rdma"), "{libraries}");
+    for program in [&binary("laneway"), &plugin] {
+        let libraries = Outcome::of(command("ldd").arg(program)).await.success();
+        assert!(
+            libraries.contains("libc.") && !libraries.contains("verbs") && !libraries.contains("rdma"),
+            "{libraries}"
+        );
+    }
     assert!(Outcome::of(command(&plugin).args(["completion", "bash"])).await.success().contains("--not-ready"));
     let complete = async |words: &[&str]| {
         Outcome::of(command(&plugin).arg0("kubectl_complete-laneway").args(words)).await.success()

@@ -253,7 +253,8 @@ impl World {
         let Some(Agent { engine, .. }) = self.agents.get_mut(&index) else { return };
         step(engine, now);
         engine.step(now);
-        let (descriptors, reports): (Vec<_>, Vec<_>) = (engine.descriptors().collect(), engine.reports().collect());
+        let descriptors: Vec<_> = engine.descriptors().collect();
+        let reports: Vec<_> = engine.reports().collect();
         let posted = std::mem::take(&mut engine.provider().posted);
         let deadline = engine.deadline();
 

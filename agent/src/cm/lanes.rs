@@ -35,6 +35,7 @@ pub fn side_of<C>(set: &LaneSet, local: &LocalMember<C>) -> Option<Side> {
     Side::BOTH.into_iter().find(mine).filter(|_| set.spec.transport_uid == local.transport_uid)
 }
 
+/// How far a lane has got in its present generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum LaneStep {
     /// Waits for the region, a port, or end a's address.
@@ -54,7 +55,7 @@ enum LaneStep {
 struct Lane {
     id: LaneId,
     step: LaneStep,
-    /// What is published, but for the state.
+    /// What is published, except for the state, which follows from `step`.
     status: LaneStatus,
     route: Option<Route>,
     port: Option<Port>,

@@ -13,7 +13,6 @@ use laneway_crds::{Fabric, GidKind, LaneStatus, Rails};
 use laneway_dataplane::route::{Mode, Route, Usage};
 
 use crate::node::Inventory;
-
 use crate::node::{Distance, Location};
 
 /// A device and one of its ports.

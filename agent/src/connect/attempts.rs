@@ -11,12 +11,11 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use crate::cm::{Attempt, OpenRequest, Progress};
-use crate::node::Node;
-
 use super::connector::Connector;
 use super::exchange::Exchange;
 use super::offload::Offload;
+use crate::cm::{Attempt, OpenRequest, Progress};
+use crate::node::Node;
 
 struct Running {
     attempt: Attempt,

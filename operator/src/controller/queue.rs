@@ -1,8 +1,8 @@
 //! The writes that have been planned and not yet made: at most one for each object, the latest.
 //!
 //! Rebuilds and Transport status each have a start time and go first. All other writes are background
-//! writes. Transports take turns at those, and they may be only half of the writes in flight, so no rebuild waits behind
-//! a large job's start.
+//! writes. Transports take turns at those, and they may be only half of the writes in flight, so no rebuild waits
+//! behind a large job's start.
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},

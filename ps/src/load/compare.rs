@@ -22,7 +22,8 @@ pub async fn run(args: &Args, client: &Client, name: &str, tensor: &Tensor) -> a
     let start = Instant::now();
     let batches = stream::iter(tensor.batches(args.keys as usize).map(Ok));
     let compared = batches.try_for_each_concurrent(args.depth as usize, async |batch| {
-        let (keys, wanted): (Vec<u64>, _) = (batch.clone().collect(), tensor.read(batch)?);
+        let keys: Vec<u64> = batch.clone().collect();
+        let wanted = tensor.read(batch)?;
         let mut found = vec![0.0; wanted.len()];
         gets.time(keys.len(), table.get(&keys, &mut found)).await.context("a get failed")?;
         for (key, (found, wanted)) in keys.iter().zip(found.chunks_exact(dim).zip(wanted.chunks_exact(dim))) {

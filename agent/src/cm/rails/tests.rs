@@ -46,7 +46,7 @@ fn make_infiniband(port: &mut PortStatus) {
     port.gids[0].kind = GidKind::InfiniBand;
 }
 
-/// The devices that lanes with this wish get, over every rotation.
+/// The devices that lanes with this request get, over every rotation.
 fn spread(node: &Inventory, request: &PortRequest<'_>) -> String {
     let devices: BTreeSet<_> =
         (0..40).map(|rotation| device(node, &PortRequest { rotation, ..*request }).unwrap()).collect();
