@@ -17,9 +17,10 @@ RUN apt-get update && apt-get install -y --no-install-recommends $RUNTIME_PACKAG
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /src
 COPY . .
-# The same arguments as "make build", so that its output can serve as the cache.
+# The same profile and features as "make build", so that its output can serve as the cache.
 RUN --mount=type=cache,id=laneway,target=/cache \
     cargo build --release --locked --workspace --exclude laneway-python \
+        --bin laneway --bin laneway-operator --bin laneway-agent --bin laneway-ps \
     && cd "${CARGO_TARGET_DIR:-target}/release" \
     && install -D -t /out laneway laneway-operator laneway-agent laneway-ps
 

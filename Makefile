@@ -6,9 +6,10 @@ VERSION := $(shell scripts/version)
 IMAGE ?= localhost/laneway:$(VERSION)
 DOCKER ?= docker
 
-# One profile and one set of features everywhere, the Dockerfile included, so that nothing is compiled twice.
+# One set of features everywhere, the Dockerfile included, so that no profile compiles anything twice.
 # The Python package is built by maturin.
 CARGO_FLAGS := --release --locked --workspace --exclude laneway-python
+PROGRAMS := laneway laneway-operator laneway-agent laneway-ps
 BIN := $(or $(CARGO_TARGET_DIR),target)/release
 CARGO_TEST := cargo test $(CARGO_FLAGS) --no-fail-fast --config "target.'cfg(unix)'.runner = ['$(CURDIR)/scripts/run-test']"
 VENV := $(CURDIR)/.tools/venv/bin
@@ -22,8 +23,10 @@ SCRIPTS = $(shell grep -rlE '^.!/.*\b(ba)?sh$$' .ci scripts tests)
 build: setup-build
 	cargo build $(CARGO_FLAGS)
 
-demo: build
-	$(BIN)/laneway demo
+# Only the programs that the demo runs, in the dev profile, which optimises just the data path.
+demo: setup-build
+	cargo build $(filter-out --release,$(CARGO_FLAGS)) $(PROGRAMS:%=--bin %)
+	$(dir $(BIN))debug/laneway demo
 
 wheel: setup-wheel
 	rm -f $(WHEELS)/laneway-*.whl
@@ -69,7 +72,8 @@ bench: setup-bench build install-wheel
 image:
 	$(DOCKER) build --tag $(IMAGE) .
 
-dist: build
+dist: setup-build
+	cargo build $(CARGO_FLAGS) $(PROGRAMS:%=--bin %) --bin kubectl-laneway
 	scripts/dist
 
 setup-%:
