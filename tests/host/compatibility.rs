@@ -211,7 +211,7 @@ fn a_later_agent_that_still_speaks_this_version_is_taken_with_its_further_fields
         (9, ours.identity.remote, ours.identity.local);
     let longer = [postcard::to_stdvec(&Frame::Hello(theirs)).unwrap(), vec![1, 2, 3]].concat();
     assert_eq!(Frame::decode(&longer), Ok(Frame::Hello(theirs)));
-    assert_eq!(ours.check(&theirs), Ok(()));
+    assert_eq!(ours.negotiate(&theirs), Ok(1));
 }
 
 #[test]

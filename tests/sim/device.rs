@@ -1,4 +1,4 @@
-//! An engine's view of the fabric. Chunks and pieces are tiny, so that a small transfer has many.
+//! An engine's view of the fabric. Chunks and memory regions are tiny, so that a small transfer has many.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
@@ -12,7 +12,7 @@ use laneway_ipc::{Block, BlockId};
 
 use crate::fabric::Qpn;
 
-const PIECE: u64 = 3000;
+const MR_BYTES: u64 = 3000;
 
 pub enum Work {
     Write(Write),
@@ -68,7 +68,7 @@ impl Provider for Device {
     fn register(&mut self, id: ConnectionId, block: &Arc<Block>, offset: u64) -> Registration {
         if self.registered.contains(&block.id) {
             return Registration::Ready {
-                range: offset / PIECE * PIECE..(offset / PIECE + 1) * PIECE,
+                range: offset / MR_BYTES * MR_BYTES..(offset / MR_BYTES + 1) * MR_BYTES,
                 needs_flush: false,
             };
         }
@@ -81,7 +81,11 @@ impl Provider for Device {
     }
 
     fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
-        assert_eq!(chunk.offset / PIECE, (chunk.offset + u64::from(chunk.len) - 1) / PIECE, "a chunk leaves its piece");
+        assert_eq!(
+            chunk.offset / MR_BYTES,
+            (chunk.offset + u64::from(chunk.len) - 1) / MR_BYTES,
+            "a chunk leaves its memory region"
+        );
         self.post(id, Work::Chunk(block.clone(), chunk));
     }
 

@@ -1,6 +1,6 @@
 //! Reliable-connected queue pairs, at their least convenient.
 //!
-//! A write's bytes are read some time after it is posted, and land in pieces, in
+//! A write's bytes are read some time after it is posted, and land in parts, in
 //! any order, even ahead of earlier writes: only completions keep their order. What
 //! has been sent still lands after its sender has fenced, and a receiver that is
 //! being fenced still takes it until the fence is confirmed.
@@ -56,22 +56,20 @@ pub struct Fabric {
 
 impl Fabric {
     pub fn open(&mut self, owner: usize, port: Port, identity: LaneIdentity, region: Arc<Region>) -> Qpn {
-        let (region, peer, cut, slowness) = (Some(region), None, false, 0);
-        let (last_read, last_arrival, last_answer, keys, posted, landed) = Default::default();
         self.pairs.push(QueuePair {
             owner,
             port,
             identity,
-            region,
-            peer,
-            cut,
-            slowness,
-            last_read,
-            last_arrival,
-            last_answer,
-            keys,
-            posted,
-            landed,
+            region: Some(region),
+            peer: None,
+            cut: false,
+            slowness: 0,
+            last_read: 0,
+            last_arrival: 0,
+            last_answer: 0,
+            keys: BTreeMap::new(),
+            posted: 0,
+            landed: 0,
         });
         (self.pairs.len() - 1).try_into().unwrap()
     }
@@ -112,7 +110,7 @@ impl Fabric {
     }
 }
 
-/// Two pieces of a range, either of which may be empty.
+/// Two parts of a range, either of which may be empty.
 fn halves(world: &mut World, range: Range<usize>) -> [Range<usize>; 2] {
     let middle = world.rng.usize(range.start..=range.end);
     [range.start..middle, middle..range.end]
@@ -125,12 +123,17 @@ fn range_at(offset: u64, len: u32) -> Range<usize> {
 
 impl World {
     pub fn post(&mut self, qpn: Qpn, work: Work) {
-        let (time, delay) = (self.now + self.rng.u64(..20), self.delay(300));
+        let time = self.now + self.rng.u64(..20);
+        let delay = self.delay(300);
         let pair = self.fabric.pair(qpn);
         let owner = pair.owner;
         match work {
-            Work::GrantKey(key, block, range) => drop(pair.keys.insert(key, (block, range))),
-            Work::ReleaseKey(key) => drop(pair.keys.remove(&key)),
+            Work::GrantKey(key, block, range) => {
+                pair.keys.insert(key, (block, range));
+            }
+            Work::ReleaseKey(key) => {
+                pair.keys.remove(&key);
+            }
             Work::Register(block) => self.in_agent(owner, delay, move |world| {
                 world.agents.get_mut(&owner).unwrap().engine.provider().registered.insert(block);
                 world.deliver(qpn, Outcome::Registered);
@@ -148,20 +151,24 @@ impl World {
     }
 
     fn transmit(&mut self, from: Qpn, work: Work) {
-        let (now, journey) = (self.now, self.delay(100));
+        let now = self.now;
+        let journey = self.delay(100);
         let pair = self.fabric.pair(from);
         let (Some(region), Some(to)) = (pair.region.clone(), pair.peer) else { return };
         pair.last_arrival = pair.last_arrival.max(now + journey + pair.slowness);
         pair.posted += 1;
-        let (journey, number, ports) = (pair.last_arrival - now, pair.posted, [pair.port, self.fabric.pair(to).port]);
+        let journey = pair.last_arrival - now;
+        let number = pair.posted;
+        let ports = [pair.port, self.fabric.pair(to).port];
         if ports.into_iter().any(|port| self.fabric.is_down(port, now)) {
             self.cut(from);
         }
         let outcome = match work {
             Work::Write(Write { offset, len, immediate }) => {
-                for piece in halves(self, offset..offset + len as usize) {
-                    let (bytes, delay) = (region.memory.view(piece.clone()).to_vec(), self.rng.u64(..=journey));
-                    self.after(delay, move |world| world.land(from, to, number, piece.start, &bytes));
+                for part in halves(self, offset..offset + len as usize) {
+                    let bytes = region.memory.view(part.clone()).to_vec();
+                    let delay = self.rng.u64(..=journey);
+                    self.after(delay, move |world| world.land(from, to, number, part.start, &bytes));
                 }
                 Outcome::Written { immediate, len }
             }
@@ -186,17 +193,20 @@ impl World {
     }
 
     fn transmit_chunk(&mut self, [from, to]: [Qpn; 2], block: Arc<Block>, chunk: Chunk, journey: Time) {
-        let (local, remote) = (range_at(chunk.offset, chunk.len), range_at(chunk.remote.address, chunk.len));
-        let (owner, key) = (self.fabric.pair(from).owner, chunk.remote.rkey);
+        let local = range_at(chunk.offset, chunk.len);
+        let remote = range_at(chunk.remote.address, chunk.len);
+        let owner = self.fabric.pair(from).owner;
+        let key = chunk.remote.rkey;
         if chunk.direction == Direction::Write {
             self.ledger.touch(owner, block.id, &local);
-            for piece in halves(self, 0..local.len()) {
-                let bytes = block.shared().unwrap().view(local.clone())[piece.clone()].to_vec();
-                let (place, delay) = (remote.start + piece.start..remote.start + piece.end, self.rng.u64(..=journey));
+            for part in halves(self, 0..local.len()) {
+                let bytes = block.shared().unwrap().view(local.clone())[part.clone()].to_vec();
+                let target = remote.start + part.start..remote.start + part.end;
+                let delay = self.rng.u64(..=journey);
                 self.after(delay, move |world| {
-                    world
-                        .reach(from, to, key, &place)
-                        .inspect(|theirs| theirs.shared().unwrap().write(place.start, &bytes));
+                    if let Some(theirs) = world.reach(from, to, key, &target) {
+                        theirs.shared().unwrap().write(target.start, &bytes);
+                    }
                 });
             }
         }
@@ -221,15 +231,15 @@ impl World {
     }
 
     /// The block behind a key, if the chunk gets there and the key still works.
-    fn reach(&mut self, from: Qpn, to: Qpn, key: u32, place: &Range<usize>) -> Option<Arc<Block>> {
-        let exposed = self.receiver(from, to).and_then(|_| self.fabric.pair(to).keys.get(&key).cloned());
-        let Some((block, range)) = exposed else {
+    fn reach(&mut self, from: Qpn, to: Qpn, key: u32, target: &Range<usize>) -> Option<Arc<Block>> {
+        let granted = self.receiver(from, to).and_then(|_| self.fabric.pair(to).keys.get(&key).cloned());
+        let Some((block, range)) = granted else {
             self.cut(from);
             return None;
         };
-        assert!(range.start <= place.start as u64 && place.end as u64 <= range.end, "a chunk leaves its key's range");
+        assert!(range.start <= target.start as u64 && target.end as u64 <= range.end, "a chunk leaves its key's range");
         let owner = self.fabric.pair(to).owner;
-        self.ledger.touch(owner, block.id, place);
+        self.ledger.touch(owner, block.id, target);
         Some(block)
     }
 
@@ -243,7 +253,8 @@ impl World {
         region.memory.write(region.geometry.inbox().start + offset, bytes);
 
         let pair = self.fabric.pair(from);
-        let (overtaken, fenced) = (number < pair.landed, pair.region.is_none());
+        let overtaken = number < pair.landed;
+        let fenced = pair.region.is_none();
         pair.landed = pair.landed.max(number);
         if overtaken {
             self.count("bytes landed out of order");

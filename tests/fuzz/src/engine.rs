@@ -96,10 +96,12 @@ impl Provider for Checked {
     fn flush(&mut self) {}
 }
 
-/// With one link of two lanes, Up in span 1.
+/// With one lane set of two lanes, which is Up with `UpSeq(1)`.
 fn connected(now: Instant) -> Engine<Checked> {
     let mut engine = Engine::new(Checked::default(), Timing { lane_timeout: Duration::from_secs(1) }, now);
-    let (print, both, generation) = (Fingerprint::of(""), Incarnation(1), Generation(1));
+    let print = Fingerprint::of("");
+    let both = Incarnation(1);
+    let generation = Generation(1);
     let identity = LaneSetIdentity {
         transport_uid: print,
         lane_set_uid: print,
@@ -126,7 +128,8 @@ fn connected(now: Instant) -> Engine<Checked> {
 }
 
 pub fn run(bytes: &[u8]) {
-    let (mut input, mut now) = (Input(bytes), Instant::now());
+    let mut input = Input(bytes);
+    let mut now = Instant::now();
     let mut engine = connected(now);
     let block = Arc::new(Block {
         id: BlockId(0),
@@ -144,7 +147,7 @@ pub fn run(bytes: &[u8]) {
                 engine.provider().complete(lane, Outcome::Transferred { chunks });
             }
             9 => engine.provider().complete(lane, Outcome::Written { immediate: input.u32(), len: input.u32() }),
-            // The member changes a table of rows while the agent reads it.
+            // The member changes a table of segments while the agent reads it.
             10 | 11 => block.shared().unwrap().write(usize::from(input.byte()) * 8, &input.u64().to_ne_bytes()),
             12 => engine.command(Command::DropBlock { id: BlockId(input.u32()) }, now),
             13 => engine.command(Command::AddBlock { id: BlockId(input.u32()), block: Ok(block.clone()) }, now),
@@ -160,9 +163,11 @@ pub fn run(bytes: &[u8]) {
 }
 
 fn descriptor(input: &mut Input) -> Descriptor {
-    let (lane_set, up_seq, token) =
-        (LANE_SET, UpSeq(1 + u32::from(input.byte() / 128)), Token((input.byte() % 3).into()));
-    let (id, block) = (TransferId(input.u32()), BlockId((input.byte() / 128).into()));
+    let lane_set = LANE_SET;
+    let up_seq = UpSeq(1 + u32::from(input.byte() / 128));
+    let token = Token((input.byte() % 3).into());
+    let id = TransferId(input.u32());
+    let block = BlockId((input.byte() / 128).into());
     match input.byte() % 8 {
         0 | 1 => {
             let segments = match input.flag() {
@@ -182,7 +187,9 @@ fn descriptor(input: &mut Input) -> Descriptor {
             })
         }
         2 | 3 => {
-            let (offset, len, to) = (input.u64(), input.u64(), input.flag().then(|| Incarnation(input.u64())));
+            let offset = input.u64();
+            let len = input.u64();
+            let to = input.flag().then(|| Incarnation(input.u64()));
             Descriptor::Export(Export { token, block, offset, len, writable: input.flag(), to })
         }
         4 => Descriptor::Stop { lane_set, id },
@@ -204,8 +211,10 @@ fn frame(input: &mut Input) -> Frame {
             needs_flush: false,
         }),
         2 => {
-            let (len, start, end, key) =
-                (input.u64(), input.u64(), input.u64(), RemoteKey { address: input.u64(), ..KEY });
+            let len = input.u64();
+            let start = input.u64();
+            let end = input.u64();
+            let key = RemoteKey { address: input.u64(), ..KEY };
             Frame::Grant(KeyGrant { token, len, writable: input.flag(), start, end, key, needs_flush: false })
         }
         3 => Frame::Resolve { token, offset: input.u64() },

@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering, fence};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use laneway_engine::frame::{Frame, RemoteKey};
 use laneway_engine::provider::{Chunk, Completion, FlowLimits, Outcome, Provider, Registration, ResourceCounts, Write};
@@ -15,19 +15,16 @@ use laneway_engine::{ConnectionId, Fault};
 use laneway_ipc::bulk::{Direction, RegistrationError};
 use laneway_ipc::{Block, BlockId, Region};
 
-use crate::exposed::Exposed;
+use crate::key_table::KeyTable;
+use crate::sync::lock;
 
-/// A call can wait behind a whole window, which a core copies in about a tenth of a millisecond.
+/// A call can wait behind all the bytes in flight, which a core copies in about a tenth of a millisecond.
 const FLOW_LIMITS: FlowLimits = FlowLimits {
     chunk_bytes: 1 << 20,
     bytes_in_flight: 2 << 20,
     bytes_in_flight_beside_calls: 1 << 20,
     chunks_in_flight: 256,
 };
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// What has arrived for one member, on any of its connections.
 struct Arrivals {
@@ -46,7 +43,7 @@ struct Reader {
 
 struct End {
     region: Arc<Region>,
-    exposed: Exposed,
+    keys: KeyTable,
     /// Set once a worker has this end. What comes before that waits in `early`.
     reader: Option<Reader>,
     early: Vec<Outcome>,
@@ -54,7 +51,10 @@ struct End {
 
 impl End {
     fn deliver(&mut self, outcomes: impl Iterator<Item = Outcome>) {
-        let Some(Reader { arrivals, id, serial }) = &self.reader else { return self.early.extend(outcomes) };
+        let Some(Reader { arrivals, id, serial }) = &self.reader else {
+            self.early.extend(outcomes);
+            return;
+        };
         lock(&arrivals.queue).extend(outcomes.map(|outcome| (*id, *serial, outcome)));
         arrivals.any.store(true, Ordering::SeqCst);
         if arrivals.armed.load(Ordering::SeqCst) && arrivals.armed.swap(false, Ordering::Relaxed) {
@@ -72,7 +72,7 @@ pub struct Connection {
 
 impl Connection {
     pub fn pair(regions: [Arc<Region>; 2]) -> [Self; 2] {
-        let end = |region| Some(End { region, exposed: Exposed::default(), reader: None, early: Vec::new() });
+        let end = |region| Some(End { region, keys: KeyTable::default(), reader: None, early: Vec::new() });
         let ends = Arc::new(Mutex::new(regions.map(end)));
         [0, 1].map(|side| Self { ends: ends.clone(), side })
     }
@@ -81,17 +81,19 @@ impl Connection {
         step(lock(&self.ends)[self.side].as_mut().expect("an end lasts as long as its connection"))
     }
 
-    /// Does about a window of the work, in order, and tells how many chunks it held. Nothing moves once the other end
+    /// Does one batch of the work, in order, and tells how many chunks it held. Nothing moves once the other end
     /// has gone.
-    fn carry(&self, work: &mut VecDeque<Work>, arrived: &mut Vec<Outcome>) -> Result<usize, Fault> {
-        let (mut ends, work) = (lock(&self.ends), work.drain(..batch_len(work)));
+    fn run_batch(&self, work: &mut VecDeque<Work>, arrived: &mut Vec<Outcome>) -> Result<usize, Fault> {
+        let mut ends = lock(&self.ends);
+        let mut batch = work.drain(..batch_len(work));
         let Ok([Some(ours), Some(theirs)]) = ends.get_disjoint_mut([self.side, 1 - self.side]) else { return Ok(0) };
         let mut chunks = 0;
-        let result = work.into_iter().try_for_each(|work| {
+        let result = batch.try_for_each(|work| {
             match work {
                 Work::Frame(frame) => arrived.push(Outcome::Frame(*frame)),
                 Work::Write(Write { offset, len, immediate }) => {
-                    let (inbox, range) = (theirs.region.geometry.inbox(), offset..offset + len as usize);
+                    let inbox = theirs.region.geometry.inbox();
+                    let range = offset..offset + len as usize;
                     if range.end > inbox.len() {
                         return Err(Fault::permanent("a write lay outside the other end's inbox"));
                     }
@@ -99,7 +101,7 @@ impl Connection {
                     arrived.push(Outcome::Written { immediate, len });
                 }
                 Work::Chunk(block, chunk) => {
-                    copy(&block, chunk, &theirs.exposed).ok_or_else(|| Fault::transient("a key was refused"))?;
+                    copy(&block, chunk, &theirs.keys).ok_or_else(|| Fault::transient("a key was refused"))?;
                     chunks += 1;
                 }
             }
@@ -112,9 +114,10 @@ impl Connection {
     }
 }
 
-fn copy(block: &Block, Chunk { direction, offset, len, remote, .. }: Chunk, exposed: &Exposed) -> Option<()> {
-    let far = exposed.reach(remote.rkey, remote.address, len, direction == Direction::Write)?;
-    let (ours, theirs) = ((block.shared()?, offset), (far.shared()?, remote.address));
+fn copy(block: &Block, Chunk { direction, offset, len, remote, .. }: Chunk, keys: &KeyTable) -> Option<()> {
+    let exported = keys.check(remote.rkey, remote.address, len, direction == Direction::Write)?;
+    let ours = (block.shared()?, offset);
+    let theirs = (exported.shared()?, remote.address);
     let ((from, start), (to, at)) = if direction == Direction::Write { (ours, theirs) } else { (theirs, ours) };
     let start = usize::try_from(start).ok()?;
     to.copy_from(at.try_into().ok()?, from, start..start + len as usize);
@@ -161,7 +164,7 @@ pub(crate) struct LocalProvider {
     unflushed: Vec<ConnectionId>,
     arrivals: Arc<Arrivals>,
     pending: Vec<Completion>,
-    /// Kept for their room.
+    /// These two are empty between calls, and are kept for their allocations.
     outgoing: Vec<Outcome>,
     incoming: Vec<(ConnectionId, u64, Outcome)>,
 }
@@ -169,10 +172,17 @@ pub(crate) struct LocalProvider {
 impl LocalProvider {
     /// `wake` must have the worker poll. It is called on other workers too.
     pub fn new(wake: Box<dyn Fn() + Send + Sync>) -> Self {
-        let (queue, any, armed) = Default::default();
-        let (entries, serials, unflushed, pending, outgoing, incoming) = Default::default();
-        let arrivals = Arc::new(Arrivals { queue, any, armed, wake });
-        Self { entries, serials, unflushed, arrivals, pending, outgoing, incoming }
+        let arrivals =
+            Arrivals { queue: Mutex::default(), any: AtomicBool::new(false), armed: AtomicBool::new(false), wake };
+        Self {
+            entries: BTreeMap::new(),
+            serials: 0,
+            unflushed: Vec::new(),
+            arrivals: Arc::new(arrivals),
+            pending: Vec::new(),
+            outgoing: Vec::new(),
+            incoming: Vec::new(),
+        }
     }
 
     pub fn has_pending(&self) -> bool {
@@ -240,7 +250,7 @@ impl Provider for LocalProvider {
         range: Range<u64>,
         writable: bool,
     ) -> Result<Option<RemoteKey>, RegistrationError> {
-        Ok(self.entries.get(&id).map(|entry| entry.connection.with_own(|end| end.exposed.open(block, range, writable))))
+        Ok(self.entries.get(&id).map(|entry| entry.connection.with_own(|end| end.keys.grant(block, range, writable))))
     }
 
     /// The other end gives its keys back as soon as its worker runs, so force is never worth a mechanism.
@@ -248,8 +258,10 @@ impl Provider for LocalProvider {
         false
     }
 
-    fn release_key(&mut self, id: ConnectionId, key: u32) {
-        self.entries.get(&id).into_iter().for_each(|entry| entry.connection.with_own(|end| end.exposed.close(key)));
+    fn release_key(&mut self, id: ConnectionId, rkey: u32) {
+        if let Some(entry) = self.entries.get(&id) {
+            entry.connection.with_own(|end| end.keys.release(rkey));
+        }
     }
 
     fn resource_counts(&self) -> ResourceCounts {
@@ -259,7 +271,7 @@ impl Provider for LocalProvider {
     fn flush(&mut self) {
         self.unflushed.retain(|&connection| {
             let Some(entry) = self.entries.get_mut(&connection) else { return false };
-            let outcome = match entry.connection.carry(&mut entry.posted, &mut self.outgoing) {
+            let outcome = match entry.connection.run_batch(&mut entry.posted, &mut self.outgoing) {
                 Ok(0) => return !entry.posted.is_empty(),
                 Ok(chunks) => Outcome::Transferred { chunks },
                 Err(fault) => {
@@ -328,7 +340,8 @@ mod tests {
     #[test]
     fn a_chunk_moves_only_within_its_keys_rights_and_never_after_the_owners_fence() {
         for (writable, len, fenced) in [(true, 8, false), (false, 8, false), (true, 9, false), (true, 8, true)] {
-            let ([mut user, mut owner], theirs) = (connected(), block(2));
+            let [mut user, mut owner] = connected();
+            let theirs = block(2);
             let remote = owner.grant_key(ID, &theirs, 100..108, writable).unwrap().unwrap();
             user.transfer(
                 ID,
@@ -338,7 +351,8 @@ mod tests {
             if fenced {
                 owner.fence(ID);
             }
-            let (outcomes, allowed) = (outcomes(&mut user), (writable, len, fenced) == (true, 8, false));
+            let outcomes = outcomes(&mut user);
+            let allowed = (writable, len, fenced) == (true, 8, false);
             let written = theirs.shared().unwrap().view(0..4096).iter().filter(|&&byte| byte == 1).count();
             assert_eq!(written, if allowed { 8 } else { 0 });
             assert_eq!(matches!(outcomes[..], [Outcome::Failed(_)]), !allowed, "{outcomes:?}");

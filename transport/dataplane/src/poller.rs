@@ -6,6 +6,16 @@ use std::sync::Arc;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 
+/// Names a member among those of one worker.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct MemberIndex(pub u16);
+
+impl MemberIndex {
+    pub fn get(self) -> usize {
+        self.0.into()
+    }
+}
+
 /// Which of a member's file descriptors is ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
@@ -20,8 +30,7 @@ pub(crate) enum Source {
 #[derive(Clone, Debug)]
 pub(crate) struct Poller {
     pub epoll: Arc<OwnedFd>,
-    /// The member's place in its worker.
-    pub seat: u16,
+    pub member: MemberIndex,
 }
 
 impl Poller {
@@ -32,7 +41,7 @@ impl Poller {
             #[cfg(feature = "verbs")]
             Source::Verbs(index) => (3, index),
         };
-        EventData::new_u64(u64::from(self.seat) << 48 | kind << 32 | u64::from(index))
+        EventData::new_u64(u64::from(self.member.0) << 48 | kind << 32 | u64::from(index))
     }
 
     pub fn watch(&self, fd: BorrowedFd<'_>, source: Source, flags: EventFlags) -> io::Result<()> {
@@ -48,9 +57,9 @@ impl Poller {
         let _ = epoll::delete(&self.epoll, fd);
     }
 
-    /// The seat and source behind a token; `None` for the worker's own, which is zero.
+    /// The member and source behind a token. Gives `None` for the worker's own, which is zero.
     #[expect(clippy::cast_possible_truncation, reason = "takes the fields of a token")]
-    pub fn source(token: u64) -> Option<(u16, Source)> {
+    pub fn source(token: u64) -> Option<(MemberIndex, Source)> {
         let source = match (token >> 32) as u16 {
             1 => Source::Doorbell,
             2 => Source::Tcp(token as u32),
@@ -58,6 +67,6 @@ impl Poller {
             3 => Source::Verbs(token as u32),
             _ => return None,
         };
-        Some(((token >> 48) as u16, source))
+        Some((MemberIndex((token >> 48) as u16), source))
     }
 }

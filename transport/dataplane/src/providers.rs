@@ -10,31 +10,18 @@ use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
 use rustix::event::epoll::EventFlags;
 
+use crate::blocking::{BlockingTasks, SpawnFence};
 use crate::poller::{Poller, Source};
 #[cfg(feature = "verbs")]
 use crate::verbs;
 use crate::{local, tcp};
 
-/// A connected connection, on its way from the control side to a worker.
+/// An established connection, on its way from the control side to a worker.
 pub enum Connection {
     Local(local::Connection),
     Tcp(Box<tcp::Connection>),
     #[cfg(feature = "verbs")]
     Verbs(Box<verbs::Connection>),
-}
-
-pub(crate) type Job = Box<dyn FnOnce() + Send>;
-pub(crate) type Sever = Box<dyn FnOnce() -> Box<dyn Send> + Send>;
-
-/// Threads that may block, for what a worker must not do itself.
-#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
-pub(crate) struct Helpers {
-    /// Runs a job that cuts a connection off, confirms the fence, and drops what the job gave. A failover waits for it.
-    pub fence: Box<dyn Fn(ConnectionId, Sever) + Send>,
-    /// Runs a job, then wakes the worker.
-    pub errand: Box<dyn Fn(Job) + Send>,
-    /// Has the worker poll this member.
-    pub wake: Box<dyn Fn() + Send + Sync>,
 }
 
 #[derive(Clone, Copy)]
@@ -68,17 +55,18 @@ macro_rules! forward {
 
 #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
 impl Providers {
-    pub fn new(poller: Poller, helpers: Helpers) -> Self {
+    /// `wake` must have the worker poll this member.
+    pub fn new(
+        poller: Poller,
+        spawn_fence: SpawnFence,
+        tasks: BlockingTasks,
+        wake: Box<dyn Fn() + Send + Sync>,
+    ) -> Self {
         Self {
             kinds: Vec::new(),
             #[cfg(feature = "verbs")]
-            verbs: {
-                let (fence, errand) = (helpers.fence, helpers.errand);
-                let fence =
-                    move |id, connection: verbs::Connection| fence(id, Box::new(move || Box::new(connection.sever())));
-                verbs::VerbsProvider::new(poller.clone(), Box::new(fence), errand)
-            },
-            local: local::LocalProvider::new(helpers.wake),
+            verbs: verbs::VerbsProvider::new(poller.clone(), spawn_fence, tasks),
+            local: local::LocalProvider::new(wake),
             tcp: tcp::TcpProvider::new(poller),
         }
     }
@@ -108,9 +96,10 @@ impl Providers {
         self.verbs.arm();
     }
 
-    pub fn reaped(&mut self, id: ConnectionId) {
+    /// The fence thread has cut the connection off.
+    pub fn on_fenced(&mut self, id: ConnectionId) {
         #[cfg(feature = "verbs")]
-        self.verbs.fenced(id);
+        self.verbs.on_fenced(id);
     }
 }
 
@@ -169,22 +158,22 @@ impl Provider for Providers {
         forward!(self.grant_key(id, block, range, writable))
     }
 
-    fn invalidate_key(&mut self, id: ConnectionId, key: u32) -> bool {
-        forward!(self.invalidate_key(id, key))
+    fn invalidate_key(&mut self, id: ConnectionId, rkey: u32) -> bool {
+        forward!(self.invalidate_key(id, rkey))
     }
 
-    fn release_key(&mut self, id: ConnectionId, key: u32) {
-        forward!(self.release_key(id, key));
+    fn release_key(&mut self, id: ConnectionId, rkey: u32) {
+        forward!(self.release_key(id, rkey));
     }
 
     fn resource_counts(&self) -> ResourceCounts {
-        let holdings = self.tcp.resource_counts();
+        let counts = self.tcp.resource_counts();
         #[cfg(feature = "verbs")]
-        let holdings = {
+        let counts = {
             let verbs = self.verbs.resource_counts();
-            ResourceCounts { send_entries: verbs.send_entries + holdings.send_entries, ..verbs }
+            ResourceCounts { send_entries: verbs.send_entries + counts.send_entries, ..verbs }
         };
-        holdings
+        counts
     }
 
     fn fence(&mut self, id: ConnectionId) {

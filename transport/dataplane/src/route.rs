@@ -1,5 +1,6 @@
-//! What the agent tells the verbs provider, and what it publishes for it.
-//! These are plain values, present also in a build without verbs.
+//! What the agent tells the verbs provider about a lane, and the queue pair's address that it publishes.
+//!
+//! These are plain values, and are present also in a build without verbs.
 
 use std::net::Ipv6Addr;
 
@@ -11,7 +12,7 @@ pub enum Mode {
 }
 
 /// Whether to use something that not every device has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Usage {
     Auto,
     Disabled,

@@ -1,46 +1,51 @@
-//! The `Verbs` provider: each connection is a reliable-connected queue pair (QP).
+//! The `Verbs` provider. Each connection is a reliable-connected queue pair (QP).
 //!
-//! The control half may block. [`Devices`] opens devices and hears their events,
-//! a member's [`MemberDevices`] makes an [`UnconnectedQp`] QP, and connecting that gives a
-//! [`Connection`]. The data half, `VerbsProvider`, never blocks and belongs to one worker:
-//! it has errands register blocks and allocate memory windows.
-//! No type of `rdma-sys` leaves this module.
+//! It has three layers, and no type of `rdma-sys` leaves it.
+//!
+//! - Each object of libibverbs has a thin owner: `context`, `protection_domain`, `completion_queue` (CQ), `queue_pair`,
+//!   `memory_registration` (MR), `memory_window` (MW) and `work_request`. An owner holds a reference to what its object
+//!   was made from, so the order of teardown cannot be wrong.
+//! - The control half may block. [`Devices`] opens devices and hears their events. In `connect`, a member's
+//!   [`MemberDevices`] makes an [`UnconnectedQp`], and connecting that gives a [`Connection`].
+//! - The data half, `provider`, never blocks and belongs to one worker. Its `mr_cache` and `mw_pool` have blocking
+//!   tasks register blocks and allocate memory windows. Each connection keeps the `rkeys` that its peer holds.
 #![allow(unsafe_code)]
 
+mod allocation;
 mod attributes;
 mod backlog;
-mod cache;
-mod chain;
+mod completion_queue;
+mod connect;
 mod connection;
 mod context;
-mod depths;
+mod cq_reservations;
+mod device_limits;
 mod devices;
-mod domain;
-mod errands;
 mod events;
 mod faults;
-mod keys;
-mod memory;
-mod objects;
-mod pieces;
+mod ffi;
+mod member_device;
+mod memory_registration;
+mod memory_window;
+mod mr_cache;
+mod mw_pool;
 mod policy;
-mod pool;
+mod protection_domain;
 mod provider;
-mod queue;
-mod stores;
+mod queue_pair;
+mod rkeys;
+mod shared_cq;
+mod sq_credits;
 #[cfg(test)]
 mod tests;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
+mod watched_cqs;
+mod weak_cache;
+mod work_request;
+mod wr_id;
 
 pub use attributes::Attributes;
+pub use connect::{MemberDevices, UnconnectedQp};
 pub use connection::Connection;
 pub use devices::Devices;
-pub use domain::{MemberDevices, UnconnectedQp};
 pub use events::Event;
 pub(crate) use provider::VerbsProvider;
-
-/// Ignores poison: all that these locks guard is valid between any two statements.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -1,321 +1,125 @@
-//! All the links of one member. No I/O and no clock: commands, descriptors and the
-//! time go in; descriptors and reports come out; connections are behind [`Provider`].
+//! All the lane sets and exports of one member. Commands, descriptors and the time go in, descriptors and reports come
+//! out, and the connections are behind a [`Provider`].
 //!
-//! The path of a turn allocates nothing and touches only its own link.
+//! The path of a turn allocates nothing and touches only its own lane set. No command, descriptor or completion looks
+//! at a lane set that it does not concern; only the timers, and the member's leaving, visit them all.
 
-use std::collections::{BTreeMap, BTreeSet};
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use laneway_ipc::bulk::{MAX_BLOCKS, RegistrationError, Token, TransferId};
-use laneway_ipc::descriptor::{Descriptor, LaneSetId, UpSeq};
+use laneway_ipc::bulk::RegistrationError;
+use laneway_ipc::descriptor::{Descriptor, LaneSetId};
 use laneway_ipc::{Block, BlockId};
 
+use crate::command::{Command, LaneSetParams, Report};
+use crate::env::{Env, Reclaim};
 use crate::exports::Exports;
 use crate::fault::Fault;
-use crate::histogram::Histogram;
-use crate::ids::{Generation, LaneId};
-use crate::lane::Timing;
-use crate::lane::idle_beat;
-use crate::lane_set::LaneSetParams;
-use crate::lane_set::{CALLS_EXPECTED, Link};
-use crate::provider::{Completion, Outcome, Provider, ResourceCounts};
+use crate::lane_set::{CALLS_EXPECTED, LaneSet, Shared};
+use crate::liveness::Timing;
+use crate::provider::{Completion, Outcome, Provider};
+use crate::stats::Stats;
 
-/// Every link gets this many ticks in an idle beat. Busy ones get more.
-const SWEEPS: u32 = 5;
+/// An idle lane set gets this many ticks between two pings.
+const SWEEPS_PER_IDLE_PING: u32 = 5;
 
-#[derive(Debug)]
-pub enum Command<Connection> {
-    /// The id is free, or has been reported [`Report::Detached`].
-    Attach {
-        lane_set: LaneSetId,
-        params: LaneSetParams,
-    },
-    /// The lane has had no connection, or its last has been reported [`Report::LaneDown`].
-    AddLane {
-        lane_set: LaneSetId,
-        lane: LaneId,
-        generation: Generation,
-        connection: Connection,
-    },
-    FailLane {
-        lane_set: LaneSetId,
-        lane: LaneId,
-        fault: Fault,
-    },
-    Detach {
-        lane_set: LaneSetId,
-    },
-    /// Transfers and exports that name a block wait for this.
-    AddBlock {
-        id: BlockId,
-        block: Result<Arc<Block>, RegistrationError>,
-    },
-    DropBlock {
-        id: BlockId,
-    },
-    /// The member has left: tell its peers.
-    Leave,
+#[derive(Default)]
+struct Entry {
+    lane_set: Option<LaneSet>,
+    /// Whether its id is in [`Engine::busy`]. That can outlast the lane set, until the next tick.
+    is_busy: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Report {
-    LaneReady {
-        lane_set: LaneSetId,
-        lane: LaneId,
-        generation: Generation,
-    },
-    /// The lane has been fenced.
-    LaneDown {
-        lane_set: LaneSetId,
-        lane: LaneId,
-        generation: Generation,
-        fault: Fault,
-    },
-    PeerLeft {
-        lane_set: LaneSetId,
-    },
-    /// Nothing touches the link's region any more.
-    Detached {
-        lane_set: LaneSetId,
-    },
-    /// After [`Command::Leave`]: every peer has heard, or cannot.
-    Parted,
-    /// The member broke the rules, and is no longer listened to.
-    Expelled {
-        reason: String,
-    },
-}
-
-/// Totals since the member attached.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
-    /// By this member's own transfers.
-    pub bytes_read: u64,
-    pub bytes_written: u64,
-    /// Bodies that this member fetched because they did not fit a slot.
-    pub slot_overflows: u64,
-    /// From a request of this member's until its response, by the worker's one reading of the clock in each turn.
-    pub calls: Histogram,
-    pub calls_served: u64,
-    /// What this member has sent in slots.
-    pub slot_bytes: u64,
-    /// Not counting those of a lane set that was taken down.
-    pub lanes_fenced: u64,
-}
-
-/// What an engine has done, and what it holds now.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stats {
-    pub traffic: Traffic,
-    pub resources: ResourceCounts,
-    pub blocks: u64,
-    pub block_bytes: u64,
-    pub exports: u64,
-    pub transfers: u64,
-}
-
-/// What is to be taken back by force when its grace has passed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Force {
-    Export(Token),
-    Transfer(LaneSetId, TransferId),
-}
-
-/// What every link works with.
-pub(crate) struct Context<W> {
-    pub provider: W,
-    pub now: Instant,
-    pub timing: Timing,
-    pub idle_beat: Duration,
-    pub to_member: Vec<Descriptor>,
-    pub reports: Vec<Report>,
-    pub blocks: BTreeMap<BlockId, Result<Arc<Block>, RegistrationError>>,
-    pub exports: Exports,
-    pub forces: BTreeSet<(Instant, Force)>,
-    pub traffic: Traffic,
-    /// Shared by the links, so that a reused link id never meets an old span.
-    up_seqs: u32,
-}
-
-impl<W> Context<W> {
-    pub fn next_up_seq(&mut self) -> UpSeq {
-        self.up_seqs = self.up_seqs.wrapping_add(1);
-        UpSeq(self.up_seqs)
-    }
-}
-
-pub struct Engine<W> {
-    cx: Context<W>,
-    lane_sets: Vec<Option<Link>>,
-    /// The links that want quick ticks.
-    watched: Vec<LaneSetId>,
+pub struct Engine<P> {
+    shared: Shared<P>,
+    /// By [`LaneSetId::index`].
+    entries: Vec<Entry>,
+    /// The lane sets that get every tick. The others get one at each sweep.
+    busy: Vec<LaneSetId>,
+    lanes: usize,
     next_tick: Instant,
     next_sweep: Instant,
     completions: Vec<Completion>,
-    /// When a large body or a chunk last moved, and when a chunk last did while the member was taking turns.
-    pub moved: Instant,
-    pub crowded: Option<Instant>,
-    called: Instant,
-    leaving: bool,
+    last_turn: Instant,
+    last_bulk: Instant,
+    last_bulk_beside_calls: Option<Instant>,
+    /// While the member is leaving, this holds the lane sets that have not yet been seen to part.
+    leaving: Option<Vec<LaneSetId>>,
     expelled: bool,
 }
 
-impl<W: Provider> Engine<W> {
-    pub fn new(provider: W, timing: Timing, now: Instant) -> Self {
-        let (to_member, reports, blocks, exports, forces, traffic) = Default::default();
-        let idle_beat = idle_beat(0);
+impl<P: Provider> Engine<P> {
+    pub fn new(provider: P, timing: Timing, now: Instant) -> Self {
         Self {
-            cx: Context {
-                provider,
-                now,
-                timing,
-                idle_beat,
-                to_member,
-                reports,
-                blocks,
-                exports,
-                forces,
-                traffic,
-                up_seqs: 0,
-            },
-            lane_sets: Vec::new(),
-            watched: Vec::new(),
+            shared: Shared { env: Env::new(provider, timing, now), exports: Exports::default() },
+            entries: Vec::new(),
+            busy: Vec::new(),
+            lanes: 0,
             next_tick: now,
             next_sweep: now,
             completions: Vec::new(),
-            moved: now,
-            crowded: None,
-            called: now,
-            leaving: false,
+            last_turn: now,
+            last_bulk: now,
+            last_bulk_beside_calls: None,
+            leaving: None,
             expelled: false,
         }
     }
 
-    pub fn provider(&mut self) -> &mut W {
-        &mut self.cx.provider
+    pub fn provider(&mut self) -> &mut P {
+        &mut self.shared.env.provider
     }
 
-    pub fn lanes(&self) -> usize {
-        self.lane_sets.iter().flatten().map(Link::lanes).sum()
-    }
-
-    /// Paces its idle heartbeats for a thread that has this many lanes in all.
-    pub fn share_thread(&mut self, lanes: usize) {
-        self.cx.idle_beat = idle_beat(lanes);
-    }
-
-    /// For the member's ring, in order.
+    /// Gives what is to be pushed to the member's ring, in order.
     pub fn descriptors(&mut self) -> std::vec::Drain<'_, Descriptor> {
-        self.cx.to_member.drain(..)
+        self.shared.env.to_member.drain(..)
     }
 
     pub fn reports(&mut self) -> std::vec::Drain<'_, Report> {
-        self.cx.reports.drain(..)
+        self.shared.env.reports.drain(..)
     }
 
-    /// Runs `step` on a link, if it is there, and keeps an eye on it afterwards.
-    fn with_link(&mut self, id: LaneSetId, step: impl FnOnce(&mut Link, &mut Context<W>)) {
-        let Some(place) = self.lane_sets.get_mut(id.index()) else { return };
-        let Some(lane_set) = place else { return };
-        step(lane_set, &mut self.cx);
-        if lane_set.is_detached() {
-            *place = None;
-            self.watched.retain(|&watched| watched != id);
-            self.cx.reports.push(Report::Detached { lane_set: id });
-        } else if !lane_set.watched && lane_set.is_stirring(self.cx.now) {
-            lane_set.watched = true;
-            if self.watched.is_empty() {
-                self.next_tick = self.cx.now + self.cx.timing.tick();
-            }
-            self.watched.push(id);
-        }
+    /// How many lanes its lane sets have in all. Only a command changes that.
+    pub fn lanes(&self) -> usize {
+        self.lanes
     }
 
-    pub fn command(&mut self, command: Command<W::Connection>, now: Instant) {
-        self.cx.now = now;
-        match command {
-            Command::Attach { lane_set, params } => {
-                if self.lane_sets.len() <= lane_set.index() {
-                    self.lane_sets.resize_with(lane_set.index() + 1, || None);
-                }
-                self.lane_sets[lane_set.index()]
-                    .get_or_insert_with(|| Link::new(lane_set, params, UpSeq(self.cx.up_seqs), now));
-            }
-            Command::AddLane { lane_set, lane, generation, connection } => {
-                self.with_link(lane_set, |lane_set, cx| lane_set.add_lane(lane, generation, connection, cx));
-            }
-            Command::FailLane { lane_set, lane, fault } => {
-                self.with_link(lane_set, |lane_set, cx| lane_set.fail(lane, fault, cx))
-            }
-            Command::Detach { lane_set } => self.with_link(lane_set, Link::detach),
-            Command::AddBlock { .. } if self.cx.blocks.len() >= MAX_BLOCKS => {
-                self.expel(format!("it has more than {MAX_BLOCKS} blocks of memory"));
-            }
-            Command::AddBlock { id, .. } if self.cx.blocks.contains_key(&id) => {
-                self.expel("it added a block twice".into())
-            }
-            Command::AddBlock { id, block } => {
-                self.cx.blocks.insert(id, block);
-                self.cx.retry_resolves();
-                (0..)
-                    .map(LaneSetId)
-                    .take(self.lane_sets.len())
-                    .for_each(|lane_set| self.with_link(lane_set, Link::pump));
-            }
-            Command::DropBlock { id } => {
-                if let Some(Ok(block)) = self.cx.blocks.remove(&id) {
-                    self.cx.provider.deregister(block.id);
-                }
-            }
-            Command::Leave => {
-                self.leaving = true;
-                self.lane_sets.iter_mut().flatten().for_each(|lane_set| lane_set.leave(&mut self.cx));
-            }
-        }
+    pub fn set_idle_ping_interval(&mut self, interval: Duration) {
+        self.shared.env.idle_ping_interval = interval;
     }
 
-    /// Takes a descriptor from the member, which is not trusted.
-    pub fn submit(&mut self, descriptor: Descriptor, now: Instant) {
-        self.cx.now = now;
-        let mut result = Ok(());
-        match descriptor {
-            _ if self.expelled => {}
-            Descriptor::Turn { lane_set, up_seq, slot, turn } => {
-                self.called = now;
-                self.with_link(lane_set, |lane_set, cx| result = lane_set.submit(up_seq, slot, turn, cx));
-            }
-            Descriptor::Transfer(transfer) => {
-                self.with_link(transfer.lane_set, |lane_set, cx| result = lane_set.transfer(transfer, cx))
-            }
-            Descriptor::Stop { lane_set, id } => self.with_link(lane_set, |lane_set, cx| lane_set.stop(id, cx)),
-            Descriptor::Export(export) => result = self.cx.export(export),
-            Descriptor::Revoke(token) => self.cx.revoke(token),
-            _ => result = Err("it sent a descriptor that only an agent may send".into()),
-        }
-        if let Err(reason) = result {
-            self.expel(reason);
-        }
+    /// When a large body or a chunk last moved.
+    pub fn last_bulk(&self) -> Instant {
+        self.last_bulk
     }
 
-    pub fn expel(&mut self, reason: String) {
-        if !std::mem::replace(&mut self.expelled, true) {
-            self.cx.reports.push(Report::Expelled { reason });
-        }
+    /// When a chunk last moved while the member was also taking turns.
+    pub fn last_bulk_beside_calls(&self) -> Option<Instant> {
+        self.last_bulk_beside_calls
+    }
+
+    /// The version of the frame protocol that a lane set's two ends have agreed on, once a Hello has been accepted.
+    pub fn protocol_version(&self, id: LaneSetId) -> Option<u16> {
+        self.entries.get(id.index())?.lane_set.as_ref()?.protocol_version()
     }
 
     pub fn block(&self, id: BlockId) -> Option<Arc<Block>> {
-        self.cx.blocks.get(&id)?.clone().ok()
+        self.shared.env.blocks.get(id).ok()?.cloned()
     }
 
     pub fn stats(&self) -> Stats {
+        let Shared { env, exports } = &self.shared;
+        let lane_sets = self.entries.iter().filter_map(|entry| entry.lane_set.as_ref());
         Stats {
-            traffic: self.cx.traffic,
-            resources: self.cx.provider.resource_counts(),
-            blocks: self.cx.blocks.len() as u64,
-            block_bytes: self.cx.blocks.values().flatten().fold(0, |sum, block| block.len.saturating_add(sum)),
-            exports: self.cx.exports.len() as u64,
-            transfers: self.lane_sets.iter().flatten().map(|lane_set| lane_set.transfers() as u64).sum(),
+            traffic: env.traffic,
+            resources: env.provider.resource_counts(),
+            blocks: env.blocks.len() as u64,
+            block_bytes: env.blocks.bytes(),
+            exports: exports.len() as u64,
+            transfers: lane_sets.map(|lane_set| lane_set.transfer_count() as u64).sum(),
         }
     }
 
@@ -323,88 +127,238 @@ impl<W: Provider> Engine<W> {
         self.expelled
     }
 
-    /// Handles completions and timers, and starts what has been posted. True if anything completed.
+    /// Stops listening to a member that has broken the rules.
+    pub fn expel(&mut self, reason: String) {
+        if !self.expelled {
+            self.expelled = true;
+            self.shared.env.reports.push(Report::Expelled { reason });
+        }
+    }
+
+    /// Runs `action` on a lane set if it exists. Then forgets it if it is detached, or notes that it has become busy.
+    fn with_lane_set(&mut self, id: LaneSetId, action: impl FnOnce(&mut LaneSet, &mut Shared<P>)) {
+        let Some(entry) = self.entries.get_mut(id.index()) else { return };
+        let Some(lane_set) = &mut entry.lane_set else { return };
+        action(lane_set, &mut self.shared);
+        let env = &mut self.shared.env;
+        if lane_set.is_detached() {
+            entry.lane_set = None;
+            env.reports.push(Report::Detached { lane_set: id });
+        } else if !entry.is_busy && lane_set.is_busy(env.now) {
+            entry.is_busy = true;
+            if self.busy.is_empty() {
+                self.next_tick = env.now + env.timing.tick();
+            }
+            self.busy.push(id);
+        }
+    }
+
+    pub fn command(&mut self, command: Command<P::Connection>, now: Instant) {
+        self.shared.env.now = now;
+        match command {
+            Command::Attach { lane_set, params } => self.attach(lane_set, params),
+            Command::AddLane { lane_set, lane, generation, connection } => {
+                self.with_lane_set(lane_set, |set, shared| set.add_lane(lane, generation, connection, shared));
+            }
+            Command::FailLane { lane_set, lane, fault } => {
+                self.with_lane_set(lane_set, |set, shared| set.fail(lane, fault, shared));
+            }
+            Command::Detach { lane_set } => self.detach(lane_set),
+            Command::AddBlock { id, block } => self.add_block(id, block),
+            Command::DropBlock { id } => {
+                if let Some(block) = self.shared.env.blocks.remove(id) {
+                    self.shared.env.provider.deregister(block.id);
+                }
+            }
+            Command::Leave => self.leave(),
+        }
+    }
+
+    fn attach(&mut self, id: LaneSetId, params: LaneSetParams) {
+        if self.entries.len() <= id.index() {
+            self.entries.resize_with(id.index() + 1, Entry::default);
+        }
+        let vacant @ None = &mut self.entries[id.index()].lane_set else { return };
+        let lane_set = vacant.insert(LaneSet::new(id, params, &self.shared.env));
+        self.lanes += lane_set.lanes_in_use();
+        if let Some(unparted) = &mut self.leaving {
+            unparted.push(id);
+        }
+    }
+
+    fn detach(&mut self, id: LaneSetId) {
+        let mut lanes = 0;
+        self.with_lane_set(id, |set, shared| {
+            lanes = set.lanes_in_use();
+            set.detach(shared);
+        });
+        self.lanes -= lanes;
+    }
+
+    fn add_block(&mut self, id: BlockId, block: Result<Arc<Block>, RegistrationError>) {
+        match self.shared.env.blocks.add(id, block) {
+            Ok(waiting) => {
+                self.shared.exports.on_block_added(id, &mut self.shared.env);
+                for lane_set in waiting {
+                    self.with_lane_set(lane_set, |set, shared| set.post_chunks(&mut shared.env));
+                }
+            }
+            Err(reason) => self.expel(reason),
+        }
+    }
+
+    fn leave(&mut self) {
+        let mut unparted = Vec::new();
+        for (id, entry) in (0..).map(LaneSetId).zip(&mut self.entries) {
+            if let Some(lane_set) = &mut entry.lane_set {
+                lane_set.leave(&mut self.shared.env);
+                unparted.push(id);
+            }
+        }
+        self.leaving = Some(unparted);
+    }
+
+    /// Takes a descriptor from the member, which is not trusted.
+    pub fn submit(&mut self, descriptor: Descriptor, now: Instant) {
+        self.shared.env.now = now;
+        let mut result = Ok(());
+        match descriptor {
+            _ if self.expelled => {}
+            Descriptor::Turn { lane_set, up_seq, slot, turn } => {
+                self.last_turn = now;
+                self.with_lane_set(lane_set, |set, shared| result = set.submit(up_seq, slot, turn, &mut shared.env));
+            }
+            Descriptor::Transfer(transfer) => self.with_lane_set(transfer.lane_set, |set, shared| {
+                result = set.start_transfer(transfer, &mut shared.env);
+            }),
+            Descriptor::Stop { lane_set, id } => {
+                self.with_lane_set(lane_set, |set, shared| set.stop_transfer(id, &mut shared.env));
+            }
+            Descriptor::Export(export) => result = self.shared.exports.add(export, &mut self.shared.env),
+            Descriptor::Revoke(token) => self.shared.exports.revoke(token, &mut self.shared.env),
+            _ => result = Err("it sent a descriptor that only an agent may send".into()),
+        }
+        if let Err(reason) = result {
+            self.expel(reason);
+        }
+    }
+
+    /// Handles completions and timers, and starts what has been posted. Says whether anything completed.
     pub fn step(&mut self, now: Instant) -> bool {
-        self.cx.now = now;
-        self.cx.provider.flush();
-        self.cx.provider.poll(&mut self.completions);
-        let busy = !self.completions.is_empty();
-        if busy {
+        self.shared.env.now = now;
+        self.shared.env.provider.flush();
+        self.shared.env.provider.poll(&mut self.completions);
+        let any_completed = !self.completions.is_empty();
+        if any_completed {
             self.complete(now);
         }
 
         let is_due = self.deadline().is_some_and(|time| time <= now);
         if is_due {
-            self.tick(now);
+            self.run_timers(now);
         }
-        if busy || is_due {
-            self.cx.provider.flush();
+        if any_completed || is_due {
+            self.shared.env.provider.flush();
         }
-        if self.leaving && self.lane_sets.iter().flatten().all(Link::has_parted) {
-            self.leaving = false;
-            self.cx.reports.push(Report::Parted);
+        if self.leaving.is_some() {
+            self.report_if_parted();
         }
-        busy
+        any_completed
     }
 
     fn complete(&mut self, now: Instant) {
         let mut completions = std::mem::take(&mut self.completions);
         for Completion { connection, outcome } in completions.drain(..) {
             if let Outcome::Transferred { .. } | Outcome::Progress = outcome {
-                self.moved = now;
-                let is_chunk = outcome != Outcome::Progress || self.cx.exports.len() > 0;
-                if is_chunk && now < self.called + CALLS_EXPECTED {
-                    self.crowded = Some(now);
+                self.last_bulk = now;
+                let is_chunk = outcome != Outcome::Progress || self.shared.exports.len() > 0;
+                if is_chunk && now < self.last_turn + CALLS_EXPECTED {
+                    self.last_bulk_beside_calls = Some(now);
                 }
             }
-            self.with_link(connection.lane_set, |lane_set, cx| lane_set.complete(connection.lane, outcome, cx));
+            self.with_lane_set(connection.lane_set, |set, shared| set.complete(connection.lane, outcome, shared));
         }
         self.completions = completions;
     }
 
-    fn tick(&mut self, now: Instant) {
-        while let Some(&(time, force)) = self.cx.forces.first()
+    #[cold]
+    fn report_if_parted(&mut self) {
+        let Some(unparted) = &mut self.leaving else { return };
+        while let Some(id) = unparted.last() {
+            let lane_set = self.entries.get(id.index()).and_then(|entry| entry.lane_set.as_ref());
+            if lane_set.is_some_and(|lane_set| !lane_set.has_parted()) {
+                return;
+            }
+            unparted.pop();
+        }
+        self.leaving = None;
+        self.shared.env.reports.push(Report::Parted);
+    }
+
+    /// When [`Self::step`] must be called even if nothing happens.
+    pub fn deadline(&self) -> Option<Instant> {
+        let tick = match (self.busy.is_empty(), self.entries.is_empty()) {
+            (false, _) => Some(self.next_tick.min(self.next_sweep)),
+            (true, false) => Some(self.next_sweep),
+            (true, true) => None,
+        };
+        match self.shared.env.reclaims.first() {
+            None => tick,
+            Some(&(reclaim, _)) => Some(tick.map_or(reclaim, |tick| tick.min(reclaim))),
+        }
+    }
+
+    fn run_timers(&mut self, now: Instant) {
+        while let Some(&(time, reclaim)) = self.shared.env.reclaims.first()
             && time <= now
         {
-            self.cx.forces.pop_first();
-            match force {
-                Force::Transfer(lane_set, id) => self.with_link(lane_set, |lane_set, cx| lane_set.force(id, cx)),
-                Force::Export(token) => {
-                    for connection in self.cx.force_export(token) {
-                        let fault = Fault::transient("fenced to revoke an export that the other end did not give back");
-                        self.with_link(connection.lane_set, |lane_set, cx| lane_set.fail(connection.lane, fault, cx));
-                    }
-                }
-            }
+            self.shared.env.reclaims.pop_first();
+            self.reclaim(reclaim);
         }
-        if !self.watched.is_empty() && now >= self.next_tick {
-            self.next_tick = now + self.cx.timing.tick();
-            self.watched.retain(|id| {
-                let Some(lane_set) = &mut self.lane_sets[id.index()] else { return false };
-                lane_set.watched = lane_set.tick(&mut self.cx);
-                lane_set.watched
-            });
+        if !self.busy.is_empty() && now >= self.next_tick {
+            self.next_tick = now + self.shared.env.timing.tick();
+            self.tick_busy();
         }
         if now >= self.next_sweep {
-            self.next_sweep = now + self.cx.idle_beat / SWEEPS;
-            for (lane_set, id) in
-                self.lane_sets.iter_mut().zip(0..).filter_map(|(lane_set, id)| Some((lane_set.as_mut()?, id)))
-            {
-                if !lane_set.watched && lane_set.tick(&mut self.cx) {
-                    lane_set.watched = true;
-                    self.watched.push(LaneSetId(id));
+            self.next_sweep = now + self.shared.env.idle_ping_interval / SWEEPS_PER_IDLE_PING;
+            self.sweep_idle();
+        }
+    }
+
+    fn reclaim(&mut self, reclaim: Reclaim) {
+        match reclaim {
+            Reclaim::Transfer(lane_set, id) => {
+                self.with_lane_set(lane_set, |set, shared| set.reclaim_transfer(id, shared))
+            }
+            Reclaim::Export(token) => {
+                for connection in self.shared.exports.reclaim(token, &mut self.shared.env) {
+                    let fault = Fault::transient("fenced to revoke an export that the other end did not give back");
+                    self.with_lane_set(connection.lane_set, |set, shared| set.fail(connection.lane, fault, shared));
                 }
             }
         }
     }
 
-    /// When [`Self::step`] must be called even if nothing happens.
-    pub fn deadline(&self) -> Option<Instant> {
-        let tick = match (self.watched.is_empty(), self.lane_sets.is_empty()) {
-            (false, _) => Some(self.next_tick.min(self.next_sweep)),
-            (true, false) => Some(self.next_sweep),
-            (true, true) => None,
-        };
-        tick.into_iter().chain(self.cx.forces.first().map(|&(time, _)| time)).min()
+    fn tick_busy(&mut self) {
+        self.busy.retain(|id| {
+            let entry = &mut self.entries[id.index()];
+            entry.is_busy = entry.lane_set.as_mut().is_some_and(|lane_set| lane_set.tick(&mut self.shared));
+            entry.is_busy
+        });
+    }
+
+    fn sweep_idle(&mut self) {
+        while self.entries.last().is_some_and(|entry| entry.lane_set.is_none() && !entry.is_busy) {
+            self.entries.pop();
+        }
+        for (id, entry) in (0..).map(LaneSetId).zip(&mut self.entries) {
+            if let Some(lane_set) = &mut entry.lane_set
+                && !entry.is_busy
+                && lane_set.tick(&mut self.shared)
+            {
+                entry.is_busy = true;
+                self.busy.push(id);
+            }
+        }
     }
 }

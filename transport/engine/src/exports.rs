@@ -1,214 +1,251 @@
-//! A member's exports, and the keys that its peers hold to them.
+//! A member's exports, and the keys that its peers hold to them. Keys are granted and revoked here.
 //!
-//! A key belongs to one lane, and everything about it is said on that lane, in order:
-//! Resolve, Grant, Revoke, Released. So a key ends with its lane, and a rebuild needs
-//! no clean-up between the ends.
+//! A key belongs to one lane, and everything about it is said on that lane, in this order: Resolve, Grant, Revoke,
+//! Released. So a key ends with its lane, and a rebuild needs no clean-up between the ends.
 //!
-//! An export is revoked once no lane has a key to it. The peer is asked first. After
-//! [`GRACE`] its windows are invalidated, or where that cannot be done its lane is fenced.
+//! An export is revoked once no lane has a key to it. The peer is asked first. After [`GRACE`] its memory windows are
+//! invalidated, and where that cannot be done its lane is fenced.
 //!
-//! The library, not the agent, knows which exports exist: a handle can reach a peer before
-//! its export reaches the agent. So a token that is unknown here is put to the library.
+//! The library, not the agent, knows which exports exist, because a handle can reach a peer before its export reaches
+//! the agent. So the library is asked about a token that is unknown here.
+
+mod parked;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use laneway_ipc::BlockId;
 use laneway_ipc::bulk::{Export, MAX_EXPORTS, Status, Token};
 use laneway_ipc::descriptor::Descriptor;
-use laneway_ipc::message::Incarnation;
 
-use crate::engine::{Context, Force};
+pub(crate) use self::parked::KeyRequest;
+use self::parked::{Parked, Subject};
+use crate::env::{Env, GRACE, Reclaim};
 use crate::frame::{Frame, KeyGrant};
 use crate::ids::ConnectionId;
 use crate::provider::{Provider, Registration};
 
-/// How long a peer, or a chunk in flight, is waited for before force is used.
-pub const GRACE: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Resolve {
-    pub connection: ConnectionId,
-    pub peer: Incarnation,
-    pub token: Token,
-    pub offset: u64,
+#[derive(Debug)]
+struct ExportState {
+    export: Export,
+    /// The connections through which it can be touched.
+    holders: BTreeSet<ConnectionId>,
+    revocation: Option<Revocation>,
 }
 
-#[derive(Debug)]
-struct Entry {
-    export: Export,
-    /// The lanes by which it can be touched.
-    holders: Vec<ConnectionId>,
-    /// While it is being revoked: when force is next used, and whether that is the last resort.
-    force: Option<(Instant, bool)>,
+#[derive(Clone, Copy, Debug)]
+struct Revocation {
+    /// When force is next used.
+    deadline: Instant,
+    /// The holders' memory windows are being invalidated, so only a fence is left to try.
+    invalidating: bool,
+}
+
+/// What a request for a key comes to, unless it is refused.
+enum Answer {
+    Granted(KeyGrant),
+    AwaitsExport,
+    AwaitsBlock(BlockId),
+    AwaitsProvider,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Exports {
-    table: BTreeMap<Token, Entry>,
-    /// Until they are released, even if they have been invalidated.
+    table: BTreeMap<Token, ExportState>,
+    /// A grant stays here until the peer releases it, even if it has been invalidated.
     grants: BTreeMap<(ConnectionId, Token), Vec<KeyGrant>>,
+    /// The rkeys whose invalidation has been posted and has not completed.
     invalidating: BTreeMap<(ConnectionId, u32), Token>,
-    /// These wait for the library, a block, or the provider.
-    parked: Vec<Resolve>,
+    parked: Parked,
+    /// Nothing more may be posted to these connections.
     fencing: BTreeSet<ConnectionId>,
 }
 
 impl Exports {
+    #[inline]
     pub fn len(&self) -> usize {
         self.table.len()
     }
 
-    fn tokens_on(&self, connection: ConnectionId) -> impl Iterator<Item = Token> {
-        self.grants.range((connection, Token(0))..=(connection, Token(u64::MAX))).map(|(&(_, token), _)| token)
+    pub fn has_keys_on(&self, connection: ConnectionId) -> bool {
+        self.first_token_on(connection).is_some()
     }
 
-    pub fn any_on(&self, connection: ConnectionId) -> bool {
-        self.tokens_on(connection).next().is_some()
+    fn first_token_on(&self, connection: ConnectionId) -> Option<Token> {
+        let mut grants = self.grants.range((connection, Token(0))..=(connection, Token(u64::MAX)));
+        grants.next().map(|(&(_, token), _)| token)
     }
 
-    /// Nothing more may be posted to this connection.
-    pub fn on_fencing(&mut self, connection: ConnectionId) {
-        self.fencing.insert(connection);
-        self.parked.retain(|parked| parked.connection != connection);
-    }
-}
-
-impl<W: Provider> Context<W> {
-    pub fn export(&mut self, export: Export) -> Result<(), String> {
-        if self.exports.table.len() >= MAX_EXPORTS {
+    /// Fails if the member has broken the rules.
+    pub fn add<P: Provider>(&mut self, export: Export, env: &mut Env<P>) -> Result<(), String> {
+        if self.table.len() >= MAX_EXPORTS {
             return Err(format!("it has more than {MAX_EXPORTS} exports"));
         }
-        self.exports.table.entry(export.token).or_insert(Entry { export, holders: Vec::new(), force: None });
-        self.retry_resolves();
+        self.table.entry(export.token).or_insert(ExportState { export, holders: BTreeSet::new(), revocation: None });
+        self.retry(Subject::Export(export.token), env);
         Ok(())
     }
 
-    pub fn resolve(&mut self, resolve: Resolve) {
-        if !self.exports.table.contains_key(&resolve.token) {
-            self.to_member.push(Descriptor::Ask(resolve.token));
+    pub fn on_resolve<P: Provider>(&mut self, request: KeyRequest, env: &mut Env<P>) {
+        if !self.table.contains_key(&request.token) {
+            env.to_member.push(Descriptor::Ask(request.token));
         }
-        self.answer(resolve);
+        self.answer(request, env);
     }
 
-    pub fn retry_resolves(&mut self) {
-        std::mem::take(&mut self.exports.parked).into_iter().for_each(|resolve| self.answer(resolve));
+    pub fn on_block_added<P: Provider>(&mut self, block: BlockId, env: &mut Env<P>) {
+        self.retry(Subject::Block(block), env);
     }
 
-    fn answer(&mut self, resolve: Resolve) {
-        match self.grant(resolve) {
-            Ok(Some(grant)) => self.provider.send(resolve.connection, &Frame::Grant(grant)),
-            Ok(None) => self.exports.parked.push(resolve),
-            Err(status) => self.provider.send(resolve.connection, &Frame::Refuse { token: resolve.token, status }),
+    pub fn on_registered<P: Provider>(&mut self, connection: ConnectionId, env: &mut Env<P>) {
+        self.retry(Subject::Connection(connection), env);
+    }
+
+    fn retry<P: Provider>(&mut self, subject: Subject, env: &mut Env<P>) {
+        for request in self.parked.take(subject) {
+            self.answer(request, env);
         }
     }
 
-    fn grant(&mut self, Resolve { connection, peer, token, offset }: Resolve) -> Result<Option<KeyGrant>, Status> {
-        let Some(Entry { export, holders, force }) = self.exports.table.get_mut(&token) else { return Ok(None) };
-        if force.is_some() {
+    fn answer<P: Provider>(&mut self, request: KeyRequest, env: &mut Env<P>) {
+        match self.grant(request, env) {
+            Ok(Answer::Granted(grant)) => env.provider.send(request.connection, &Frame::Grant(grant)),
+            Ok(Answer::AwaitsBlock(block)) => self.parked.park(request, Some(block)),
+            Ok(Answer::AwaitsExport | Answer::AwaitsProvider) => self.parked.park(request, None),
+            Err(status) => env.provider.send(request.connection, &Frame::Refuse { token: request.token, status }),
+        }
+    }
+
+    /// Checks a peer's right to an export, and has the provider make a key to the part that it asks for.
+    fn grant<P: Provider>(&mut self, request: KeyRequest, env: &mut Env<P>) -> Result<Answer, Status> {
+        let KeyRequest { connection, peer, token, offset } = request;
+        let Some(ExportState { export, holders, revocation }) = self.table.get_mut(&token) else {
+            return Ok(Answer::AwaitsExport);
+        };
+        if revocation.is_some() {
             return Err(Status::Revoked);
         }
         if export.to.is_some_and(|only| only != peer) {
             return Err(Status::NotForUs);
         }
-        let Some(block) = self.blocks.get(&export.block) else { return Ok(None) };
-        let block = block.as_ref().map_err(|&why| Status::RemoteMemory(why))?;
-        let end = export.offset.checked_add(export.len).filter(|&end| end <= block.len && export.len > 0);
-        let (end, offset) = (end.ok_or(Status::OutOfRange)?, offset.min(export.len - 1));
+        let Some(block) = env.blocks.get(export.block).map_err(Status::RemoteMemory)? else {
+            return Ok(Answer::AwaitsBlock(export.block));
+        };
+        let export_end = export.offset.checked_add(export.len).filter(|&end| end <= block.len && export.len > 0);
+        let export_end = export_end.ok_or(Status::OutOfRange)?;
+        let offset = offset.min(export.len - 1);
 
-        let mut given = self.exports.grants.get(&(connection, token)).into_iter().flatten();
+        let mut given = self.grants.get(&(connection, token)).into_iter().flatten();
         if let Some(grant) = given.find(|grant| (grant.start..grant.end).contains(&offset)) {
-            return Ok(Some(*grant));
+            return Ok(Answer::Granted(*grant));
         }
-        let (range, needs_flush) = match self.provider.register(connection, block, export.offset + offset) {
-            Registration::Ready { range, needs_flush } => {
-                (range.start.max(export.offset)..range.end.min(end), needs_flush)
-            }
-            Registration::Pending => return Ok(None),
+        let (registered, needs_flush) = match env.provider.register(connection, block, export.offset + offset) {
+            Registration::Ready { range, needs_flush } => (range, needs_flush),
+            Registration::Pending => return Ok(Answer::AwaitsProvider),
             Registration::Refused(why) => return Err(Status::RemoteMemory(why)),
         };
-        let (start, end) = (range.start - export.offset, range.end - export.offset);
-        let key = self.provider.grant_key(connection, block, range, export.writable).map_err(Status::RemoteMemory)?;
-        let Some(key) = key else { return Ok(None) };
+        let range = registered.start.max(export.offset)..registered.end.min(export_end);
+        let start = range.start - export.offset;
+        let end = range.end - export.offset;
+        let key = env.provider.grant_key(connection, block, range, export.writable).map_err(Status::RemoteMemory)?;
+        let Some(key) = key else { return Ok(Answer::AwaitsProvider) };
         let grant = KeyGrant { token, len: export.len, writable: export.writable, start, end, key, needs_flush };
-        self.exports.grants.entry((connection, token)).or_default().push(grant);
-        if !holders.contains(&connection) {
-            holders.push(connection);
-        }
-        Ok(Some(grant))
+        self.grants.entry((connection, token)).or_default().push(grant);
+        holders.insert(connection);
+        Ok(Answer::Granted(grant))
     }
 
-    pub fn revoke(&mut self, token: Token) {
-        for resolve in self.exports.parked.extract_if(.., |parked| parked.token == token) {
-            self.provider.send(resolve.connection, &Frame::Refuse { token, status: Status::Revoked });
+    /// Asks every holder for its keys back. The member hears `Revoked` once none of them can touch the export.
+    pub fn revoke<P: Provider>(&mut self, token: Token, env: &mut Env<P>) {
+        for request in self.parked.take(Subject::Export(token)) {
+            env.provider.send(request.connection, &Frame::Refuse { token, status: Status::Revoked });
         }
-        match self.exports.table.get_mut(&token) {
-            None => self.to_member.push(Descriptor::Revoked(token)),
-            Some(Entry { force: Some(_), .. }) => {}
-            Some(Entry { holders, force, .. }) => {
-                for &connection in holders.iter().filter(|connection| !self.exports.fencing.contains(connection)) {
-                    self.provider.send(connection, &Frame::Revoke { token });
+        match self.table.get_mut(&token) {
+            None => env.to_member.push(Descriptor::Revoked(token)),
+            Some(ExportState { revocation: Some(_), .. }) => {}
+            Some(ExportState { holders, revocation, .. }) => {
+                for &connection in holders.iter().filter(|holder| !self.fencing.contains(holder)) {
+                    env.provider.send(connection, &Frame::Revoke { token });
                 }
-                *force = Some((self.now + GRACE, false));
-                self.forces.insert((self.now + GRACE, Force::Export(token)));
-                self.let_go(token, None);
+                let deadline = env.now + GRACE;
+                *revocation = Some(Revocation { deadline, invalidating: false });
+                env.reclaims.insert((deadline, Reclaim::Export(token)));
+                self.finish_revocation(token, env);
             }
         }
     }
 
-    /// Notes that `connection` cannot touch the export any more, and ends a revocation that waits for nothing else.
-    fn let_go(&mut self, token: Token, connection: Option<ConnectionId>) {
-        let Some(Entry { holders, force, .. }) = self.exports.table.get_mut(&token) else { return };
-        holders.retain(|&holder| Some(holder) != connection);
-        if let (true, Some((time, _))) = (holders.is_empty(), *force) {
-            self.exports.table.remove(&token);
-            self.forces.remove(&(time, Force::Export(token)));
-            self.to_member.push(Descriptor::Revoked(token));
-        }
-    }
-
-    pub fn on_released(&mut self, connection: ConnectionId, token: Token) {
-        for grant in self.exports.grants.remove(&(connection, token)).unwrap_or_default() {
-            self.exports.invalidating.remove(&(connection, grant.key.rkey));
-            self.provider.release_key(connection, grant.key.rkey);
-        }
-        self.let_go(token, Some(connection));
-    }
-
-    pub fn on_invalidated(&mut self, connection: ConnectionId, key: u32) {
-        let Some(token) = self.exports.invalidating.remove(&(connection, key)) else { return };
-        let mut grants = self.exports.grants.get(&(connection, token)).into_iter().flatten();
-        if !grants.any(|grant| self.exports.invalidating.contains_key(&(connection, grant.key.rkey))) {
-            self.let_go(token, Some(connection));
-        }
-    }
-
-    pub fn on_fenced(&mut self, connection: ConnectionId) {
-        self.exports.fencing.remove(&connection);
-        self.exports.invalidating.retain(|&(holder, _), _| holder != connection);
-        for token in self.exports.tokens_on(connection).collect::<Vec<_>>() {
-            self.exports.grants.remove(&(connection, token));
-            self.let_go(token, Some(connection));
-        }
-    }
-
-    /// Takes an export from the peers that have not given it back. Gives the lanes that must be fenced for that.
-    pub fn force_export(&mut self, token: Token) -> Vec<ConnectionId> {
-        let Exports { table, grants, invalidating, fencing, .. } = &mut self.exports;
-        let Some(Entry { holders, force: Some((time, last_resort)), .. }) = table.get_mut(&token) else {
+    /// Takes an export from the peers that have not given it back in time. Gives the connections to fence for that.
+    pub fn reclaim<P: Provider>(&mut self, token: Token, env: &mut Env<P>) -> Vec<ConnectionId> {
+        let Some(ExportState { holders, revocation: Some(revocation), .. }) = self.table.get_mut(&token) else {
             return Vec::new();
         };
-        let mut stubborn: Vec<_> = holders.iter().copied().filter(|connection| !fencing.contains(connection)).collect();
-        if !std::mem::replace(last_resort, true) {
-            // An invalidation queues behind the lane's other work, which may be stuck too.
-            *time = self.now + GRACE / 2;
-            self.forces.insert((*time, Force::Export(token)));
-            stubborn.retain(|&connection| {
-                let keys = grants.get(&(connection, token)).into_iter().flatten().map(|grant| grant.key.rkey);
-                let all = keys.clone().all(|key| self.provider.invalidate_key(connection, key));
-                invalidating.extend(keys.filter(|_| all).map(|key| ((connection, key), token)));
-                !all
-            });
+        let holders = holders.iter().copied().filter(|holder| !self.fencing.contains(holder));
+        if revocation.invalidating {
+            return holders.collect();
         }
-        stubborn
+        // An invalidation queues behind the lane's other work, which may be stuck too.
+        *revocation = Revocation { deadline: env.now + GRACE / 2, invalidating: true };
+        env.reclaims.insert((revocation.deadline, Reclaim::Export(token)));
+        let mut to_fence = Vec::new();
+        for connection in holders {
+            let rkeys = self.grants.get(&(connection, token)).into_iter().flatten().map(|grant| grant.key.rkey);
+            if rkeys.clone().all(|rkey| env.provider.invalidate_key(connection, rkey)) {
+                self.invalidating.extend(rkeys.map(|rkey| ((connection, rkey), token)));
+            } else {
+                to_fence.push(connection);
+            }
+        }
+        to_fence
+    }
+
+    pub fn on_released<P: Provider>(&mut self, connection: ConnectionId, token: Token, env: &mut Env<P>) {
+        for grant in self.grants.remove(&(connection, token)).unwrap_or_default() {
+            self.invalidating.remove(&(connection, grant.key.rkey));
+            env.provider.release_key(connection, grant.key.rkey);
+        }
+        self.remove_holder(token, connection, env);
+    }
+
+    pub fn on_invalidated<P>(&mut self, connection: ConnectionId, rkey: u32, env: &mut Env<P>) {
+        let Some(token) = self.invalidating.remove(&(connection, rkey)) else { return };
+        let mut grants = self.grants.get(&(connection, token)).into_iter().flatten();
+        if !grants.any(|grant| self.invalidating.contains_key(&(connection, grant.key.rkey))) {
+            self.remove_holder(token, connection, env);
+        }
+    }
+
+    pub fn on_fencing(&mut self, connection: ConnectionId) {
+        self.fencing.insert(connection);
+        self.parked.take(Subject::Connection(connection));
+    }
+
+    /// Every key of the connection has ended with it.
+    pub fn on_fenced<P>(&mut self, connection: ConnectionId, env: &mut Env<P>) {
+        self.fencing.remove(&connection);
+        while let Some(token) = self.first_token_on(connection) {
+            for grant in self.grants.remove(&(connection, token)).unwrap_or_default() {
+                self.invalidating.remove(&(connection, grant.key.rkey));
+            }
+            self.remove_holder(token, connection, env);
+        }
+    }
+
+    fn remove_holder<P>(&mut self, token: Token, connection: ConnectionId, env: &mut Env<P>) {
+        if let Some(state) = self.table.get_mut(&token) {
+            state.holders.remove(&connection);
+            self.finish_revocation(token, env);
+        }
+    }
+
+    /// Gives the export back to the member, if it is being revoked and nobody can touch it any more.
+    fn finish_revocation<P>(&mut self, token: Token, env: &mut Env<P>) {
+        if let Some(ExportState { holders, revocation: Some(revocation), .. }) = self.table.get(&token)
+            && holders.is_empty()
+        {
+            env.reclaims.remove(&(revocation.deadline, Reclaim::Export(token)));
+            env.to_member.push(Descriptor::Revoked(token));
+            self.table.remove(&token);
+        }
     }
 }

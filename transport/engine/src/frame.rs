@@ -1,7 +1,8 @@
 //! What two agents say to each other over a lane, between private buffers.
 //!
 //! [`Hello`] is the first frame each way, and begins with the protocol versions.
-//! New fields go at the end of a frame, where older agents ignore them.
+//! New fields go at the end of a frame, where older agents ignore them. A new kind of frame may be sent only on a lane
+//! set whose negotiated version has it.
 
 use laneway_ipc::SlotIndex;
 use laneway_ipc::bulk::{Status, Token};
@@ -57,21 +58,23 @@ pub struct Hello {
     pub identity: LaneSetIdentity,
     pub lane: LaneId,
     pub generation: Generation,
-    /// Random for each link, so it changes when the sender's agent restarts.
+    /// Random for each lane set, so it changes when the sender's agent restarts.
     pub instance: u64,
     pub inbox: RemoteKey,
 }
 
 impl Hello {
-    /// Refuses a peer that differs from this end, naming the field.
-    pub fn check(&self, peer: &Self) -> Result<(), Fault> {
-        if self.versions.agree(peer.versions).is_none() {
+    /// Gives the newest protocol version that both ends speak. Refuses a peer that differs from this end, naming the
+    /// field.
+    pub fn negotiate(&self, peer: &Self) -> Result<u16, Fault> {
+        let Some(version) = self.versions.agree(peer.versions) else {
             return Err(Fault::permanent(format!(
                 "the ends share no protocol version ({} here, {} there): upgrade the older agent",
                 self.versions, peer.versions
             )));
-        }
-        let (mine, theirs) = (&self.identity, &peer.identity);
+        };
+        let mine = &self.identity;
+        let theirs = &peer.identity;
         let fields = [
             ("transport UID", mine.transport_uid == theirs.transport_uid),
             ("epoch", mine.epoch == theirs.epoch),
@@ -84,19 +87,19 @@ impl Hello {
         ];
         match fields.iter().find(|(_, same)| !same) {
             Some((field, _)) => Err(Fault::transient(format!("refused the other end: its {field} differs"))),
-            None => Ok(()),
+            None => Ok(version),
         }
     }
 }
 
-/// A key to one piece of an export, for one lane.
+/// A key to the part of an export that lies in one memory region. It works on one lane only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KeyGrant {
     pub token: Token,
-    /// Of the whole export.
+    /// The length of the whole export.
     pub len: u64,
     pub writable: bool,
-    /// The piece, as offsets in the export.
+    /// The part, as offsets in the export.
     pub start: u64,
     pub end: u64,
     /// With the address of the range's first byte.
@@ -108,7 +111,7 @@ pub struct KeyGrant {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Frame {
     Hello(Hello),
-    /// What the sender has fenced. No turn of an earlier span follows it on this
+    /// What the sender has fenced. No turn of an earlier `UpSeq` follows it on this
     /// lane. `drained` adds that it has heard the same on all its open lanes.
     View {
         fenced: FencedGenerations,
@@ -126,7 +129,7 @@ pub enum Frame {
     Pong,
     /// No turn follows on this lane: one of the two members has left.
     Bye,
-    /// Asks for a key to the piece of an export that holds `offset`, or else to its last piece.
+    /// Asks for a key to the part of an export that holds `offset`, or else to its last part.
     Resolve {
         token: Token,
         offset: u64,
@@ -162,7 +165,8 @@ mod tests {
     use super::*;
 
     fn hello() -> Hello {
-        let (print, most) = (Fingerprint([0xff; 16]), Incarnation(u64::MAX));
+        let print = Fingerprint([0xff; 16]);
+        let most = Incarnation(u64::MAX);
         Hello {
             versions: Versions { oldest: u16::MAX, newest: u16::MAX },
             identity: LaneSetIdentity {
@@ -201,11 +205,11 @@ mod tests {
             ("incarnation", |peer| peer.identity.remote = Incarnation(1)),
             ("generation", |peer| peer.generation = Generation(1)),
         ];
-        assert_eq!(hello().check(&hello()), Ok(()));
+        assert_eq!(hello().negotiate(&hello()), Ok(u16::MAX));
         for (field, change) in changes {
             let mut peer = hello();
             change(&mut peer);
-            assert!(hello().check(&peer).unwrap_err().reason.contains(field), "{field}");
+            assert!(hello().negotiate(&peer).unwrap_err().reason.contains(field), "{field}");
         }
     }
 }

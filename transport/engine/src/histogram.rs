@@ -4,7 +4,7 @@ use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Histogram {
-    /// Of the times up to each of [`Self::bounds`] and above the one before, and then of the rest.
+    /// One bucket for each of [`Self::bounds`], which counts the times up to it, and a last one for longer times.
     pub counts: [u64; Self::BOUNDS + 1],
     pub sum: Duration,
 }
@@ -33,10 +33,12 @@ mod tests {
     #[test]
     fn a_bound_belongs_to_its_own_bucket() {
         let mut histogram = Histogram::default();
-        Histogram::bounds()
-            .flat_map(|bound| [bound, bound + Duration::from_nanos(1)])
-            .for_each(|it| histogram.record(it));
-        [Duration::ZERO, Duration::MAX].into_iter().for_each(|time| histogram.record(time));
+        for bound in Histogram::bounds() {
+            histogram.record(bound);
+            histogram.record(bound + Duration::from_nanos(1));
+        }
+        histogram.record(Duration::ZERO);
+        histogram.record(Duration::MAX);
         assert_eq!(histogram.counts, [2; Histogram::BOUNDS + 1]);
     }
 }

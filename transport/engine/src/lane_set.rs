@@ -1,502 +1,571 @@
-//! One end of a lane set: which lanes carry, and when slots may move.
+//! One end of a lane set. It carries the member's turns to one peer, and decides which lanes carry them.
 //!
-//! When an open lane is lost, a write that was sent before may still be on its
-//! way: on that lane until it is fenced, and on every other lane. So the link goes
-//! Down, and the two ends agree before any slot moves again:
-//!
-//! 1. Each sends a View of what it has fenced on every open lane, behind its last turn.
-//! 2. An end is *drained* once its own fences are confirmed and it has heard that
-//!    same View on every open lane. Nothing older can reach its memory now.
-//! 3. It says so, on every open lane. An end that is drained, and has heard that
-//!    the other is, is Up.
-//!
-//! Views only grow, and an end fences whatever the other has, so they converge. A
-//! new lane changes no View: it joins the others without a pause.
-
-mod heartbeat;
-mod transfers;
-mod turns;
+//! Turns and chunks pass only while the lane set is Up. The loss of an open lane takes it Down, and it is Up again,
+//! with a new [`UpSeq`], once the [`FenceAgreement`] is reached. A turn of an earlier `UpSeq` is dropped, and the
+//! library resumes its call.
 
 use std::time::{Duration, Instant};
 
 use laneway_ipc::bulk::{Transfer, TransferId};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
-use laneway_ipc::{Cell, Geometry, PROBE_SIZE, SlotIndex};
+use laneway_ipc::{Cell, PROBE_SIZE, SlotIndex};
 
-use self::transfers::Transfers;
-use self::turns::{By, Ruling, Turns};
-use crate::engine::{Context, Report};
-use crate::exports::Resolve;
+use crate::agreement::FenceAgreement;
+use crate::command::{LaneSetParams, Report};
+use crate::env::Env;
+use crate::exports::{Exports, KeyRequest};
 use crate::fault::Fault;
-use crate::frame::{FencedGenerations, Frame, Hello, LaneSetIdentity, VERSIONS};
+use crate::frame::{FencedGenerations, Frame, Hello};
 use crate::ids::{ConnectionId, Generation, LaneId, MAX_LANES};
-use crate::lane::{Lane, Live, Pulse, Stage};
+use crate::lane::{Handshake, Lane, LiveLane};
+use crate::liveness::Liveness;
 use crate::provider::{Outcome, Provider, Write};
+use crate::slots::{Sender, SlotTable, Verdict};
+use crate::transfers::Transfers;
 
-/// For this long after a turn, transfers keep the lanes short for the next.
-pub const CALLS_EXPECTED: Duration = Duration::from_millis(10);
+/// For this long after a turn, transfers keep fewer bytes in flight, so that the next turn does not wait behind them.
+pub(crate) const CALLS_EXPECTED: Duration = Duration::from_millis(10);
+/// A lane set counts as busy, and gets every tick, for this long after a turn or a chunk.
+const BUSY_FOR: Duration = Duration::from_millis(800);
 
-#[derive(Clone, Debug)]
-pub struct LaneSetParams {
-    pub identity: LaneSetIdentity,
-    pub geometry: Geometry,
-    pub lanes: u8,
-    /// True at the end that connects last.
-    pub speaks_first: bool,
-    /// Random.
-    pub instance: u64,
+/// What the lane sets of one member share.
+pub(crate) struct Shared<P> {
+    pub env: Env<P>,
+    pub exports: Exports,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Course {
+enum State {
     Running,
     /// Our member has left. We wait to hear that all it sent has arrived.
     Leaving,
     /// One of the members has left, and both ends know.
     Parted,
-    /// Every lane is being fenced, and the link will be forgotten.
+    /// Every lane is being fenced, and the lane set will then be forgotten.
     Detaching,
 }
 
-#[derive(Debug)]
-pub(crate) struct Link {
-    id: LaneSetId,
-    params: LaneSetParams,
-    lanes: Vec<Lane>,
-    course: Course,
-    peer_instance: Option<u64>,
-    heard_bye: bool,
-
-    fenced: FencedGenerations,
-    drained: bool,
-    peer_drained: bool,
-    /// Set while Up.
-    up_seq: Option<UpSeq>,
-    /// The ready lanes.
-    carriers: Vec<LaneId>,
-    turns: Turns,
-    /// When the member last began a call, and on which lane, by slot.
-    called: Vec<(Instant, LaneId)>,
-    /// The newest span of the links before this one.
-    born: UpSeq,
-    transfers: Transfers,
-    last_turn: Instant,
-    /// When a turn or a chunk last passed, or the link last went Down.
-    stirred: Instant,
-    /// It is among the engine's links that get quick ticks.
-    pub watched: bool,
+/// What the newest Hello told of the other end's agent. Every lane that is past its Hello leads to that agent.
+#[derive(Clone, Copy, Debug)]
+struct PeerAgent {
+    instance: u64,
+    protocol_version: u16,
 }
 
-impl Link {
-    pub fn new(id: LaneSetId, params: LaneSetParams, born: UpSeq, now: Instant) -> Self {
+#[derive(Debug)]
+pub(crate) struct LaneSet {
+    id: LaneSetId,
+    params: LaneSetParams,
+    state: State,
+    peer_agent: Option<PeerAgent>,
+    heard_bye: bool,
+
+    lanes: Vec<Lane>,
+    /// They are sorted, so that both ends send a slot's turns over the same lane.
+    ready_lanes: Vec<LaneId>,
+    agreement: FenceAgreement,
+    /// This is set while the lane set is Up.
+    up_seq: Option<UpSeq>,
+    /// This number and those before it belong to lane sets that were attached earlier.
+    attached_after: UpSeq,
+
+    slots: SlotTable,
+    /// For each slot, when the member last began a call in it, and on which lane.
+    calls: Vec<(Instant, LaneId)>,
+    transfers: Transfers,
+    last_turn: Instant,
+    /// When a turn or a chunk last passed, or the lane set last went Down.
+    last_active: Instant,
+}
+
+impl LaneSet {
+    pub fn new<P>(id: LaneSetId, params: LaneSetParams, env: &Env<P>) -> Self {
+        let lanes = usize::from(params.lanes).min(MAX_LANES);
         Self {
-            born,
-            transfers: Transfers::new(id, usize::from(params.lanes).min(MAX_LANES)),
             id,
-            lanes: (0..usize::from(params.lanes).min(MAX_LANES)).map(|_| Lane::Absent).collect(),
-            course: Course::Running,
-            peer_instance: None,
+            state: State::Running,
+            peer_agent: None,
             heard_bye: false,
-            fenced: FencedGenerations::default(),
-            drained: false,
-            peer_drained: false,
+            lanes: (0..lanes).map(|_| Lane::Absent).collect(),
+            ready_lanes: Vec::with_capacity(MAX_LANES),
+            agreement: FenceAgreement::default(),
             up_seq: None,
-            carriers: Vec::with_capacity(MAX_LANES),
-            turns: Turns::new(params.geometry.slots),
-            called: vec![(now, LaneId(0)); params.geometry.slots as usize],
-            last_turn: now,
-            stirred: now,
-            watched: false,
+            attached_after: env.last_up_seq,
+            slots: SlotTable::new(params.geometry.slots),
+            calls: vec![(env.now, LaneId(0)); params.geometry.slots as usize],
+            transfers: Transfers::new(id, lanes),
+            last_turn: env.now,
+            last_active: env.now,
             params,
         }
     }
 
+    /// The newest version of the frame protocol that both ends speak, once a Hello has been accepted.
+    ///
+    /// A frame that a later version adds may be sent only if this is at least that version. Ask each time, because the
+    /// other agent may restart as an older or a newer release.
+    pub fn protocol_version(&self) -> Option<u16> {
+        self.peer_agent.map(|agent| agent.protocol_version)
+    }
+
+    /// The lanes that will go on being pinged. A lane set that is being detached has none.
+    pub fn lanes_in_use(&self) -> usize {
+        if self.state == State::Detaching { 0 } else { self.lanes.len() }
+    }
+
+    pub fn transfer_count(&self) -> usize {
+        self.transfers.len()
+    }
+
+    pub fn has_parted(&self) -> bool {
+        matches!(self.state, State::Parted | State::Detaching)
+    }
+
+    #[inline]
+    pub fn is_detached(&self) -> bool {
+        self.state == State::Detaching && self.lanes.iter().all(|lane| matches!(lane, Lane::Absent))
+    }
+
+    #[inline]
+    pub fn is_busy(&self, now: Instant) -> bool {
+        now < self.last_active + BUSY_FOR
+    }
+
+    #[inline]
     fn connection(&self, lane: LaneId) -> ConnectionId {
         ConnectionId { lane_set: self.id, lane }
     }
 
+    #[inline]
     fn lane_ids(&self) -> impl Iterator<Item = LaneId> + use<> {
         (0..).map(LaneId).take(self.lanes.len())
     }
 
-    fn broadcast<W: Provider>(&mut self, frame: &Frame, cx: &mut Context<W>) {
+    fn broadcast<P: Provider>(&self, frame: &Frame, env: &mut Env<P>) {
         for lane in self.lane_ids().filter(|lane| self.lanes[lane.index()].open().is_some()) {
-            cx.provider.send(self.connection(lane), frame);
+            env.provider.send(self.connection(lane), frame);
         }
-    }
-
-    fn view(&self) -> Frame {
-        Frame::View { fenced: self.fenced, drained: self.drained }
-    }
-
-    pub fn has_parted(&self) -> bool {
-        matches!(self.course, Course::Parted | Course::Detaching)
-    }
-
-    pub fn is_detached(&self) -> bool {
-        self.course == Course::Detaching && self.lanes.iter().all(|lane| matches!(lane, Lane::Absent))
-    }
-
-    /// Takes a connected connection for a lane that has none.
-    pub fn add_lane<W: Provider>(
-        &mut self,
-        lane: LaneId,
-        generation: Generation,
-        connection: W::Connection,
-        cx: &mut Context<W>,
-    ) {
-        let id = self.connection(lane);
-        let Some(place @ Lane::Absent) = self.lanes.get_mut(lane.index()) else { return };
-        let (identity, instance) = (self.params.identity, self.params.instance);
-        let hello =
-            Hello { versions: VERSIONS, identity, lane, generation, instance, inbox: cx.provider.add(id, connection) };
-        let mut pulse = Pulse::new(cx.now);
-        if self.params.speaks_first {
-            cx.provider.send(id, &Frame::Hello(hello));
-            pulse.ask(cx.now);
-        }
-        *place = Lane::Live(Box::new(Live { hello, stage: Stage::AwaitingHello, heard_bye: false, pulse }));
-        if generation <= self.fenced[lane.index()] || self.course != Course::Running {
-            self.fail(lane, Fault::transient("the other end has fenced this generation"), cx);
-        }
-    }
-
-    /// Fences a lane, and goes Down if it was open.
-    pub fn fail<W: Provider>(&mut self, lane: LaneId, fault: Fault, cx: &mut Context<W>) {
-        let before = self.fenced;
-        self.fence(lane, fault, cx);
-        self.reconsider(&before, cx);
-    }
-
-    fn fence<W: Provider>(&mut self, lane: LaneId, fault: Fault, cx: &mut Context<W>) {
-        let Some(live) = self.lanes.get_mut(lane.index()).and_then(Lane::live) else { return };
-        let generation = live.hello.generation;
-        // No turn has passed over a lane that never opened, so its loss disturbs no other.
-        if live.is_open() {
-            self.fenced[lane.index()] = self.fenced[lane.index()].max(generation);
-        }
-        self.lanes[lane.index()] = Lane::Fencing { generation, fault };
-        self.carriers.retain(|&carrier| carrier != lane);
-        cx.exports.on_fencing(self.connection(lane));
-        cx.provider.fence(self.connection(lane));
-    }
-
-    /// Starts a new agreement if the View is no longer `before`, and takes the next step of it.
-    fn reconsider<W: Provider>(&mut self, before: &FencedGenerations, cx: &mut Context<W>) {
-        if self.fenced != *before {
-            (self.drained, self.peer_drained, self.stirred) = (false, false, cx.now);
-            self.go_down(cx);
-            self.broadcast(&self.view(), cx);
-        }
-        self.advance(cx);
-    }
-
-    fn go_down<W>(&mut self, cx: &mut Context<W>) {
-        if self.up_seq.take().is_some() {
-            cx.to_member.push(Descriptor::Down { lane_set: self.id });
-        }
-    }
-
-    fn is_drained(&self) -> bool {
-        let settled = |lane: &Lane| match lane {
-            Lane::Absent => true,
-            Lane::Fencing { .. } => false,
-            Lane::Live(live) => !live.is_open() || live.stage == Stage::Ready(self.fenced),
-        };
-        !self.carriers.is_empty() && self.lanes.iter().all(settled)
-    }
-
-    fn advance<W: Provider>(&mut self, cx: &mut Context<W>) {
-        let all_said_bye = self.lanes.iter().filter_map(Lane::open).all(|live| live.heard_bye);
-        match self.course {
-            Course::Running if self.heard_bye && all_said_bye => {
-                (self.course, self.up_seq) = (Course::Parted, None);
-                self.broadcast(&Frame::Bye, cx);
-                cx.to_member.push(Descriptor::Left { lane_set: self.id });
-                cx.reports.push(Report::PeerLeft { lane_set: self.id });
-            }
-            Course::Running => {
-                if !self.drained && self.is_drained() {
-                    self.drained = true;
-                    self.broadcast(&self.view(), cx);
-                }
-                if self.up_seq.is_none() && self.drained && self.peer_drained {
-                    let up_seq = *self.up_seq.insert(cx.next_up_seq());
-                    self.turns.reset();
-                    cx.to_member.push(Descriptor::Up { lane_set: self.id, up_seq });
-                }
-                self.pump(cx);
-            }
-            Course::Leaving if all_said_bye => self.course = Course::Parted,
-            Course::Leaving | Course::Parted | Course::Detaching => {}
-        }
-    }
-
-    /// Tells the peer, behind our member's last turns, that it has left.
-    ///
-    /// A lane in its handshake is left to finish. It may be open at the other end, where its loss would take the
-    /// link Down, and with it those last turns.
-    pub fn leave<W: Provider>(&mut self, cx: &mut Context<W>) {
-        if self.course == Course::Running {
-            (self.course, self.up_seq, self.stirred) = (Course::Leaving, None, cx.now);
-            self.broadcast(&Frame::Bye, cx);
-            self.advance(cx);
-        }
-    }
-
-    pub fn detach<W: Provider>(&mut self, cx: &mut Context<W>) {
-        self.course = Course::Detaching;
-        self.go_down(cx);
-        self.lane_ids().for_each(|lane| self.fence(lane, Fault::transient("the lane set was taken down"), cx));
     }
 
     /// Sends a turn of the member's. Fails if the member has broken the rules.
-    pub fn submit<W: Provider>(
+    pub fn submit<P: Provider>(
         &mut self,
         up_seq: UpSeq,
         slot: SlotIndex,
         turn: Turn,
-        cx: &mut Context<W>,
+        env: &mut Env<P>,
     ) -> Result<(), String> {
         if self.up_seq != Some(up_seq) {
             return Ok(());
         }
-        match self.turns.take(By::Member, slot, turn) {
-            Ruling::Pass => {}
-            Ruling::Drop => return Ok(()),
-            Ruling::OutOfOrder => return Err(format!("it took a turn on slot {} that was not its own", slot.0)),
+        match self.slots.take(Sender::Member, slot, turn) {
+            Verdict::Pass => {}
+            Verdict::Drop => return Ok(()),
+            Verdict::OutOfOrder => return Err(format!("it took a turn on slot {} that was not its own", slot.0)),
         }
-        // A slot keeps to one lane, so a light load uses one and a heavy load all.
+        // A slot keeps to one lane, so a light load uses one lane and a heavy load uses all.
         // A cancel must not overtake its request, though a lane may have joined since.
         let lane = match turn {
-            Turn::Cancel { .. } => self.called[slot.index()].1,
-            _ => self.carriers[slot.index() % self.carriers.len()],
+            Turn::Cancel { .. } => self.calls[slot.index()].1,
+            _ => self.ready_lanes[slot.index() % self.ready_lanes.len()],
         };
         let connection = self.connection(lane);
         let mut write = |cell: Cell, len: u32| {
-            let place = self.params.geometry.sent(cell).filter(|place| len as usize <= place.len());
-            let place = place.ok_or_else(|| format!("it sent {len} bytes, more than slot {} holds", slot.0))?;
-            cx.provider.write(connection, Write { offset: place.start, len, immediate: cell.to_word() });
-            cx.traffic.slot_bytes += u64::from(len);
+            let range = self.params.geometry.sent(cell).filter(|range| len as usize <= range.len());
+            let range = range.ok_or_else(|| format!("it sent {len} bytes, more than slot {} holds", slot.0))?;
+            env.provider.write(connection, Write { offset: range.start, len, immediate: cell.to_word() });
+            env.traffic.slot_bytes += u64::from(len);
             Ok::<(), String>(())
         };
         match turn {
             Turn::Request { len } => write(Cell::Request(slot), len)?,
             Turn::Response { len } => write(Cell::Response(slot), len)?,
-            Turn::Resume { call } => cx.provider.send(connection, &Frame::Resume { slot, call }),
-            Turn::Cancel { call } => cx.provider.send(connection, &Frame::Cancel { slot, call }),
+            Turn::Resume { call } => env.provider.send(connection, &Frame::Resume { slot, call }),
+            Turn::Cancel { call } => env.provider.send(connection, &Frame::Cancel { slot, call }),
         }
         match turn {
-            Turn::Request { .. } | Turn::Resume { .. } => self.called[slot.index()] = (cx.now, lane),
-            Turn::Response { .. } => cx.traffic.calls_served += 1,
+            Turn::Request { .. } | Turn::Resume { .. } => self.calls[slot.index()] = (env.now, lane),
+            Turn::Response { .. } => env.traffic.calls_served += 1,
             Turn::Cancel { .. } => {}
         }
         if let Lane::Live(live) = &mut self.lanes[lane.index()] {
-            live.pulse.owes_beat = false;
+            live.liveness.owes_pong = false;
         }
-        (self.last_turn, self.stirred) = (cx.now, cx.now);
+        self.last_turn = env.now;
+        self.last_active = env.now;
+        Ok(())
+    }
+
+    /// Passes a turn of the peer's on to the member.
+    fn on_turn<P>(&mut self, lane: LaneId, slot: SlotIndex, turn: Turn, env: &mut Env<P>) -> Result<(), Fault> {
+        // A turn that was sent before the lane set went Down is dropped. Its caller will resume it.
+        let Some(up_seq) = self.up_seq else { return Ok(()) };
+        if let Lane::Live(live) = &mut self.lanes[lane.index()] {
+            live.liveness.owes_pong = true;
+        }
+        self.last_turn = env.now;
+        self.last_active = env.now;
+        match self.slots.take(Sender::Peer, slot, turn) {
+            Verdict::Pass => {
+                if let Turn::Response { .. } = turn {
+                    env.traffic.calls.record(env.now - self.calls[slot.index()].0);
+                }
+                env.to_member.push(Descriptor::Turn { lane_set: self.id, up_seq, slot, turn });
+            }
+            Verdict::Drop => {}
+            Verdict::OutOfOrder => return Err(out_of_order("a turn")),
+        }
         Ok(())
     }
 
     /// Takes a transfer of the member's. Fails if the member has broken the rules.
-    pub fn transfer<W: Provider>(&mut self, transfer: Transfer, cx: &mut Context<W>) -> Result<(), String> {
-        if transfer.up_seq.0.wrapping_sub(self.born.0).cast_signed() > 0 {
+    pub fn start_transfer<P: Provider>(&mut self, transfer: Transfer, env: &mut Env<P>) -> Result<(), String> {
+        if transfer.up_seq.0.wrapping_sub(self.attached_after.0).cast_signed() > 0 {
             self.transfers.add(transfer)?;
-            self.pump(cx);
+            self.post_chunks(env);
         }
         Ok(())
     }
 
-    pub fn stop<W: Provider>(&mut self, id: TransferId, cx: &mut Context<W>) {
-        self.transfers.stop(id, cx);
-        self.pump(cx);
+    pub fn stop_transfer<P: Provider>(&mut self, id: TransferId, env: &mut Env<P>) {
+        self.transfers.stop(id, env);
+        self.post_chunks(env);
     }
 
-    /// Ends a stopped transfer whose chunks are still in flight.
-    pub fn force<W: Provider>(&mut self, id: TransferId, cx: &mut Context<W>) {
-        for lane in self.transfers.lanes_of(id) {
-            self.fail(
-                lane,
-                Fault::transient("fenced to take back the memory of a transfer that timed out or was cancelled"),
-                cx,
-            );
+    /// Ends a stopped transfer by fencing the lanes on which its chunks are still in flight.
+    pub fn reclaim_transfer<P: Provider>(&mut self, id: TransferId, shared: &mut Shared<P>) {
+        let reason = "fenced to take back the memory of a transfer that timed out or was cancelled";
+        for lane in self.transfers.lanes_holding(id) {
+            self.fail(lane, Fault::transient(reason), shared);
         }
     }
 
-    pub fn lanes(&self) -> usize {
-        self.lanes.len()
-    }
-
-    pub fn transfers(&self) -> usize {
-        self.transfers.len()
-    }
-
-    pub fn pump<W: Provider>(&mut self, cx: &mut Context<W>) {
-        if self.up_seq.is_some() && self.transfers.pump(&self.carriers, cx.now < self.last_turn + CALLS_EXPECTED, cx) {
-            self.stirred = cx.now;
+    pub fn post_chunks<P: Provider>(&mut self, env: &mut Env<P>) {
+        if self.up_seq.is_some() && self.transfers.has_queued() {
+            let beside_calls = env.now < self.last_turn + CALLS_EXPECTED;
+            self.transfers.post_chunks(&self.ready_lanes, beside_calls, env);
+            self.last_active = env.now;
         }
     }
 
-    pub fn complete<W: Provider>(&mut self, lane: LaneId, outcome: Outcome, cx: &mut Context<W>) {
+    /// Handles what the provider reports of one lane.
+    pub fn complete<P: Provider>(&mut self, lane: LaneId, outcome: Outcome, shared: &mut Shared<P>) {
+        let env = &mut shared.env;
         let Some(state) = self.lanes.get_mut(lane.index()) else { return };
         let result = match (state.live(), outcome) {
             (Some(_), Outcome::Failed(fault)) => Err(fault),
             (Some(live), Outcome::Written { immediate, len }) => {
-                live.pulse.hear(cx.now);
+                live.liveness.on_arrival(env.now);
                 match Cell::from_word(immediate) {
-                    Cell::Request(slot) => self.on_turn(lane, slot, Turn::Request { len }, cx),
-                    Cell::Response(slot) => self.on_turn(lane, slot, Turn::Response { len }, cx),
-                    Cell::Probe => self.on_probe(lane, len, cx),
+                    Cell::Request(slot) => self.on_turn(lane, slot, Turn::Request { len }, env),
+                    Cell::Response(slot) => self.on_turn(lane, slot, Turn::Response { len }, env),
+                    Cell::Probe => self.on_probe(lane, len, env),
                 }
             }
             (Some(live), Outcome::Frame(frame)) => {
-                live.pulse.hear(cx.now);
-                self.on_frame(lane, &frame, cx)
+                live.liveness.on_arrival(env.now);
+                self.on_frame(lane, &frame, shared)
             }
             (Some(live), Outcome::Transferred { chunks }) => {
-                live.pulse.hear(cx.now);
-                self.transfers.on_transferred(lane, chunks, cx);
-                return self.pump(cx);
+                live.liveness.on_arrival(env.now);
+                self.transfers.on_transferred(lane, chunks, env);
+                self.post_chunks(env);
+                Ok(())
             }
             (Some(live), Outcome::Progress) => {
+                live.liveness.on_arrival(env.now);
                 // The sender's pings wait behind its data, so it is answered unasked.
-                live.pulse.owes_beat = true;
-                return live.pulse.hear(cx.now);
+                live.liveness.owes_pong = true;
+                Ok(())
             }
             (Some(_), Outcome::Registered) => {
-                cx.retry_resolves();
-                return self.pump(cx);
+                shared.exports.on_registered(self.connection(lane), env);
+                self.post_chunks(env);
+                Ok(())
             }
-            (Some(_), Outcome::Invalidated { rkey: key }) => return cx.on_invalidated(self.connection(lane), key),
+            (Some(_), Outcome::Invalidated { rkey }) => {
+                shared.exports.on_invalidated(self.connection(lane), rkey, env);
+                Ok(())
+            }
             (None, Outcome::Fenced) => {
-                if let Lane::Fencing { generation, fault } = std::mem::replace(state, Lane::Absent) {
-                    cx.traffic.lanes_fenced += u64::from(self.course == Course::Running);
-                    cx.reports.push(Report::LaneDown { lane_set: self.id, lane, generation, fault });
-                }
-                cx.on_fenced(self.connection(lane));
-                self.transfers.on_fenced(lane, cx);
-                return self.advance(cx);
+                self.on_fenced(lane, shared);
+                Ok(())
             }
             _ => Ok(()),
         };
         if let Err(fault) = result {
-            self.fail(lane, fault, cx);
+            self.fail(lane, fault, shared);
         }
     }
 
-    fn on_turn<W>(&mut self, lane: LaneId, slot: SlotIndex, turn: Turn, cx: &mut Context<W>) -> Result<(), Fault> {
-        // One that was sent before the link went Down is dropped. Its caller will resume it.
-        let Some(up_seq) = self.up_seq else { return Ok(()) };
-        if let Lane::Live(live) = &mut self.lanes[lane.index()] {
-            live.pulse.owes_beat = true;
-        }
-        (self.last_turn, self.stirred) = (cx.now, cx.now);
-        match self.turns.take(By::Peer, slot, turn) {
-            Ruling::Pass => {
-                if let Turn::Response { .. } = turn {
-                    cx.traffic.calls.record(cx.now - self.called[slot.index()].0);
-                }
-                cx.to_member.push(Descriptor::Turn { lane_set: self.id, up_seq, slot, turn });
-            }
-            Ruling::Drop => {}
-            Ruling::OutOfOrder => return Err(out_of_order("a turn")),
-        }
-        Ok(())
-    }
-
-    fn on_frame<W: Provider>(&mut self, lane: LaneId, frame: &Frame, cx: &mut Context<W>) -> Result<(), Fault> {
+    fn on_frame<P: Provider>(&mut self, lane: LaneId, frame: &Frame, shared: &mut Shared<P>) -> Result<(), Fault> {
+        let env = &mut shared.env;
         let connection = self.connection(lane);
         let Some(live) = self.lanes[lane.index()].live() else { return Ok(()) };
-        match (*frame, live.is_open()) {
-            (Frame::Hello(hello), _) => return self.on_hello(lane, &hello, cx),
-            (_, false) => return Err(out_of_order("a frame")),
-            (Frame::View { fenced, drained }, _) => self.on_view(lane, &fenced, drained, cx),
-            (Frame::Resume { slot, call }, _) => return self.on_turn(lane, slot, Turn::Resume { call }, cx),
-            (Frame::Cancel { slot, call }, _) => return self.on_turn(lane, slot, Turn::Cancel { call }, cx),
-            (Frame::Resolve { token, offset }, _) => {
-                cx.resolve(Resolve { connection, peer: self.params.identity.remote, token, offset })
+        match *frame {
+            Frame::Hello(hello) => self.on_hello(lane, &hello, shared)?,
+            _ if !live.is_open() => return Err(out_of_order("a frame")),
+            Frame::View { fenced, drained } => self.on_view(lane, &fenced, drained, shared),
+            Frame::Resume { slot, call } => self.on_turn(lane, slot, Turn::Resume { call }, env)?,
+            Frame::Cancel { slot, call } => self.on_turn(lane, slot, Turn::Cancel { call }, env)?,
+            Frame::Resolve { token, offset } => {
+                let peer = self.params.identity.remote;
+                shared.exports.on_resolve(KeyRequest { connection, peer, token, offset }, env);
             }
-            (Frame::Released { token }, _) => cx.on_released(connection, token),
-            (Frame::Revoke { token }, _) => self.transfers.on_revoke(lane, token, cx),
-            (Frame::Grant(grant), _) => {
+            Frame::Released { token } => shared.exports.on_released(connection, token, env),
+            Frame::Revoke { token } => self.transfers.on_revoke(lane, token, env),
+            Frame::Grant(grant) => {
                 self.transfers.on_grant(lane, grant);
-                self.pump(cx);
+                self.post_chunks(env);
             }
-            (Frame::Refuse { token, status }, _) => {
-                self.transfers.on_refuse(lane, token, status, cx);
-                self.pump(cx);
+            Frame::Refuse { token, status } => {
+                self.transfers.on_refuse(lane, token, status, env);
+                self.post_chunks(env);
             }
-            (Frame::Ping, _) => cx.provider.send(connection, &Frame::Pong),
-            (Frame::Pong, _) => live.pulse.answered = true,
-            (Frame::Bye, _) => {
-                (live.heard_bye, self.heard_bye) = (true, true);
-                self.advance(cx);
+            Frame::Ping => env.provider.send(connection, &Frame::Pong),
+            Frame::Pong => live.liveness.got_pong = true,
+            Frame::Bye => {
+                live.heard_bye = true;
+                self.heard_bye = true;
+                self.advance(env);
             }
         }
         Ok(())
     }
 
-    fn on_hello<W: Provider>(&mut self, lane: LaneId, peer: &Hello, cx: &mut Context<W>) -> Result<(), Fault> {
-        let connection = self.connection(lane);
-        let live = self.lanes[lane.index()].live().filter(|live| live.stage == Stage::AwaitingHello);
-        let live = live.ok_or_else(|| out_of_order("a second Hello"))?;
-        live.hello.check(peer)?;
-        live.stage = Stage::AwaitingProbe;
-        live.pulse.ask(cx.now);
-        if !self.params.speaks_first {
-            cx.provider.send(connection, &Frame::Hello(live.hello));
+    /// Starts the handshake of a lane that has no connection.
+    pub fn add_lane<P: Provider>(
+        &mut self,
+        lane: LaneId,
+        generation: Generation,
+        connection: P::Connection,
+        shared: &mut Shared<P>,
+    ) {
+        let env = &mut shared.env;
+        let id = self.connection(lane);
+        let Some(state @ Lane::Absent) = self.lanes.get_mut(lane.index()) else { return };
+        let LaneSetParams { identity, instance, speaks_first, .. } = self.params;
+        let inbox = env.provider.add(id, connection);
+        let hello = Hello { versions: env.versions, identity, lane, generation, instance, inbox };
+        let mut liveness = Liveness::new(env.now);
+        if speaks_first {
+            env.provider.send(id, &Frame::Hello(hello));
+            liveness.expect_answer(env.now);
         }
-        cx.provider.set_remote_inbox(connection, peer.inbox);
-        cx.provider.write(connection, Write { offset: 0, len: PROBE_SIZE, immediate: Cell::Probe.to_word() });
+        *state =
+            Lane::Live(Box::new(LiveLane { hello, handshake: Handshake::AwaitingHello, heard_bye: false, liveness }));
+        if generation <= self.agreement.fenced()[lane.index()] || self.state != State::Running {
+            self.fail(lane, Fault::transient("the other end has fenced this generation"), shared);
+        }
+    }
 
+    fn on_hello<P: Provider>(&mut self, lane: LaneId, peer: &Hello, shared: &mut Shared<P>) -> Result<(), Fault> {
+        let env = &mut shared.env;
+        let connection = self.connection(lane);
+        let live = self.lanes[lane.index()].live().filter(|live| live.handshake == Handshake::AwaitingHello);
+        let live = live.ok_or_else(|| out_of_order("a second Hello"))?;
+        let protocol_version = live.hello.negotiate(peer)?;
+        live.handshake = Handshake::AwaitingProbe;
+        live.liveness.expect_answer(env.now);
+        if !self.params.speaks_first {
+            env.provider.send(connection, &Frame::Hello(live.hello));
+        }
+        env.provider.set_remote_inbox(connection, peer.inbox);
+        env.provider.write(connection, Write { offset: 0, len: PROBE_SIZE, immediate: Cell::Probe.to_word() });
+
+        let previous = self.peer_agent.replace(PeerAgent { instance: peer.instance, protocol_version });
         // A restarted agent knows nothing of its predecessor's lanes, so we fence them for it.
-        if self.peer_instance.replace(peer.instance).is_some_and(|known| known != peer.instance) {
-            let before = self.fenced;
+        if previous.is_some_and(|agent| agent.instance != peer.instance) {
+            let before = self.agreement.fenced();
             for other in self.lane_ids().filter(|&other| other != lane) {
-                if self.lanes[other.index()].live().is_some_and(|live| live.stage != Stage::AwaitingHello) {
-                    self.fence(other, Fault::transient("the other end's agent has restarted"), cx);
+                if self.lanes[other.index()].live().is_some_and(|live| live.handshake != Handshake::AwaitingHello) {
+                    self.fence(other, Fault::transient("the other end's agent has restarted"), shared);
                 }
             }
-            self.reconsider(&before, cx);
+            self.after_fencing(&before, &mut shared.env);
         }
         Ok(())
     }
 
-    fn on_probe<W: Provider>(&mut self, lane: LaneId, len: u32, cx: &mut Context<W>) -> Result<(), Fault> {
-        let live =
-            self.lanes[lane.index()].live().filter(|live| live.stage == Stage::AwaitingProbe && len == PROBE_SIZE);
+    fn on_probe<P: Provider>(&mut self, lane: LaneId, len: u32, env: &mut Env<P>) -> Result<(), Fault> {
+        let live = self.lanes[lane.index()].live();
+        let live = live.filter(|live| live.handshake == Handshake::AwaitingProbe && len == PROBE_SIZE);
         let live = live.ok_or_else(|| out_of_order("a probe"))?;
-        live.stage = Stage::Open;
-        live.pulse.ask(cx.now);
-        cx.provider.send(self.connection(lane), &self.view());
-        if self.course == Course::Leaving {
-            cx.provider.send(self.connection(lane), &Frame::Bye);
+        live.handshake = Handshake::Open;
+        live.liveness.expect_answer(env.now);
+        env.provider.send(self.connection(lane), &self.agreement.view());
+        if self.state == State::Leaving {
+            env.provider.send(self.connection(lane), &Frame::Bye);
         }
         Ok(())
     }
 
-    fn on_view<W: Provider>(&mut self, lane: LaneId, theirs: &FencedGenerations, drained: bool, cx: &mut Context<W>) {
-        if let Some(live) = self.lanes[lane.index()].live()
-            && std::mem::replace(&mut live.stage, Stage::Ready(*theirs)) == Stage::Open
-        {
-            cx.reports.push(Report::LaneReady { lane_set: self.id, lane, generation: live.hello.generation });
-            // In order, so that both ends send a slot's turns over the same lane.
-            self.carriers.push(lane);
-            self.carriers.sort_unstable();
+    fn on_view<P: Provider>(
+        &mut self,
+        lane: LaneId,
+        theirs: &FencedGenerations,
+        drained: bool,
+        shared: &mut Shared<P>,
+    ) {
+        let Some(live) = self.lanes[lane.index()].live() else { return };
+        if live.handshake == Handshake::Open {
+            shared.env.reports.push(Report::LaneReady { lane_set: self.id, lane, generation: live.hello.generation });
+            self.ready_lanes.push(lane);
+            self.ready_lanes.sort_unstable();
         }
-        let before = self.fenced;
+        live.handshake = Handshake::Ready(*theirs);
+
+        let before = self.agreement.fenced();
         for other in self.lane_ids() {
             let newest = theirs[other.index()];
-            self.fenced[other.index()] = self.fenced[other.index()].max(newest);
+            self.agreement.record_fence(other, newest);
             if self.lanes[other.index()].live().is_some_and(|live| live.hello.generation <= newest) {
-                self.fence(other, Fault::transient("the other end has fenced it"), cx);
+                self.fence(other, Fault::transient("the other end has fenced it"), shared);
             }
         }
-        self.reconsider(&before, cx);
-        if drained && self.fenced == *theirs {
-            self.peer_drained = true;
-            self.advance(cx);
+        self.after_fencing(&before, &mut shared.env);
+        if drained && self.agreement.on_peer_drained(theirs) {
+            self.advance(&mut shared.env);
         }
+    }
+
+    /// Fences a lane, and goes Down if it was open.
+    pub fn fail<P: Provider>(&mut self, lane: LaneId, fault: Fault, shared: &mut Shared<P>) {
+        let before = self.agreement.fenced();
+        self.fence(lane, fault, shared);
+        self.after_fencing(&before, &mut shared.env);
+    }
+
+    fn fence<P: Provider>(&mut self, lane: LaneId, fault: Fault, shared: &mut Shared<P>) {
+        let Some(live) = self.lanes.get_mut(lane.index()).and_then(Lane::live) else { return };
+        let generation = live.hello.generation;
+        // No turn has passed over a lane that never opened, so its loss disturbs no other.
+        if live.is_open() {
+            self.agreement.record_fence(lane, generation);
+        }
+        self.lanes[lane.index()] = Lane::Fencing { generation, fault };
+        self.ready_lanes.retain(|&ready| ready != lane);
+        shared.exports.on_fencing(self.connection(lane));
+        shared.env.provider.fence(self.connection(lane));
+    }
+
+    /// Goes Down and starts a new agreement if more is fenced than `before`.
+    fn after_fencing<P: Provider>(&mut self, before: &FencedGenerations, env: &mut Env<P>) {
+        if self.agreement.restart_if_changed(before) {
+            self.last_active = env.now;
+            self.go_down(env);
+            self.broadcast(&self.agreement.view(), env);
+        }
+        self.advance(env);
+    }
+
+    /// The provider has confirmed that nothing more from the lane can touch memory.
+    fn on_fenced<P: Provider>(&mut self, lane: LaneId, shared: &mut Shared<P>) {
+        let env = &mut shared.env;
+        if let Lane::Fencing { generation, fault } = std::mem::replace(&mut self.lanes[lane.index()], Lane::Absent) {
+            env.traffic.lanes_fenced += u64::from(self.state == State::Running);
+            env.reports.push(Report::LaneDown { lane_set: self.id, lane, generation, fault });
+        }
+        shared.exports.on_fenced(self.connection(lane), env);
+        self.transfers.on_fenced(lane, env);
+        self.advance(env);
+    }
+
+    fn go_down<P>(&mut self, env: &mut Env<P>) {
+        if self.up_seq.take().is_some() {
+            env.to_member.push(Descriptor::Down { lane_set: self.id });
+        }
+    }
+
+    /// Takes whatever step of the agreement, or of a member's leaving, has become possible.
+    fn advance<P: Provider>(&mut self, env: &mut Env<P>) {
+        let all_said_bye = self.lanes.iter().filter_map(Lane::open).all(|live| live.heard_bye);
+        match self.state {
+            State::Running if self.heard_bye && all_said_bye => {
+                self.state = State::Parted;
+                self.up_seq = None;
+                self.broadcast(&Frame::Bye, env);
+                env.to_member.push(Descriptor::Left { lane_set: self.id });
+                env.reports.push(Report::PeerLeft { lane_set: self.id });
+            }
+            State::Running => {
+                if !self.ready_lanes.is_empty() && self.agreement.try_drain(&self.lanes) {
+                    self.broadcast(&self.agreement.view(), env);
+                }
+                if self.up_seq.is_none() && self.agreement.is_reached() {
+                    let up_seq = env.next_up_seq();
+                    self.up_seq = Some(up_seq);
+                    self.slots.reset();
+                    env.to_member.push(Descriptor::Up { lane_set: self.id, up_seq });
+                }
+                self.post_chunks(env);
+            }
+            State::Leaving if all_said_bye => self.state = State::Parted,
+            State::Leaving | State::Parted | State::Detaching => {}
+        }
+    }
+
+    /// Tells the peer, behind our member's last turns, that it has left.
+    ///
+    /// A lane in its handshake is left to finish. It may be open at the other end, where its loss would take the lane
+    /// set Down, and with it those last turns.
+    pub fn leave<P: Provider>(&mut self, env: &mut Env<P>) {
+        if self.state == State::Running {
+            self.state = State::Leaving;
+            self.up_seq = None;
+            self.last_active = env.now;
+            self.broadcast(&Frame::Bye, env);
+            self.advance(env);
+        }
+    }
+
+    pub fn detach<P: Provider>(&mut self, shared: &mut Shared<P>) {
+        self.state = State::Detaching;
+        self.go_down(&mut shared.env);
+        self.transfers.stop_waiting_for_blocks(&mut shared.env.blocks);
+        for lane in self.lane_ids() {
+            self.fence(lane, Fault::transient("the lane set was taken down"), shared);
+        }
+    }
+
+    /// Pings the lanes, and fails those that have been silent for too long. Says whether it needs the next tick too.
+    pub fn tick<P: Provider>(&mut self, shared: &mut Shared<P>) -> bool {
+        let Env { now, timing, idle_ping_interval, .. } = shared.env;
+        let mut sibling_answered = false;
+        for live in self.lanes.iter_mut().filter_map(Lane::live) {
+            sibling_answered |= std::mem::take(&mut live.liveness.got_pong);
+        }
+        // While one lane is overdue, its siblings are pinged at every tick, to show whether the peer's agent runs.
+        let any_overdue =
+            self.lanes.iter().filter_map(Lane::open).any(|live| live.liveness.has_waited(now, timing.tick()));
+        let ping_interval = if any_overdue {
+            Duration::ZERO
+        } else {
+            ((now - self.last_active) / 4).min(idle_ping_interval).max(timing.tick())
+        };
+
+        for lane in self.lane_ids() {
+            let connection = self.connection(lane);
+            let Some(live) = self.lanes[lane.index()].live() else { continue };
+            // A ping can wait behind one message, and behind the chunks of either end.
+            let mut bytes_ahead = self.params.geometry.largest_message() as u64;
+            if self.transfers.has_chunks_on(lane) || shared.exports.has_keys_on(connection) {
+                bytes_ahead += shared.env.provider.flow_limits(connection).bytes_in_flight;
+            }
+            // A handshake takes several round trips, so the short timeout applies only to an open lane.
+            if let Err(fault) = live.liveness.check(now, timing, bytes_ahead, sibling_answered && live.is_open()) {
+                self.fail(lane, fault, shared);
+            } else if live.is_open() {
+                let owes_pong = std::mem::take(&mut live.liveness.owes_pong);
+                if live.liveness.is_ping_due(now, ping_interval) {
+                    live.liveness.expect_answer(now);
+                    shared.env.provider.send(connection, &Frame::Ping);
+                } else if owes_pong {
+                    shared.env.provider.send(connection, &Frame::Pong);
+                }
+            }
+        }
+        any_overdue || self.is_busy(now)
     }
 }
 

@@ -1,7 +1,7 @@
-//! The seam between links and whatever carries their lanes.
+//! The seam between lane sets and whatever carries their lanes.
 //!
 //! A provider has two halves. The one that may block (register, open, connect)
-//! runs on the agent's control side and ends by handing a connected connection to a
+//! runs on the agent's control side and ends by handing an established connection to a
 //! worker. The one that never blocks is [`Provider`], which that worker owns.
 
 use std::ops::Range;
@@ -15,7 +15,7 @@ use crate::frame::{Frame, RemoteKey};
 use crate::ids::ConnectionId;
 
 /// Bytes that go from an offset in the outbox to the same offset in the peer's
-/// inbox. The link has checked the range against the geometry.
+/// inbox. The lane set has checked the range against the geometry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Write {
     pub offset: usize,
@@ -40,15 +40,16 @@ pub enum Registration {
 
 impl Registration {
     /// For a provider that copies with the processor.
+    #[inline]
     pub fn if_mapped(block: &Block) -> Self {
-        block.shared().map_or(Self::Refused(RegistrationError::DmaBuf), |_| Self::Ready {
-            range: 0..block.len,
-            needs_flush: false,
-        })
+        match block.shared() {
+            Some(_) => Self::Ready { range: 0..block.len, needs_flush: false },
+            None => Self::Refused(RegistrationError::DmaBuf),
+        }
     }
 }
 
-/// One read or write of a peer's memory. The link has checked both ranges, and `len` is not zero.
+/// One read or write of a peer's memory. The lane set has checked both ranges, and `len` is not zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Chunk {
     pub direction: Direction,
@@ -67,7 +68,7 @@ pub struct Chunk {
 pub struct FlowLimits {
     pub chunk_bytes: u32,
     pub bytes_in_flight: u64,
-    /// In place of that, while calls are passing.
+    /// This applies in place of the last while calls are passing.
     pub bytes_in_flight_beside_calls: u64,
     pub chunks_in_flight: usize,
 }
@@ -75,7 +76,7 @@ pub struct FlowLimits {
 /// What a member's providers hold now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ResourceCounts {
-    /// Registrations of pieces of blocks.
+    /// The memory regions (MRs) that are registered for blocks.
     pub registrations: u64,
     /// Memory windows, and those of them that are not idle in a pool.
     pub windows: u64,
@@ -96,7 +97,7 @@ pub enum Outcome {
     Transferred {
         chunks: usize,
     },
-    /// Part of a chunk has passed. Only a provider that moves it with the worker's own hands reports this.
+    /// Part of a chunk has passed. Only a provider that copies it on the worker's thread reports this.
     Progress,
     /// A [`Registration::Pending`] of this connection's has ended, one way or the other.
     Registered,
@@ -125,10 +126,10 @@ pub struct Completion {
 pub trait Provider {
     type Connection;
 
-    /// Takes over a connected connection, and gives the key that its peer needs.
+    /// Takes over an established connection, and gives the key to the inbox that its peer needs.
     fn add(&mut self, id: ConnectionId, connection: Self::Connection) -> RemoteKey;
 
-    /// Sets the peer's key. It comes before the first write.
+    /// Sets the key to the peer's inbox. It comes before the first write.
     fn set_remote_inbox(&mut self, id: ConnectionId, key: RemoteKey);
 
     fn write(&mut self, id: ConnectionId, write: Write);
@@ -137,17 +138,17 @@ pub trait Provider {
 
     fn flow_limits(&self, id: ConnectionId) -> FlowLimits;
 
-    /// Asks for the piece of a block that holds `offset`, which is within it. A
+    /// Asks for the memory region (MR) that holds `offset`, which is within the block. A
     /// registration lasts until [`Self::deregister`], or until its device has no connection left.
     fn register(&mut self, id: ConnectionId, block: &Arc<Block>, offset: u64) -> Registration;
 
     /// Ends a block's registrations, once no chunk or key uses them.
     fn deregister(&mut self, block: BlockId);
 
-    /// Posts a chunk that lies in a piece which [`Self::register`] has just given.
+    /// Posts a chunk that lies in a range which [`Self::register`] has just given.
     fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk);
 
-    /// Opens a range of a piece that [`Self::register`] has just given to the connection's peer. The key
+    /// Makes an rkey for the connection's peer, to a part of a range that [`Self::register`] has just given. The key
     /// works for whatever the peer does after a frame that is sent next. It ends with the connection.
     /// `Ok(None)` means not yet: [`Outcome::Registered`] will follow.
     fn grant_key(

@@ -28,7 +28,8 @@ const FENCES: f64 = 2.0;
 
 pub async fn measure() -> anyhow::Result<Vec<Row>> {
     let dir = tempfile::tempdir()?;
-    let (device, profile) = (dir.path().join("stand-in.so"), dir.path().join("profile"));
+    let device = dir.path().join("stand-in.so");
+    let profile = dir.path().join("profile");
     let mut cc = command("cc");
     Outcome::of(cc.args(["-shared", "-fPIC", "-o"]).arg(&device).arg(repository("tests/bench/stand-in/verbs.c")))
         .await
@@ -39,7 +40,7 @@ pub async fn measure() -> anyhow::Result<Vec<Row>> {
     for calls in [CALLS, 2 * CALLS] {
         let mut valgrind = command("valgrind");
         valgrind.env("LD_PRELOAD", &device).env("CALLS", calls.to_string()).arg("--tool=callgrind");
-        valgrind.args(["--toggle-collect=*counted_turn*", "--collect-bus=yes", "--collect-systime=yes"]);
+        valgrind.args(["--toggle-collect=*counted_pass*", "--collect-bus=yes", "--collect-systime=yes"]);
         valgrind
             .args(["--compress-strings=no", "--compress-pos=no"])
             .arg(format!("--callgrind-out-file={}", profile.display()));
@@ -68,8 +69,11 @@ pub async fn measure() -> anyhow::Result<Vec<Row>> {
 
 /// The total of each event, and the calls of each function. The device's own events are left out.
 fn tally(profile: &str) -> HashMap<&str, u64> {
-    let (mut counts, mut events) = (HashMap::new(), Vec::new());
-    let (mut in_device, mut callee, mut lines) = (false, "", profile.lines());
+    let mut counts = HashMap::new();
+    let mut events = Vec::new();
+    let mut in_device = false;
+    let mut callee = "";
+    let mut lines = profile.lines();
     while let Some(line) = lines.next() {
         if let Some(names) = line.strip_prefix("events: ") {
             events = names.split(' ').collect();
@@ -92,19 +96,22 @@ fn tally(profile: &str) -> HashMap<&str, u64> {
 }
 
 #[inline(never)]
-fn counted_turn(worker: &mut EventLoop) {
+fn counted_pass(worker: &mut EventLoop) {
     worker.run_once();
     std::hint::black_box(worker);
 }
 
-/// Runs under callgrind: two workers that are turned by hand, with one member each and two lanes between them.
+/// Runs under callgrind: two workers that are run by hand, with one member each and two lanes between them.
 pub fn make_calls() -> anyhow::Result<()> {
     let sizes = SlotSizes { request: 16 << 10, response: 64 << 10 };
-    let (geometry, devices) = (Geometry { slots: 16, outgoing: sizes, incoming: sizes }, Devices::new(drop));
+    let geometry = Geometry { slots: 16, outgoing: sizes, incoming: sizes };
+    let devices = Devices::new(drop);
     let end = |side: u64| {
         let (worker, event_loop) = Worker::new("worker", ring::settings(Duration::from_secs(3600)))?;
-        let ((member, rings, doorbell), same) = (ring::attach(&worker)?, Fingerprint::of(""));
-        let (local, remote) = (Incarnation(side), Incarnation(1 - side));
+        let (member, rings, doorbell) = ring::attach(&worker)?;
+        let same = Fingerprint::of("");
+        let local = Incarnation(side);
+        let remote = Incarnation(1 - side);
         let identity = LaneSetIdentity {
             transport_uid: same,
             lane_set_uid: same,
@@ -132,7 +139,9 @@ pub fn make_calls() -> anyhow::Result<()> {
             member.command(Command::AddLane { lane_set: LANE_SET, lane, generation: Generation(1), connection });
         }
     }
-    (0..100).for_each(|turn| ends[turn % 2].0.run_once());
+    for pass in 0..100 {
+        ends[pass % 2].0.run_once();
+    }
     let up_seqs = ends.each_mut().map(|(_, rings, _)| match rings.pop() {
         Ok(Some(Descriptor::Up { up_seq, .. })) => Some(up_seq),
         _ => None,
@@ -143,8 +152,8 @@ pub fn make_calls() -> anyhow::Result<()> {
             let up_seq = up_seqs[from].context("the lane set did not come up")?;
             ends[from].1.push(Descriptor::Turn { lane_set: LANE_SET, up_seq, slot: SlotIndex(0), turn: what });
             ends[from].1.flush()?;
-            counted_turn(&mut ends[from].0);
-            counted_turn(&mut ends[1 - from].0);
+            counted_pass(&mut ends[from].0);
+            counted_pass(&mut ends[1 - from].0);
             match ends[1 - from].1.pop()? {
                 Some(Descriptor::Turn { turn, .. }) if turn == what => {}
                 other => bail!("{other:?} arrived in place of {what:?}"),

@@ -27,7 +27,8 @@ pub fn settings(spin: Duration) -> Settings {
 
 /// A member with no library.
 pub fn attach(worker: &Worker) -> anyhow::Result<(MemberHandle, Rings, Doorbell)> {
-    let ((rings, memory), (doorbell, theirs)) = (Rings::create()?, Doorbell::pair()?);
+    let (rings, memory) = Rings::create()?;
+    let (doorbell, theirs) = Doorbell::pair()?;
     let (member, _) = worker.attach(Rings::adopt(memory.as_fd())?, doorbell).context("the worker is full")?;
     Ok((member, rings, theirs.into()))
 }
@@ -86,7 +87,8 @@ pub async fn measure() -> anyhow::Result<Vec<Row>> {
         });
         Ok((seconds?, "two pinned threads, with a cache line for each way".into()))
     };
-    let (what, against) = ("Member to agent and back", "a bare cache-line round trip");
+    let what = "Member to agent and back";
+    let against = "a bare cache-line round trip";
     Ok(vec![
         Comparison { what, against, unit: Unit::Microseconds, target: Target::AtMost(2.5) }
             .run(ROUNDS, ours, bare)

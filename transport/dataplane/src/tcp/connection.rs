@@ -19,24 +19,24 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::outgoing::Outgoing;
-use super::record::{Bytes, Kind, Record};
-use crate::exposed::Exposed;
+use super::record::{Kind, MemoryRange, Record};
+use crate::key_table::KeyTable;
 
 /// The most reads of one socket, and the bytes after which they stop, before the next has its turn.
 const READS: usize = 16;
 const READ_BYTES: u64 = 1 << 20;
-/// What one read takes from a socket besides the body that is landing, and so copies twice. Only a header tells where
+/// What one read takes from a socket besides the body that is arriving, and so copies twice. Only a header tells where
 /// the next body goes, so a run of short chunks would cost a read each without the larger.
 const READ_AHEAD: usize = 32 << 10;
 const READ_AHEAD_OF_SHORT: usize = 128 << 10;
 const SHORT_CHUNK: u32 = 64 << 10;
 /// The peer is told how much has been read each time that has grown by this.
-const TAKEN_EVERY: u64 = 512 << 10;
+const REPORT_CONSUMED_EVERY: u64 = 512 << 10;
 
 /// A record whose header has arrived.
 #[derive(Debug)]
-struct Landing {
-    rest: Bytes,
+struct IncomingBody {
+    rest: MemoryRange,
     /// What to report when it is all there. With none, it is a write to acknowledge.
     outcome: Option<Outcome>,
 }
@@ -46,20 +46,20 @@ pub struct Connection {
     stream: TcpStream,
     region: Arc<Region>,
     outgoing: Outgoing,
-    landing: Option<Landing>,
+    incoming: Option<IncomingBody>,
     /// The start of a header or frame that the last read cut.
     carried: Vec<u8>,
     /// How many bytes have been read, and of how many the peer has been told.
-    taken: u64,
-    told: u64,
+    consumed: u64,
+    reported: u64,
     /// The last body to arrive was a short chunk.
     short: bool,
     /// Our chunks, oldest first: where a read goes, or `None` for a write.
-    chunks: VecDeque<Option<Bytes>>,
-    pub(super) exposed: Exposed,
+    chunks: VecDeque<Option<MemoryRange>>,
+    pub(super) keys: KeyTable,
 }
 
-fn broke(what: &str) -> Fault {
+fn peer_fault(what: &str) -> Fault {
     Fault::transient(format!("the other end {what}"))
 }
 
@@ -70,13 +70,23 @@ impl Connection {
 
         // A fence resets the connection: the other end hears at once, and nothing lingers.
         rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO))?;
-        let (outgoing, landing, carried, chunks, exposed) = Default::default();
-        Ok(Self { stream, region, outgoing, landing, carried, taken: 0, told: 0, short: false, chunks, exposed })
+        Ok(Self {
+            stream,
+            region,
+            outgoing: Outgoing::default(),
+            incoming: None,
+            carried: Vec::new(),
+            consumed: 0,
+            reported: 0,
+            short: false,
+            chunks: VecDeque::new(),
+            keys: KeyTable::default(),
+        })
     }
 
     pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) {
         self.outgoing.copy(Record::new(Kind::Message, offset as u64, len, immediate).as_bytes());
-        self.outgoing.push(Bytes { block: None, range: offset..offset + len as usize }, &self.region);
+        self.outgoing.push(MemoryRange { block: None, range: offset..offset + len as usize }, &self.region);
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "a frame is short")]
@@ -91,7 +101,7 @@ impl Connection {
     pub(super) fn transfer(&mut self, block: &Arc<Block>, Chunk { direction, offset, len, remote, .. }: Chunk) {
         let kind = if direction == Direction::Read { Kind::Read } else { Kind::Write };
         self.outgoing.copy(Record::new(kind, remote.address, len, remote.rkey).as_bytes());
-        let bytes = Bytes::of(block, offset, len);
+        let bytes = MemoryRange::of(block, offset, len);
         match direction {
             Direction::Read => self.chunks.push_back(Some(bytes)),
             Direction::Write => {
@@ -123,15 +133,15 @@ impl Connection {
     /// Reads a bounded amount, and reports every record that this completes. True if a body is still arriving, or
     /// there are reads or writes to answer.
     pub(super) fn read(&mut self, buffer: &mut [u8], mut report: impl FnMut(Outcome)) -> Result<bool, Fault> {
-        let enough = self.taken + READ_BYTES;
+        let enough = self.consumed + READ_BYTES;
         for _ in 0..READS {
             let carried = self.carried.len();
             buffer[..carried].copy_from_slice(&self.carried);
             let mut read = |direct: &mut [u8]| {
                 rustix::io::readv(&self.stream, &mut [IoSliceMut::new(direct), IoSliceMut::new(&mut buffer[carried..])])
             };
-            let read = match &self.landing {
-                Some(Landing { rest, .. }) => rest.memory(&self.region).fill(rest.range.clone(), read),
+            let read = match &self.incoming {
+                Some(IncomingBody { rest, .. }) => rest.memory(&self.region).fill(rest.range.clone(), read),
                 None => read(&mut []),
             };
             let read = match (read, self.outgoing.error) {
@@ -139,24 +149,25 @@ impl Connection {
                 (Err(error), _) | (Ok(0), Some(error)) => {
                     return Err(Fault::transient(format!("the connection broke: {error}")));
                 }
-                (Ok(0), None) => return Err(broke("closed the connection")),
+                (Ok(0), None) => return Err(peer_fault("closed the connection")),
                 (Ok(read), _) => read,
             };
-            self.taken += read as u64;
-            let placed = self.landing.as_mut().map_or(0, |landing| landing.rest.advance(read));
+            self.consumed += read as u64;
+            let placed = self.incoming.as_mut().map_or(0, |incoming| incoming.rest.advance(read));
             let filled = carried + read - placed;
             let rest = self.parse(&buffer[..filled], &mut report)?;
             self.carried.clear();
             self.carried.extend_from_slice(rest);
-            if filled < buffer.len() || self.taken >= enough {
+            if filled < buffer.len() || self.consumed >= enough {
                 break;
             }
         }
-        let moving = self.landing.is_some() || self.has_output();
+        let moving = self.incoming.is_some() || self.has_output();
         // Where it can, this shares a packet with an answer.
-        if self.taken - self.told >= if self.has_output() { TAKEN_EVERY / 2 } else { TAKEN_EVERY } {
-            self.told = self.taken;
-            self.outgoing.copy(Record::new(Kind::Taken, self.taken, 0, 0).as_bytes());
+        let threshold = if self.has_output() { REPORT_CONSUMED_EVERY / 2 } else { REPORT_CONSUMED_EVERY };
+        if self.consumed - self.reported >= threshold {
+            self.reported = self.consumed;
+            self.outgoing.copy(Record::new(Kind::Consumed, self.consumed, 0, 0).as_bytes());
         }
         Ok(moving)
     }
@@ -164,7 +175,7 @@ impl Connection {
     /// Gives back the bytes that make no whole header or frame.
     fn parse<'a>(&mut self, mut bytes: &'a [u8], report: &mut impl FnMut(Outcome)) -> Result<&'a [u8], Fault> {
         loop {
-            if let Some(Landing { rest, outcome }) = &mut self.landing {
+            if let Some(IncomingBody { rest, outcome }) = &mut self.incoming {
                 let (body, after) = bytes.split_at(rest.range.len().min(bytes.len()));
                 rest.memory(&self.region).write(rest.range.start, body);
                 rest.advance(body.len());
@@ -176,7 +187,7 @@ impl Connection {
                     Some(outcome) => report(outcome),
                     None => self.outgoing.copy(Record::new(Kind::Written, 0, 0, 0).as_bytes()),
                 }
-                self.landing = None;
+                self.incoming = None;
             }
             let Ok((record, after)) = Record::read_from_prefix(bytes) else { return Ok(bytes) };
             bytes = match record.kind() {
@@ -185,51 +196,56 @@ impl Connection {
                     report(Outcome::Frame(Frame::decode(frame)?));
                     after
                 }
-                _ => self.begin(&record, report).map(|()| after)?,
+                _ => {
+                    self.begin(&record, report)?;
+                    after
+                }
             };
         }
     }
 
     fn begin(&mut self, record: &Record, report: &mut impl FnMut(Outcome)) -> Result<(), Fault> {
-        let (len, transferred) = (record.len(), Outcome::Transferred { chunks: 1 });
-        let mut land = |rest: Bytes, outcome| {
+        let len = record.len();
+        let transferred = Outcome::Transferred { chunks: 1 };
+        let mut receive = |rest: MemoryRange, outcome| {
             self.short = rest.block.is_some() && len <= SHORT_CHUNK;
-            self.landing = Some(Landing { rest, outcome });
+            self.incoming = Some(IncomingBody { rest, outcome });
         };
         match record.kind() {
             Some(Kind::Message) => {
-                let rest = in_inbox(&self.region, record).ok_or_else(|| broke("wrote outside the inbox"))?;
-                land(rest, Some(Outcome::Written { immediate: record.word.get(), len }));
+                let rest = in_inbox(&self.region, record).ok_or_else(|| peer_fault("wrote outside the inbox"))?;
+                receive(rest, Some(Outcome::Written { immediate: record.word.get(), len }));
             }
-            Some(Kind::Write) => land(in_export(&self.exposed, record, true)?, None),
+            Some(Kind::Write) => receive(in_export(&self.keys, record, true)?, None),
             Some(Kind::Read) => {
-                let bytes = in_export(&self.exposed, record, false)?;
+                let bytes = in_export(&self.keys, record, false)?;
                 self.outgoing.copy(Record::new(Kind::Data, 0, len, 0).as_bytes());
                 self.outgoing.push(bytes, &self.region);
             }
             Some(kind @ (Kind::Data | Kind::Written)) => match (kind, self.chunks.pop_front()) {
-                (Kind::Data, Some(Some(rest))) if rest.range.len() == len as usize => land(rest, Some(transferred)),
+                (Kind::Data, Some(Some(rest))) if rest.range.len() == len as usize => receive(rest, Some(transferred)),
                 (Kind::Written, Some(None)) => report(transferred),
-                _ => return Err(broke("answered a chunk that was not asked for")),
+                _ => return Err(peer_fault("answered a chunk that was not asked for")),
             },
-            Some(Kind::Taken) => self.outgoing.on_taken(record.address.get()),
-            Some(Kind::Frame) | None => return Err(broke("sent a malformed record")),
+            Some(Kind::Consumed) => self.outgoing.on_consumed(record.address.get()),
+            Some(Kind::Frame) | None => return Err(peer_fault("sent a malformed record")),
         }
         Ok(())
     }
 }
 
-fn in_inbox(region: &Region, record: &Record) -> Option<Bytes> {
+fn in_inbox(region: &Region, record: &Record) -> Option<MemoryRange> {
     let inbox = region.geometry.inbox();
     let start = inbox.start.checked_add(record.address.get().try_into().ok()?)?;
     let end = start.checked_add(record.len() as usize)?;
-    (end <= inbox.end).then_some(Bytes { block: None, range: start..end })
+    (end <= inbox.end).then_some(MemoryRange { block: None, range: start..end })
 }
 
-fn in_export(exposed: &Exposed, record: &Record, write: bool) -> Result<Bytes, Fault> {
-    let (start, len) = (record.address.get(), record.len());
-    let block = exposed.reach(record.word.get(), start, len, write);
-    Ok(Bytes::of(block.ok_or_else(|| broke("went beyond the rights of its key"))?, start, len))
+fn in_export(keys: &KeyTable, record: &Record, write: bool) -> Result<MemoryRange, Fault> {
+    let start = record.address.get();
+    let len = record.len();
+    let block = keys.check(record.word.get(), start, len, write);
+    Ok(MemoryRange::of(block.ok_or_else(|| peer_fault("went beyond the rights of its key"))?, start, len))
 }
 
 impl AsFd for Connection {
@@ -263,7 +279,8 @@ mod tests {
     fn writes_and_frames_arrive_whole_and_in_order_however_reads_cut_them() {
         for buffer in [size_of::<Record>() + MAX_FRAME + 1, 1000, 32 << 10] {
             let (mut from, mut to) = pair();
-            let (mut expected, mut bodies) = (Vec::new(), Vec::new());
+            let mut expected = Vec::new();
+            let mut bodies = Vec::new();
             for (slot, len) in (0..).map(SlotIndex).zip([0, 1, 1023, 1024, 3 << 20, 70_001]) {
                 let body: Vec<u8> = (0..=250).cycle().skip(slot.index()).take(len as usize).collect();
                 let offset = GEOMETRY.sent(Cell::Request(slot)).unwrap().start;
@@ -276,7 +293,8 @@ mod tests {
                 }
                 bodies.push((GEOMETRY.received(Cell::Request(slot)).unwrap().start, body));
             }
-            let (mut buffer, mut seen) = (vec![0; buffer], Vec::new());
+            let mut buffer = vec![0; buffer];
+            let mut seen = Vec::new();
             while seen.len() < expected.len() {
                 from.flush();
                 to.read(&mut buffer, |outcome| seen.push(outcome)).unwrap();
@@ -289,7 +307,7 @@ mod tests {
     #[test]
     fn records_keep_their_bytes() {
         use Kind::*;
-        for (kind, code) in [Message, Frame, Write, Written, Read, Data, Taken].into_iter().zip(1..) {
+        for (kind, code) in [Message, Frame, Write, Written, Read, Data, Consumed].into_iter().zip(1..) {
             assert_eq!(
                 Record::new(kind, 7, 8, 9).as_bytes(),
                 [code, 0, 0, 0, 8, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0]
@@ -346,8 +364,10 @@ mod tests {
 
     #[test]
     fn chunks_move_exactly_their_ranges() {
-        let ((mut from, mut to), mine, theirs) = (pair(), block(1), block(2));
-        let key = to.exposed.open(&theirs, 100..900_000, true);
+        let (mut from, mut to) = pair();
+        let mine = block(1);
+        let theirs = block(2);
+        let key = to.keys.grant(&theirs, 100..900_000, true);
         let at = |offset| RemoteKey { address: key.address + offset, ..key };
         from.transfer(
             &mine,
@@ -364,13 +384,18 @@ mod tests {
     }
 
     #[test]
-    fn a_long_run_is_staged_and_keeps_its_bytes_though_the_reader_lags_and_the_source_is_refilled() {
-        let ((mut from, mut to), mine, theirs) = (pair(), block(0), block(0));
-        let (key, mut buffer) = (to.exposed.open(&theirs, 0..1 << 20, true), vec![0; 1000]);
-        let (source, mut lens) = (mine.shared().unwrap(), (0..).map(|step| 100_000 + step * 7919 % 100_000));
+    fn a_long_run_is_spliced_and_keeps_its_bytes_though_the_reader_lags_and_the_source_is_refilled() {
+        let (mut from, mut to) = pair();
+        let mine = block(0);
+        let theirs = block(0);
+        let key = to.keys.grant(&theirs, 0..1 << 20, true);
+        let mut buffer = vec![0; 1000];
+        let source = mine.shared().unwrap();
+        let mut lens = (0..).map(|step| 100_000 + step * 7919 % 100_000);
         for round in 0..60_u8 {
             let chunks = [0, 1, 2, 3, 4].map(|index| (index * 200_000, lens.next().unwrap()));
-            // Each goes several times, which is more than the stage holds. Only the last time has the right bytes.
+            // Each goes several times, which is more than the splice ring holds. Only the last time has the right
+            // bytes.
             for byte in [!round, !round, !round, round] {
                 source.fill(0..1 << 20, |bytes| bytes.fill(byte));
                 for (offset, len) in chunks {
@@ -386,16 +411,16 @@ mod tests {
             }
             source.fill(0..1 << 20, |bytes| bytes.fill(!round));
             exchange(&mut from, &mut to).unwrap();
-            for Bytes { range, .. } in chunks.map(|(offset, len)| Bytes::of(&theirs, offset, len)) {
+            for MemoryRange { range, .. } in chunks.map(|(offset, len)| MemoryRange::of(&theirs, offset, len)) {
                 assert!(theirs.shared().unwrap().view(range).iter().all(|&byte| byte == round), "round {round}");
             }
         }
-        assert!(from.outgoing.is_staged());
+        assert!(from.outgoing.is_splicing());
         for _ in 0..100 {
             from.send(&Frame::Ping);
             from.flush();
         }
-        assert!(!from.outgoing.is_staged());
+        assert!(!from.outgoing.is_splicing());
     }
 
     #[test]
@@ -403,10 +428,11 @@ mod tests {
         for (writable, offset, closed) in
             [(false, 0, false), (true, 93, false), (true, u64::MAX, false), (true, 0, true)]
         {
-            let ((mut from, mut to), theirs) = (pair(), block(2));
-            let key = to.exposed.open(&theirs, 100..200, writable);
+            let (mut from, mut to) = pair();
+            let theirs = block(2);
+            let key = to.keys.grant(&theirs, 100..200, writable);
             if closed {
-                to.exposed.close(key.rkey);
+                to.keys.release(key.rkey);
             }
             let remote = RemoteKey { address: key.address.wrapping_add(offset), ..key };
             from.transfer(

@@ -1,4 +1,4 @@
-//! Making a lane's connection.
+//! Makes a lane's TCP connection: one agent dials, and the other's [`Listener`] accepts.
 //!
 //! The dialling end publishes the hash of a one-time secret, and presents the
 //! secret. So the port admits only the agent that the `LaneSet` names, and whoever
@@ -7,7 +7,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::{SocketAddr, TcpStream};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use laneway_engine::Fault;
@@ -19,9 +19,11 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+use crate::sync::lock;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Connections that have yet to present a secret. One more drops the oldest, so slow ones shut nobody out.
-const MAX_STRANGERS: usize = if cfg!(test) { 8 } else { 1024 };
+const MAX_UNAUTHENTICATED: usize = if cfg!(test) { 8 } else { 1024 };
 
 pub struct Secret([u8; 32]);
 
@@ -43,17 +45,13 @@ pub async fn dial(address: SocketAddr, secret: Secret) -> Result<TcpStream, Faul
         stream.write_all(&secret.0).await?;
         stream.into_std()
     };
-    let result = timeout(PATIENCE, connect).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
+    let result = timeout(HANDSHAKE_TIMEOUT, connect).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
     result.map_err(|error| {
         Fault::transient(format!("cannot connect to the agent at {address}: {error}; is that port open between nodes?"))
     })
 }
 
 type Expected = Mutex<HashMap<String, oneshot::Sender<TcpStream>>>;
-
-fn lock(expected: &Expected) -> MutexGuard<'_, HashMap<String, oneshot::Sender<TcpStream>>> {
-    expected.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// An agent's one listening port.
 #[derive(Clone)]
@@ -72,18 +70,15 @@ impl Listener {
         let listener = Self { address: socket.local_addr()?, expected: Arc::default() };
         let expected = listener.expected.clone();
         let serve = async move {
-            let mut strangers = VecDeque::<JoinHandle<_>>::new();
+            let mut handshakes = VecDeque::<JoinHandle<_>>::new();
             loop {
                 let Ok((stream, _)) = socket.accept().await else {
                     // Out of file descriptors, most likely.
                     tokio::time::sleep(Duration::from_millis(100)).await;
                     continue;
                 };
-                strangers.retain(|stranger| !stranger.is_finished());
-                if strangers.len() == MAX_STRANGERS {
-                    strangers.pop_front().inspect(JoinHandle::abort);
-                }
-                strangers.push_back(tokio::spawn(timeout(PATIENCE, admit(stream, expected.clone()))));
+                make_room(&mut handshakes);
+                handshakes.push_back(tokio::spawn(timeout(HANDSHAKE_TIMEOUT, admit(stream, expected.clone()))));
             }
         };
         Ok((listener, serve))
@@ -99,9 +94,27 @@ impl Listener {
         let mut expected = lock(&self.expected);
         if expected.len() == expected.capacity() {
             expected.retain(|_, sender| !sender.is_closed());
+            // The next sweep is then as many insertions away as this one had entries to keep.
+            let kept = expected.len();
+            expected.reserve(kept);
         }
         expected.insert(hash, sender);
         async { receiver.await.map_err(|_| Fault::transient("another lane has published the same secret")) }
+    }
+}
+
+/// Forgets the handshakes that have ended, and aborts the oldest if there are still too many.
+fn make_room<T>(handshakes: &mut VecDeque<JoinHandle<T>>) {
+    while handshakes.front().is_some_and(JoinHandle::is_finished) {
+        handshakes.pop_front();
+    }
+    if handshakes.len() == MAX_UNAUTHENTICATED {
+        handshakes.retain(|handshake| !handshake.is_finished());
+    }
+    if handshakes.len() == MAX_UNAUTHENTICATED
+        && let Some(oldest) = handshakes.pop_front()
+    {
+        oldest.abort();
     }
 }
 
@@ -128,7 +141,8 @@ mod tests {
         let (listener, serve) = Listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();
         tokio::spawn(serve);
         let secret = Secret::new().unwrap();
-        let (again, expected) = (Secret(secret.0), listener.expect(secret.hash()));
+        let again = Secret(secret.0);
+        let expected = listener.expect(secret.hash());
 
         assert!(is_dropped(dial(listener.address(), Secret::new().unwrap()).await.unwrap()).await);
         let dialled = dial(listener.address(), secret).await.unwrap();
@@ -141,7 +155,7 @@ mod tests {
         let (listener, serve) = Listener::bind("127.0.0.1:0".parse().unwrap()).unwrap();
         tokio::spawn(serve);
         let mut slow = Vec::new();
-        for _ in 0..3 * MAX_STRANGERS {
+        for _ in 0..3 * MAX_UNAUTHENTICATED {
             let mut stream = tokio::net::TcpStream::connect(listener.address()).await.unwrap();
             let _ = stream.write_all(b"half a secret").await;
             slow.push(stream.into_std().unwrap());

@@ -1,5 +1,5 @@
 //! What waits to go out on a connection. Large bodies go from member memory to the socket,
-//! by way of a [`Stage`] in a long run of them. Small things are gathered, to share a system call.
+//! by way of a [`SpliceRing`] in a long run of them. Small things are gathered, to share a system call.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
@@ -9,36 +9,38 @@ use laneway_ipc::Region;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
 
-use super::record::Bytes;
-use super::stage::Stage;
+use super::record::MemoryRange;
+use super::splice_ring::SpliceRing;
 
 /// A shorter body is copied, which costs less than an entry in the vector.
 const GATHER_BELOW: usize = 1024;
 const MAX_SLICES: usize = 64;
-/// A connection gets a stage after this many bytes in large sends, and loses it after this many frames without one.
+/// A connection gets a splice ring after this many bytes in large sends, and loses it after this many frames without
+/// one.
 const LARGE: usize = 64 << 10;
-const STAGED_RUN: usize = 16 << 20;
+const SPLICE_AFTER: usize = 16 << 20;
 const QUIET_FRAMES: u32 = 16;
-/// Of one flush: enough to fill and drain a stage with a whole window.
+/// The steps of one flush. They are enough to pass all the bytes in flight through a splice ring.
 const STEPS: usize = 12;
 
 #[derive(Debug)]
-enum Piece {
+enum Part {
     /// This many bytes of [`Outgoing::copied`].
     Copied(usize),
-    InPlace(Bytes),
+    InPlace(MemoryRange),
 }
 
 #[derive(Debug, Default)]
 pub struct Outgoing {
-    queue: VecDeque<Piece>,
+    queue: VecDeque<Part>,
     copied: Vec<u8>,
     /// How much of `copied` has gone.
     sent: usize,
     /// How many bytes have left the queue, and how many the peer has read.
     position: u64,
-    taken: u64,
-    stage: Option<Stage>,
+    consumed: u64,
+    ring: Option<SpliceRing>,
+    /// The bytes of large sends in this run, and the frames since the last of them.
     run: usize,
     frames: u32,
     /// Why sending stopped. It is reported once all that had arrived has been read.
@@ -47,40 +49,42 @@ pub struct Outgoing {
 
 impl Outgoing {
     pub fn is_empty(&self) -> bool {
-        self.queue.is_empty() && self.stage.as_ref().is_none_or(Stage::is_empty)
+        self.queue.is_empty() && self.ring.as_ref().is_none_or(SpliceRing::is_empty)
     }
 
     #[cfg(test)]
-    pub fn is_staged(&self) -> bool {
-        self.stage.is_some()
+    pub fn is_splicing(&self) -> bool {
+        self.ring.is_some()
     }
 
     pub fn copy(&mut self, bytes: &[u8]) {
         self.copied.extend_from_slice(bytes);
         match self.queue.back_mut() {
-            Some(Piece::Copied(len)) => *len += bytes.len(),
-            _ => self.queue.push_back(Piece::Copied(bytes.len())),
+            Some(Part::Copied(len)) => *len += bytes.len(),
+            _ => self.queue.push_back(Part::Copied(bytes.len())),
         }
     }
 
-    pub fn push(&mut self, bytes: Bytes, region: &Region) {
+    pub fn push(&mut self, bytes: MemoryRange, region: &Region) {
         if bytes.range.len() < GATHER_BELOW {
             self.copy(bytes.memory(region).view(bytes.range.clone()));
         } else {
-            self.queue.push_back(Piece::InPlace(bytes));
+            self.queue.push_back(Part::InPlace(bytes));
         }
     }
 
     /// The peer has read the stream up to here.
-    pub fn on_taken(&mut self, position: u64) {
-        self.taken = position.min(self.position);
+    pub fn on_consumed(&mut self, position: u64) {
+        self.consumed = position.min(self.position);
     }
 
     /// Call it for each frame. Heartbeats never stop, so their count tells when a run of large sends is over.
     pub fn on_frame(&mut self) {
         self.frames += 1;
         if self.frames >= QUIET_FRAMES && self.is_empty() {
-            (self.stage, self.run, self.frames) = (None, 0, 0);
+            self.ring = None;
+            self.run = 0;
+            self.frames = 0;
         }
     }
 
@@ -91,8 +95,8 @@ impl Outgoing {
             if result != Ok(true) || self.is_empty() {
                 break;
             }
-            result = match self.stage.as_mut().filter(|stage| !stage.is_empty()) {
-                Some(stage) => stage.drain(stream).map(|()| stage.is_empty()),
+            result = match self.ring.as_mut().filter(|ring| !ring.is_empty()) {
+                Some(ring) => ring.drain(stream).map(|()| ring.is_empty()),
                 None => self.send(stream, region),
             };
         }
@@ -100,55 +104,60 @@ impl Outgoing {
             && !matches!(error, Errno::AGAIN | Errno::INTR)
         {
             self.error.get_or_insert(error);
-            self.stage = None;
+            self.ring = None;
             self.advance(usize::MAX);
             let _ = stream.shutdown(Shutdown::Both);
         }
     }
 
-    /// Gives the front of the queue to the stage, and says so, or else to the socket.
+    /// Gives the front of the queue to the splice ring, and says so, or else to the socket.
     fn send(&mut self, stream: &TcpStream, region: &Region) -> Result<bool, Errno> {
         let mut slices = [IoSlice::new(&[]); MAX_SLICES];
-        let (mut copied, mut len) = (&self.copied[self.sent..], 0);
-        for (slice, piece) in slices.iter_mut().zip(&self.queue) {
-            *slice = IoSlice::new(match piece {
-                Piece::Copied(len) => copied.split_off(..*len).unwrap_or_default(),
-                Piece::InPlace(bytes) => bytes.memory(region).view(bytes.range.clone()),
+        let mut copied = &self.copied[self.sent..];
+        let mut len = 0;
+        for (slice, part) in slices.iter_mut().zip(&self.queue) {
+            *slice = IoSlice::new(match part {
+                Part::Copied(len) => copied.split_off(..*len).unwrap_or_default(),
+                Part::InPlace(bytes) => bytes.memory(region).view(bytes.range.clone()),
             });
             len += slice.len();
         }
         let slices = &slices[..self.queue.len().min(MAX_SLICES)];
-        let staged = match self.stage.as_mut().filter(|_| len >= LARGE) {
-            Some(stage) => stage.fill(slices, self.position, self.position - self.taken),
+        let spliced = match self.ring.as_mut().filter(|_| len >= LARGE) {
+            Some(ring) => ring.fill(slices, self.position, self.position - self.consumed),
             None => Ok(0),
         };
-        let sent = match staged {
-            Ok(staged @ 1..) => staged,
+        let sent = match spliced {
+            Ok(spliced @ 1..) => spliced,
             _ => sendmsg(stream, slices, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?,
         };
         self.advance(sent);
         self.position += sent as u64;
-        // Some seccomp profiles forbid what a stage does.
-        self.stage.take_if(|_| staged.is_err());
+        // Some seccomp profiles forbid splicing.
+        if spliced.is_err() {
+            self.ring = None;
+        }
         if len >= LARGE {
-            (self.run, self.frames) = (self.run + sent, 0);
-            if self.run >= STAGED_RUN {
-                (self.stage, self.run) = (self.stage.take().or_else(Stage::new), 0);
+            self.run += sent;
+            self.frames = 0;
+            if self.run >= SPLICE_AFTER {
+                self.ring = self.ring.take().or_else(SpliceRing::new);
+                self.run = 0;
             }
         }
-        Ok(matches!(staged, Ok(1..)))
+        Ok(matches!(spliced, Ok(1..)))
     }
 
     fn advance(&mut self, mut sent: usize) {
-        while let Some(piece) = self.queue.front_mut() {
-            let (taken, left) = match piece {
-                Piece::Copied(len) => {
+        while let Some(part) = self.queue.front_mut() {
+            let (taken, left) = match part {
+                Part::Copied(len) => {
                     let taken = sent.min(*len);
                     *len -= taken;
                     self.sent += taken;
                     (taken, *len)
                 }
-                Piece::InPlace(bytes) => (bytes.advance(sent), bytes.range.len()),
+                Part::InPlace(bytes) => (bytes.advance(sent), bytes.range.len()),
             };
             if left > 0 {
                 break;

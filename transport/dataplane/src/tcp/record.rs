@@ -19,7 +19,7 @@ pub enum Kind {
     Read = 5,
     Data = 6,
     /// The address is how many bytes of the connection have been read.
-    Taken = 7,
+    Consumed = 7,
 }
 
 #[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
@@ -38,7 +38,7 @@ impl Record {
 
     pub fn kind(&self) -> Option<Kind> {
         use Kind::*;
-        [Message, Frame, Write, Written, Read, Data, Taken].into_iter().find(|&kind| kind as u32 == self.kind.get())
+        [Message, Frame, Write, Written, Read, Data, Consumed].into_iter().find(|&kind| kind as u32 == self.kind.get())
     }
 
     pub fn len(&self) -> u32 {
@@ -46,21 +46,23 @@ impl Record {
     }
 }
 
-/// A range of member memory: of a block, or with none of the connection's region.
+/// A range of member memory: of a block, or of the connection's region if there is no block.
 #[derive(Debug)]
-pub struct Bytes {
+pub struct MemoryRange {
     pub block: Option<Arc<Block>>,
     pub range: Range<usize>,
 }
 
-impl Bytes {
+impl MemoryRange {
     #[expect(clippy::cast_possible_truncation, reason = "the offset lies in a block that is mapped")]
     pub fn of(block: &Arc<Block>, offset: u64, len: u32) -> Self {
         Self { block: Some(block.clone()), range: offset as usize..offset as usize + len as usize }
     }
 
     pub fn memory<'a>(&'a self, region: &'a Region) -> &'a SharedMemory {
-        self.block.as_ref().map_or(&region.memory, |block| block.shared().expect("`pin` admits only mapped blocks"))
+        self.block
+            .as_ref()
+            .map_or(&region.memory, |block| block.shared().expect("`register` admits only mapped blocks"))
     }
 
     /// Takes up to `len` bytes off the front, and tells how many.

@@ -8,7 +8,7 @@ use laneway_engine::Fault;
 use rdma_sys as sys;
 use rdma_sys::{ibv_qp_attr_mask as Mask, ibv_qp_state as State};
 
-use super::context::Limits;
+use super::device_limits::DeviceLimits;
 use crate::route::{Mode, QpAddress, Route};
 
 /// Packet sequence numbers and QP numbers have 24 bits.
@@ -85,7 +85,7 @@ pub(super) fn check_route(route: &Route) -> Result<(), Fault> {
 }
 
 /// How many RDMA READs a QP of this device may have outstanding.
-pub(super) fn read_depth(device: &str, limits: Limits) -> Result<u8, Fault> {
+pub(super) fn read_depth(device: &str, limits: DeviceLimits) -> Result<u8, Fault> {
     if limits.reads_answered < READ_DEPTH || limits.reads_issued == 0 {
         return Err(Fault::permanent(format!(
             "{device} answers {} RDMA READs at once and issues {}, where a lane needs {READ_DEPTH} and 1: \
@@ -188,7 +188,8 @@ impl Attributes {
     }
 
     pub(super) fn read(values: &sys::ibv_qp_attr) -> Self {
-        let (path, grh) = (&values.ah_attr, &values.ah_attr.grh);
+        let path = &values.ah_attr;
+        let grh = &values.ah_attr.grh;
         Self {
             port: values.port_num,
             pkey_index: values.pkey_index,
@@ -219,7 +220,9 @@ impl Attributes {
             values.max_dest_rd_atomic = READ_DEPTH;
             values.min_rnr_timer = RNR_TIMER;
             let path = &mut values.ah_attr;
-            (path.port_num, path.dlid, path.sl) = (self.port, self.peer_lid, self.service_level);
+            path.port_num = self.port;
+            path.dlid = self.peer_lid;
+            path.sl = self.service_level;
             if let Some(Grh { gid_index, peer_gid, traffic_class, hop_limit, flow_label }) = self.grh {
                 let dgid = sys::ibv_gid { raw: peer_gid.octets() };
                 path.is_global = 1;
@@ -317,7 +320,8 @@ mod tests {
         assert_eq!(init.qp_access_flags, 0b110);
 
         let plan = Attributes::plan(&route, &local, &peer, false).unwrap();
-        let (rtr, rts) = (plan.ready_to_receive(peer.psn).values, plan.ready_to_send(local.psn, 4).values);
+        let rtr = plan.ready_to_receive(peer.psn).values;
+        let rts = plan.ready_to_send(local.psn, 4).values;
         assert_eq!((rtr.qp_state, rtr.dest_qp_num, rtr.rq_psn), (State::IBV_QPS_RTR, 200, 0x12_3456));
         assert_eq!((rts.qp_state, rts.sq_psn, rts.timeout, rts.retry_cnt), (State::IBV_QPS_RTS, 0xab_cdef, 17, 6));
         assert_eq!((rtr.max_dest_rd_atomic, rts.max_rd_atomic), (16, 4));
@@ -326,7 +330,8 @@ mod tests {
     #[test]
     fn no_device_issues_more_reads_than_any_other_answers() {
         let depth = |reads_issued, reads_answered| {
-            read_depth("hca0", Limits { reads_issued, reads_answered, ..Limits::default() }).map_err(|it| it.permanent)
+            read_depth("hca0", DeviceLimits { reads_issued, reads_answered, ..DeviceLimits::default() })
+                .map_err(|it| it.permanent)
         };
         assert_eq!([depth(128, 128), depth(4, 16), depth(128, 4), depth(0, 16)], [Ok(16), Ok(4), Err(true), Err(true)]);
     }
@@ -357,8 +362,14 @@ mod tests {
             ("GID ::", |_, peer| peer.gid = Ipv6Addr::UNSPECIFIED),
             ("GID 224.0.0.1", |_, peer| peer.gid = "::ffff:224.0.0.1".parse().unwrap()),
             ("IPv6", |_, peer| peer.gid = "fd00::2".parse().unwrap()),
-            ("LID 0", |route, peer| (route.mode, peer.lid) = (Mode::InfiniBand, 0)),
-            ("LID 49152", |route, peer| (route.mode, peer.lid) = (Mode::InfiniBand, 0xc000)),
+            ("LID 0", |route, peer| {
+                route.mode = Mode::InfiniBand;
+                peer.lid = 0;
+            }),
+            ("LID 49152", |route, peer| {
+                route.mode = Mode::InfiniBand;
+                peer.lid = 0xc000;
+            }),
         ];
         for (words, change) in changes {
             let (mut route, local, mut peer) = roce();

@@ -1,4 +1,5 @@
-//! A connection's send requests in order: those that wait for a place, and what is due when each completes.
+//! A connection's send requests in order: those that wait for room in the send queue, and what is due when each
+//! completes.
 //!
 //! Requests complete in order, so counting them tells which have. Bulk requests
 //! ask for a completion at the end of each run, and within a long one.
@@ -11,12 +12,13 @@ use laneway_engine::frame::{Frame, RemoteKey};
 use laneway_engine::provider::Chunk;
 use laneway_ipc::bulk::Direction;
 
-use super::chain::Operation;
-use super::memory::{Binding, Sge};
-use super::pieces::Piece;
+use super::memory_registration::Sge;
+use super::memory_window::Binding;
+use super::mr_cache::BlockMr;
+use super::work_request::Operation;
 
 /// The most bytes of a run that go without a completion, and without a flush.
-/// Both are well under the pace's window, so that it is refilled before it empties.
+/// Both are well under the limit on bytes in flight, so that the lane is refilled before it empties.
 const UNSIGNALLED_BYTES: u32 = 256 << 10;
 const UNFLUSHED_BYTES: u32 = 1 << 20;
 
@@ -39,20 +41,20 @@ pub(super) enum Request {
         fenced: bool,
     },
     Invalidate {
-        key: u32,
+        rkey: u32,
     },
 }
 
 /// What is due when a request has completed.
-pub(super) enum Duty {
-    /// Let go of the piece, and report this many chunks.
-    Moved {
-        piece: Option<Arc<Piece>>,
+pub(super) enum OnCompletion {
+    /// Let go of the MR, and report this many chunks.
+    Transferred {
+        block_mr: Option<Arc<BlockMr>>,
         chunks: usize,
     },
     Bound,
     Invalidated {
-        key: u32,
+        rkey: u32,
     },
 }
 
@@ -60,7 +62,7 @@ pub(super) enum Duty {
 pub(super) struct Backlog {
     waiting: VecDeque<Request>,
     /// Each with the count of requests up to and including its own.
-    duties: VecDeque<(u64, Duty)>,
+    on_completion: VecDeque<(u64, OnCompletion)>,
     pushed: u64,
     completed: u64,
     unsignalled_bytes: u32,
@@ -75,34 +77,35 @@ impl Backlog {
         }
     }
 
-    pub fn push_with(&mut self, request: Request, duty: Duty) {
+    pub fn push_with(&mut self, request: Request, action: OnCompletion) {
         self.push(request);
-        self.duties.push_back((self.pushed, duty));
+        self.on_completion.push_back((self.pushed, action));
     }
 
-    /// `local` must be the chunk's bytes in `piece`. With `flush`, it is reported only when a flush has completed.
-    pub fn push_chunk(&mut self, chunk: Chunk, piece: &Arc<Piece>, local: Sge, flush: bool) {
+    /// `local` must be the chunk's bytes in `block_mr`. With `flush`, it is reported only when a flush has completed.
+    pub fn push_chunk(&mut self, chunk: Chunk, block_mr: &Arc<BlockMr>, local: Sge, flush: bool) {
         let Chunk { direction, len, remote, .. } = chunk;
         let operation = match direction {
             Direction::Read => Operation::Read(remote),
-            Direction::Write => Operation::Write { to: remote, mapped: piece.mr.is_mapped() },
+            Direction::Write => Operation::Write { to: remote, mapped: block_mr.mr.is_mapped() },
         };
-        let piece = Some(Arc::clone(piece));
+        let block_mr = Some(Arc::clone(block_mr));
         if !flush {
-            return self.push_with(Request::Chunk(operation, local), Duty::Moved { piece, chunks: 1 });
+            self.push_with(Request::Chunk(operation, local), OnCompletion::Transferred { block_mr, chunks: 1 });
+            return;
         }
         let (chunks, bytes) = match self.waiting.back() {
             Some(&Request::Flush { last, chunks, bytes }) if last.rkey == remote.rkey && bytes < UNFLUSHED_BYTES => {
                 self.waiting.pop_back();
-                self.duties.pop_back();
+                self.on_completion.pop_back();
                 self.pushed -= 1;
                 (chunks + 1, bytes.saturating_add(len))
             }
             _ => (1, len),
         };
-        self.push_with(Request::Unflushed(operation, local), Duty::Moved { piece, chunks: 0 });
+        self.push_with(Request::Unflushed(operation, local), OnCompletion::Transferred { block_mr, chunks: 0 });
         let last = RemoteKey { address: remote.address.wrapping_add(u64::from(len) - 1), ..remote };
-        self.push_with(Request::Flush { last, chunks, bytes }, Duty::Moved { piece: None, chunks });
+        self.push_with(Request::Flush { last, chunks, bytes }, OnCompletion::Transferred { block_mr: None, chunks });
     }
 
     /// A `fenced` bind starts only when nothing ahead of it can be sent again.
@@ -110,7 +113,7 @@ impl Backlog {
         if fenced && !matches!(self.waiting.back(), Some(Request::Bind { .. })) {
             self.push(Request::Barrier);
         }
-        self.push_with(Request::Bind { binding, fenced }, Duty::Bound);
+        self.push_with(Request::Bind { binding, fenced }, OnCompletion::Bound);
     }
 
     /// The next request to post, and whether somebody waits for its completion.
@@ -134,16 +137,18 @@ impl Backlog {
         self.completed += u64::from(requests);
     }
 
-    pub fn next_duty(&mut self) -> Option<Duty> {
-        self.duties.pop_front_if(|(count, _)| *count <= self.completed && !self.stopped).map(|(_, duty)| duty)
+    pub fn next_action(&mut self) -> Option<OnCompletion> {
+        self.on_completion
+            .pop_front_if(|(count, _)| *count <= self.completed && !self.stopped)
+            .map(|(_, action)| action)
     }
 
     /// Bulk requests that have not completed.
     pub fn outstanding(&self) -> u64 {
-        self.duties.len() as u64
+        self.on_completion.len() as u64
     }
 
-    /// Nothing more is posted or due. The pieces stay held, since the device may still be using them.
+    /// Nothing more is posted or due. The MRs stay held, since the device may still be using them.
     pub fn stop(&mut self) {
         self.stopped = true;
         self.waiting.clear();

@@ -1,43 +1,57 @@
-//! One connected queue pair: what it posts, and what its completions mean.
+//! One connected queue pair: the work requests that it posts, and what its completions mean.
 //!
-//! A message is one WRITE_WITH_IMM from the outbox, and a frame one SEND from a
-//! private buffer. Either may take any receive at the other end, so every receive
-//! has a frame buffer. They wait in one backlog with the bulk requests, which
-//! keeps their order and takes what the send queue has no room for.
-
-pub(super) mod bulk;
+//! A message is one RDMA WRITE with immediate data from the outbox, and a frame is one SEND from a private buffer.
+//! Either may take any receive at the other end, so every receive has a frame buffer. A chunk is one RDMA READ or
+//! WRITE. A key is granted by binding a memory window, and revoked by invalidating it. All of them wait in one backlog,
+//! which keeps their order and holds what the send queue has no room for.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
-use laneway_engine::Fault;
 use laneway_engine::frame::{Frame, MAX_FRAME, RemoteKey};
-use laneway_engine::provider::{Outcome, Write};
+use laneway_engine::provider::{Chunk, FlowLimits, Outcome, Write};
+use laneway_engine::{ConnectionId, Fault};
 use laneway_ipc::SharedMemory;
+use laneway_ipc::bulk::{Direction, RegistrationError};
 use rdma_sys::ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
+use rustix::io::Errno;
 
+use super::allocation::registration_error;
 use super::attributes::Attributes;
-use super::backlog::{Backlog, Request};
-use super::chain::{Chain, Operation};
-use super::depths::{self, Places};
-use super::domain::{Attachment, RegionMrs};
+use super::backlog::{Backlog, OnCompletion, Request};
+use super::completion_queue::WorkCompletion;
 use super::faults;
-use super::keys::Keys;
-use super::memory::{Mr, Sge};
-use super::objects::{Depths, Entry, Qp};
+use super::member_device::{MemberDevice, RegionMrs};
+use super::memory_registration::{Access, Mr, Sge};
+use super::mr_cache::BlockMr;
+use super::mw_pool::MwPool;
 use super::policy::Policy;
-use super::queue::{Share, Work};
+use super::queue_pair::{Depths, Qp};
+use super::rkeys::{GrantedKeys, KeyActions};
+use super::shared_cq::CqReservation;
+use super::sq_credits::{self, SqCredits};
+use super::work_request::{Operation, WrBatch};
+use super::wr_id::WrKind;
+use crate::blocking::BlockingTasks;
+
+pub(super) const FLOW_LIMITS: FlowLimits = FlowLimits {
+    chunk_bytes: 512 << 10,
+    bytes_in_flight: 4 << 20,
+    bytes_in_flight_beside_calls: 4 << 20,
+    chunks_in_flight: 64,
+};
 
 /// Fields drop in order. The QP is first, so all that it can touch outlives it.
 pub(super) struct Resources {
     pub qp: Qp,
     pub depths: Depths,
-    pub share: Share,
-    /// A buffer for each receive, then one for each place in the send queue.
+    pub reservation: CqReservation,
+    /// A buffer for each receive, then one for each entry of the send queue.
     pub frames: Arc<SharedMemory>,
     pub frames_mr: Mr,
     pub region_mrs: Arc<RegionMrs>,
-    pub attachment: Arc<Attachment>,
+    pub device: Arc<MemberDevice>,
     pub policy: Policy,
     pub largest_message: u32,
 }
@@ -56,8 +70,8 @@ enum State {
     Live,
     /// A receive was flushed, and a send was posted to bring out the send queue's first failure.
     Draining,
-    /// A send was flushed. Only entries that are already queued can still tell more.
-    Flushed(Entry),
+    /// A send was flushed. Only completions that are already queued can still tell more.
+    Flushed(WorkCompletion),
     /// The failure has been reported.
     Failed,
 }
@@ -66,14 +80,14 @@ enum State {
 /// to the error state and is destroyed, after which it touches no memory.
 pub struct Connection(Box<Inner>);
 
-/// Fields drop in order, so the pieces that the backlog and the keys hold outlive the QP and its windows.
+/// Fields drop in order, so the MRs that the backlog and the keys hold outlive the QP and its windows.
 struct Inner {
     resources: Resources,
     state: State,
     peer: Option<RemoteKey>,
     backlog: Backlog,
-    keys: Keys,
-    places: Places,
+    keys: GrantedKeys,
+    credits: SqCredits,
     /// Receives complete in order, so the used buffers are a run that starts here.
     first_used: u16,
     used: u16,
@@ -88,12 +102,12 @@ impl Connection {
             state: State::Live,
             peer: None,
             backlog: Backlog::default(),
-            keys: Keys::default(),
-            places: Places::new(depths),
+            keys: GrantedKeys::default(),
+            credits: SqCredits::new(depths),
             first_used: 0,
             used: depths.receives,
         };
-        inner.post_receives(&mut Chain::default())?;
+        inner.post_receives(&mut WrBatch::default())?;
         Ok(Self(Box::new(inner)))
     }
 
@@ -106,15 +120,15 @@ impl Connection {
     }
 
     /// Fences the connection, and gives what is left of it. Both this and dropping that may block.
-    pub(crate) fn sever(self) -> impl Send {
+    pub(super) fn destroy_qp(self) -> impl Send {
         let Inner { resources, backlog, keys, .. } = *self.0;
-        let Resources { qp, share, frames_mr, region_mrs, attachment, .. } = resources;
+        let Resources { qp, reservation, frames_mr, region_mrs, device, .. } = resources;
         drop(qp);
-        (share, backlog, keys, frames_mr, region_mrs, attachment)
+        (reservation, backlog, keys, frames_mr, region_mrs, device)
     }
 
-    pub(super) fn attachment(&self) -> &Arc<Attachment> {
-        &self.0.resources.attachment
+    pub(super) fn device(&self) -> &Arc<MemberDevice> {
+        &self.0.resources.device
     }
 
     pub(super) fn policy(&self) -> Policy {
@@ -125,13 +139,13 @@ impl Connection {
         &self.0.resources.qp
     }
 
-    pub(super) fn share(&self) -> &Share {
-        &self.0.resources.share
+    pub(super) fn reservation(&self) -> &CqReservation {
+        &self.0.resources.reservation
     }
 
     pub(super) fn inbox(&self) -> RemoteKey {
         let inbox = &self.0.resources.region_mrs.inbox;
-        RemoteKey { address: inbox.address, rkey: inbox.remote_key }
+        RemoteKey { address: inbox.address, rkey: inbox.rkey }
     }
 
     pub(super) fn set_remote_inbox(&mut self, key: RemoteKey) {
@@ -152,49 +166,161 @@ impl Connection {
         self.0.backlog.push(Request::Frame(*frame));
     }
 
-    /// Posts as much of the backlog as there is room for, and the used receives if they make a chain.
-    pub(super) fn post(&mut self, chain: &mut Chain) -> Option<Outcome> {
+    /// Posts as much of the backlog as there is room for, and the used receives if they make a batch.
+    pub(super) fn post(&mut self, batch: &mut WrBatch) -> Option<Outcome> {
         let State::Live = self.0.state else { return None };
-        let fault = self.0.post_sends(chain).and_then(|()| self.0.post_receives(chain)).err()?;
+        let fault = self.0.post_sends(batch).and_then(|()| self.0.post_receives(batch)).err()?;
         self.fail(fault)
     }
 
-    pub(super) fn complete(&mut self, work: Work, entry: &Entry, chain: &mut Chain) -> Option<Outcome> {
-        let inner = &mut *self.0;
-        match (entry.status, work, inner.state) {
-            (IBV_WC_SUCCESS, Work::Receive { buffer }, State::Live) => {
-                return inner.received(buffer, entry).map_or_else(|fault| self.fail(fault), Some);
+    pub(super) fn flow_limits(&self) -> FlowLimits {
+        FlowLimits { chunk_bytes: FLOW_LIMITS.chunk_bytes.min(self.0.resources.largest_message), ..FLOW_LIMITS }
+    }
+
+    pub(super) fn send_entries(&self) -> u64 {
+        self.0.backlog.outstanding()
+    }
+
+    /// `block_mr` is the MR that holds the chunk's first local byte, if there is one.
+    pub(super) fn transfer(&mut self, block_mr: Option<&Arc<BlockMr>>, chunk: Chunk) -> Option<Outcome> {
+        let local = block_mr.and_then(|block_mr| block_mr.sge(chunk.offset, chunk.len.into()));
+        let (Some(block_mr), Some(local)) = (block_mr, local) else {
+            return self.fail(Fault::permanent("a chunk lay outside the registered ranges of its block"));
+        };
+        let flush = match chunk.direction {
+            Direction::Read => self.device().limits().cuts_reads_short,
+            Direction::Write => chunk.needs_flush,
+        };
+        self.0.backlog.push_chunk(chunk, block_mr, local, flush);
+        None
+    }
+
+    /// Binds a memory window to a range of `block_mr`. Where there is no window to be had, gives the MR's own rkey if
+    /// the policy allows that. Gives `Ok(None)` while windows are being allocated.
+    pub(super) fn grant_key(
+        &mut self,
+        id: ConnectionId,
+        block_mr: Option<&Arc<BlockMr>>,
+        range: Range<u64>,
+        writable: bool,
+        windows: &mut MwPool,
+        tasks: &BlockingTasks,
+    ) -> Result<Option<RemoteKey>, RegistrationError> {
+        let Inner { resources, backlog, keys, .. } = &mut *self.0;
+        let bytes = block_mr.and_then(|block_mr| block_mr.sge(range.start, range.end.saturating_sub(range.start)));
+        let (Some(block_mr), Some(bytes)) = (block_mr, bytes) else {
+            return Err(registration_error(&Errno::INVAL.into()));
+        };
+        let access = block_mr.mr.access;
+        let rkey = if access.has(Access::WINDOWS) {
+            match windows.take(&resources.device, id, tasks) {
+                Ok(None) => return Ok(None),
+                Ok(Some(mut window)) => {
+                    let binding = window.next_binding(&block_mr.mr, bytes, writable);
+                    let rkey = window.rkey;
+                    resources.qp.windows.insert(rkey, window);
+                    keys.give_window_key(rkey, block_mr);
+                    backlog.push_bind(binding, resources.device.limits().repeats_binds);
+                    rkey
+                }
+                Err(_) if access.has(Access::PEER_READS_AND_WRITES) => keys.give_mr_key(block_mr),
+                Err(error) => return Err(error),
             }
-            (IBV_WC_SUCCESS, Work::Send { frees }, _) => {
-                inner.places.free(frees);
+        } else {
+            keys.give_mr_key(block_mr)
+        };
+        Ok(Some(RemoteKey { address: bytes.0.addr, rkey }))
+    }
+
+    /// Has the key's memory window invalidated. Gives false if it has none, or if the QP has failed.
+    pub(super) fn invalidate_key(
+        &mut self,
+        rkey: u32,
+        windows: &mut MwPool,
+        tasks: &BlockingTasks,
+        mut report: impl FnMut(Outcome),
+    ) -> bool {
+        let State::Live = self.0.state else { return false };
+        let Some(actions) = self.0.keys.revoke(rkey) else { return false };
+        self.0.apply(rkey, actions, windows, tasks, &mut report);
+        true
+    }
+
+    pub(super) fn release_key(
+        &mut self,
+        rkey: u32,
+        windows: &mut MwPool,
+        tasks: &BlockingTasks,
+        mut report: impl FnMut(Outcome),
+    ) {
+        let actions = self.0.keys.release(rkey);
+        self.0.apply(rkey, actions, windows, tasks, &mut report);
+    }
+
+    /// Does what is due for the send requests that have completed.
+    pub(super) fn retire_sends(
+        &mut self,
+        windows: &mut MwPool,
+        tasks: &BlockingTasks,
+        mut report: impl FnMut(Outcome),
+    ) {
+        let mut transferred = 0;
+        while let Some(action) = self.0.backlog.next_action() {
+            match action {
+                OnCompletion::Transferred { block_mr, chunks } => {
+                    transferred += chunks;
+                    if let Some(block_mr) = block_mr {
+                        tasks.release(block_mr);
+                    }
+                }
+                OnCompletion::Bound => {}
+                OnCompletion::Invalidated { rkey } => {
+                    let actions = self.0.keys.invalidated(rkey);
+                    self.0.apply(rkey, actions, windows, tasks, &mut report);
+                }
+            }
+        }
+        if transferred > 0 {
+            report(Outcome::Transferred { chunks: transferred });
+        }
+    }
+
+    pub(super) fn complete(&mut self, kind: WrKind, wc: &WorkCompletion, batch: &mut WrBatch) -> Option<Outcome> {
+        let inner = &mut *self.0;
+        match (wc.status, kind, inner.state) {
+            (IBV_WC_SUCCESS, WrKind::Receive { buffer }, State::Live) => {
+                return inner.received(buffer, wc).map_or_else(|fault| self.fail(fault), Some);
+            }
+            (IBV_WC_SUCCESS, WrKind::Send { frees }, _) => {
+                inner.credits.free(frees);
                 inner.backlog.complete(frees);
             }
-            (IBV_WC_WR_FLUSH_ERR, Work::Receive { .. }, State::Live) => {
-                inner.state = if inner.drain(chain) { State::Draining } else { State::Flushed(*entry) };
+            (IBV_WC_WR_FLUSH_ERR, WrKind::Receive { .. }, State::Live) => {
+                inner.state = if inner.drain(batch) { State::Draining } else { State::Flushed(*wc) };
             }
-            (IBV_WC_WR_FLUSH_ERR, Work::Send { .. }, State::Live | State::Draining) => {
-                inner.state = State::Flushed(*entry);
+            (IBV_WC_WR_FLUSH_ERR, WrKind::Send { .. }, State::Live | State::Draining) => {
+                inner.state = State::Flushed(*wc);
             }
             (IBV_WC_SUCCESS | IBV_WC_WR_FLUSH_ERR, ..) | (.., State::Failed) => {}
-            _ => return self.fail(faults::completion(entry)),
+            _ => return self.fail(faults::completion(wc)),
         }
         None
     }
 
-    /// Whether [`Self::settle`] is due once the completion queue is empty.
+    /// Whether [`Self::report_flush`] is due once the completion queue is empty.
     pub(super) fn is_flushed(&self) -> bool {
         matches!(self.0.state, State::Flushed(_))
     }
 
     /// Reports a flush whose cause no completion told. An event may have.
-    pub(super) fn settle(&mut self) -> Option<Outcome> {
-        let State::Flushed(entry) = self.0.state else { return None };
-        self.heed_events().or_else(|| self.fail(faults::completion(&entry)))
+    pub(super) fn report_flush(&mut self) -> Option<Outcome> {
+        let State::Flushed(wc) = self.0.state else { return None };
+        self.check_events().or_else(|| self.fail(faults::completion(&wc)))
     }
 
-    pub(super) fn heed_events(&mut self) -> Option<Outcome> {
-        let Share { queue, tag } = self.share();
-        let fault = queue.ledger.fault(*tag)?;
+    pub(super) fn check_events(&mut self) -> Option<Outcome> {
+        let CqReservation { queue, tag } = self.reservation();
+        let fault = queue.reservations.fault(*tag)?;
         self.fail(fault)
     }
 
@@ -209,13 +335,38 @@ impl Connection {
 }
 
 impl Inner {
-    fn post_sends(&mut self, chain: &mut Chain) -> Result<(), Fault> {
+    /// Does what follows from a change to a key.
+    fn apply(
+        &mut self,
+        rkey: u32,
+        actions: KeyActions,
+        windows: &mut MwPool,
+        tasks: &BlockingTasks,
+        report: &mut impl FnMut(Outcome),
+    ) {
+        if actions.invalidate {
+            self.backlog.push_with(Request::Invalidate { rkey }, OnCompletion::Invalidated { rkey });
+        }
+        if actions.report {
+            report(Outcome::Invalidated { rkey });
+        }
+        if actions.free_window
+            && let Some(window) = self.resources.qp.windows.remove(&rkey)
+        {
+            windows.put(&self.resources.device, window, tasks);
+        }
+        if let Some(block_mr) = actions.drop_mr {
+            tasks.release(block_mr);
+        }
+    }
+
+    fn post_sends(&mut self, batch: &mut WrBatch) -> Result<(), Fault> {
         let resources = &self.resources;
-        while self.places.has_room()
+        while self.credits.has_room()
             && let Some((request, awaited)) = self.backlog.pop()
         {
-            let ticket = self.places.take(awaited);
-            let buffer = usize::from(resources.depths.receives) + usize::from(ticket.place);
+            let sq_entry = self.credits.take(awaited);
+            let buffer = usize::from(resources.depths.receives) + usize::from(sq_entry.index);
             let (operation, bytes) = match request {
                 Request::Message(operation, bytes)
                 | Request::Chunk(operation, bytes)
@@ -229,47 +380,55 @@ impl Inner {
                 Request::Flush { last, .. } => (Operation::Read(last), resources.buffer(buffer, 1)),
                 Request::Barrier => (Operation::Read(RemoteKey::default()), Sge::EMPTY),
                 Request::Bind { binding, fenced } => (Operation::Bind { binding, fenced }, Sge::EMPTY),
-                Request::Invalidate { key } => (Operation::Invalidate { key }, Sge::EMPTY),
+                Request::Invalidate { rkey } => (Operation::Invalidate { rkey }, Sge::EMPTY),
             };
-            chain.send(Work::Send { frees: ticket.frees }.id(resources.share.tag), operation, bytes, ticket.frees > 0);
+            batch.send(
+                WrKind::Send { frees: sq_entry.frees }.id(resources.reservation.tag),
+                operation,
+                bytes,
+                sq_entry.frees > 0,
+            );
         }
-        // SAFETY: the outbox and the frame buffers are dropped after the QP. A chunk's duty holds its piece until
-        // it completes. The QP and the keys hold a binding's window and piece until a later request completes.
-        unsafe { chain.post_sends(&resources.qp) }
+        // SAFETY: the outbox and the frame buffers are dropped after the QP. The backlog holds a chunk's MR until
+        // it completes. The QP and the keys hold a binding's window and MR until a later request completes.
+        unsafe { batch.post_sends(&resources.qp) }
             .map_err(|error| Fault::transient(format!("the device refused to send: {error}")))
     }
 
-    fn post_receives(&mut self, chain: &mut Chain) -> Result<(), Fault> {
+    fn post_receives(&mut self, batch: &mut WrBatch) -> Result<(), Fault> {
         let resources = &self.resources;
-        if self.used < depths::receive_chain(resources.depths) {
+        if self.used < sq_credits::receive_batch(resources.depths) {
             return Ok(());
         }
         for _ in 0..std::mem::take(&mut self.used) {
             let buffer = self.first_used;
             self.first_used = if buffer + 1 == resources.depths.receives { 0 } else { buffer + 1 };
-            chain.receive(Work::Receive { buffer }.id(resources.share.tag), resources.buffer(buffer.into(), MAX_FRAME));
+            batch.receive(
+                WrKind::Receive { buffer }.id(resources.reservation.tag),
+                resources.buffer(buffer.into(), MAX_FRAME),
+            );
         }
         // SAFETY: `Resources` drops the frame buffers after the QP, and only `received` reads one,
         // between its completion and its next posting.
-        unsafe { chain.post_receives(&resources.qp) }
+        unsafe { batch.post_receives(&resources.qp) }
             .map_err(|error| Fault::transient(format!("the device refused a receive: {error}")))
     }
 
-    fn received(&mut self, buffer: u16, entry: &Entry) -> Result<Outcome, Fault> {
+    fn received(&mut self, buffer: u16, wc: &WorkCompletion) -> Result<Outcome, Fault> {
         self.used += 1;
-        if let Some(immediate) = entry.immediate {
-            return Ok(Outcome::Written { immediate, len: entry.len });
+        if let Some(immediate) = wc.immediate {
+            return Ok(Outcome::Written { immediate, len: wc.len });
         }
         let start = usize::from(buffer) * MAX_FRAME;
-        Frame::decode(self.resources.frames.view(start..start + MAX_FRAME.min(entry.len as usize))).map(Outcome::Frame)
+        Frame::decode(self.resources.frames.view(start..start + MAX_FRAME.min(wc.len as usize))).map(Outcome::Frame)
     }
 
     /// Posts an empty send to a QP in error, which flushes it after all the others. Says if that worked.
-    fn drain(&mut self, chain: &mut Chain) -> bool {
+    fn drain(&mut self, batch: &mut WrBatch) -> bool {
         let resources = &self.resources;
-        chain.send(Work::Send { frees: 0 }.id(resources.share.tag), Operation::Send, Sge::EMPTY, true);
+        batch.send(WrKind::Send { frees: 0 }.id(resources.reservation.tag), Operation::Send, Sge::EMPTY, true);
         // SAFETY: the request names no memory.
-        unsafe { chain.post_sends(&resources.qp) }.is_ok()
+        unsafe { batch.post_sends(&resources.qp) }.is_ok()
     }
 }
 

@@ -1,4 +1,4 @@
-//! An open device, and what can be asked of it.
+//! An open device (`ibv_context`), and what can be asked of it.
 
 use std::ffi::{CStr, OsStr, c_char, c_int};
 use std::mem::{self, MaybeUninit};
@@ -15,44 +15,9 @@ use rdma_sys::ibv_event_type::*;
 use rustix::io::Errno;
 
 use super::attributes::mtu_bytes;
+use super::device_limits::DeviceLimits;
+use super::ffi::{check_pointer, check_status, warn_if_not_released};
 use crate::route::Mode;
-
-/// Turns the result of a verb that gives an object, or null and `errno`.
-pub(super) fn made<T>(object: *mut T) -> io::Result<NonNull<T>> {
-    NonNull::new(object).ok_or_else(io::Error::last_os_error)
-}
-
-/// Turns the result of a verb that gives zero, an error number, or -1 and `errno`.
-pub(super) fn done(status: c_int) -> io::Result<()> {
-    match status {
-        0 => Ok(()),
-        -1 => Err(io::Error::last_os_error()),
-        _ => Err(io::Error::from_raw_os_error(status.saturating_abs())),
-    }
-}
-
-/// For destructors, which have nobody to tell. They fail when the device is gone.
-pub(super) fn released(what: &str, status: c_int) {
-    if let Err(error) = done(status) {
-        tracing::warn!(%error, "cannot release {what}");
-    }
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Limits {
-    pub requests_per_queue: u32,
-    pub completions_per_queue: u32,
-    pub registration_bytes: u64,
-    /// Of type 2B, which any QP of their protection domain can bind.
-    pub has_windows: bool,
-    /// When it sends requests again, it also repeats the binds behind them, which then fail.
-    pub repeats_binds: bool,
-    /// It can report success for a read that it has broken off. The QP then fails, so the next request tells.
-    pub cuts_reads_short: bool,
-    /// The RDMA READs that a QP can have outstanding, and that it can be answering.
-    pub reads_issued: u8,
-    pub reads_answered: u8,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Port {
@@ -67,7 +32,7 @@ pub(super) struct Port {
 
 /// What an asynchronous event is about. Objects go by the labels they were made with.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Happening {
+pub(super) enum AsyncEvent {
     Port { port: u8, what: &'static str },
     Qp { cq: usize, qp: usize, what: &'static str },
     CqError { cq: usize },
@@ -77,7 +42,7 @@ pub(super) enum Happening {
 pub(super) struct Context {
     raw: NonNull<sys::ibv_context>,
     pub name: String,
-    pub limits: Limits,
+    pub limits: DeviceLimits,
     /// The device's directories in sysfs: its own, then that of its character device.
     directories: [PathBuf; 2],
     inodes: [Option<u64>; 2],
@@ -93,7 +58,7 @@ impl Context {
     pub fn open(name: &str) -> io::Result<Self> {
         let mut count = 0;
         // SAFETY: `count` outlives the call.
-        let list = made(unsafe { sys::ibv_get_device_list(&mut count) })?;
+        let list = check_pointer(unsafe { sys::ibv_get_device_list(&mut count) })?;
         // SAFETY: the list holds `count` devices, each with a name that ends in NUL. It is freed
         // once, after its last use; a context keeps a reference of its own to its device.
         let raw = unsafe {
@@ -101,7 +66,7 @@ impl Context {
             let named = devices
                 .iter()
                 .find(|device| CStr::from_ptr(sys::ibv_get_device_name(**device)).to_bytes() == name.as_bytes());
-            let raw = named.map_or(Err(Errno::NODEV.into()), |device| made(sys::ibv_open_device(*device)));
+            let raw = named.map_or(Err(Errno::NODEV.into()), |device| check_pointer(sys::ibv_open_device(*device)));
             sys::ibv_free_device_list(list.as_ptr());
             raw?
         };
@@ -112,7 +77,7 @@ impl Context {
                 .map(|path| PathBuf::from(OsStr::from_bytes(CStr::from_ptr(path.cast::<c_char>()).to_bytes())))
         };
         let inodes = inodes(&directories);
-        let mut context = Self { raw, name: name.into(), limits: Limits::default(), directories, inodes };
+        let mut context = Self { raw, name: name.into(), limits: DeviceLimits::default(), directories, inodes };
         context.limits = context.query_limits()?;
         rustix::io::ioctl_fionbio(context.events(), true)?;
         Ok(context)
@@ -133,14 +98,14 @@ impl Context {
         unsafe { (*self.raw()).num_comp_vectors }.max(1)
     }
 
-    fn query_limits(&self) -> io::Result<Limits> {
+    fn query_limits(&self) -> io::Result<DeviceLimits> {
         const SOFT_ROCE: u32 = 0xff_ffff;
         // SAFETY: the structure is all integers, so zeros are valid.
         let mut device: sys::ibv_device_attr = unsafe { mem::zeroed() };
         // SAFETY: the context is open, and `device` outlives the call.
-        done(unsafe { sys::ibv_query_device(self.raw(), &mut device) })?;
+        check_status(unsafe { sys::ibv_query_device(self.raw(), &mut device) })?;
         let reads = |depth: c_int| depth.max(0).try_into().unwrap_or(u8::MAX);
-        Ok(Limits {
+        Ok(DeviceLimits {
             requests_per_queue: device.max_qp_wr.try_into().unwrap_or(0),
             completions_per_queue: device.max_cqe.try_into().unwrap_or(0),
             registration_bytes: device.max_mr_size,
@@ -159,7 +124,7 @@ impl Context {
         // SAFETY: the structure is all integers, so zeros are valid.
         let mut port: sys::ibv_port_attr = unsafe { mem::zeroed() };
         // SAFETY: the context is open, and the call fills a prefix of `port`, which outlives it.
-        done(unsafe { sys::ibv_query_port(self.raw(), number, (&raw mut port).cast()) })?;
+        check_status(unsafe { sys::ibv_query_port(self.raw(), number, (&raw mut port).cast()) })?;
         Ok(Port {
             active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
             ethernet: port.link_layer == LINK_LAYER_ETHERNET,
@@ -174,7 +139,7 @@ impl Context {
     pub fn gid(&self, port: u8, index: u16) -> io::Result<Ipv6Addr> {
         let mut gid = sys::ibv_gid { raw: [0; 16] };
         // SAFETY: the context is open, and `gid` outlives the call.
-        done(unsafe { sys::ibv_query_gid(self.raw(), port, index.into(), &mut gid) })?;
+        check_status(unsafe { sys::ibv_query_gid(self.raw(), port, index.into(), &mut gid) })?;
         // SAFETY: both views of the union are 16 plain bytes.
         Ok(unsafe { gid.raw }.into())
     }
@@ -197,15 +162,15 @@ impl Context {
 
     /// Takes one event, shows it to `hear` if it matters, and acknowledges it.
     /// Its object cannot be destroyed, nor its label reused, until `hear` returns.
-    pub fn take_event(&self, hear: impl FnOnce(Happening)) -> io::Result<()> {
+    pub fn take_event(&self, hear: impl FnOnce(AsyncEvent)) -> io::Result<()> {
         // Never assumed to be initialised: a newer kernel may send a type that the enum lacks.
         let mut event = MaybeUninit::<sys::ibv_async_event>::zeroed();
         let event = event.as_mut_ptr();
         // SAFETY: the context is open, and `event` outlives the call.
-        done(unsafe { sys::ibv_get_async_event(self.raw(), event) })?;
+        check_status(unsafe { sys::ibv_get_async_event(self.raw(), event) })?;
         // SAFETY: the event was just taken, and is acknowledged only below.
-        if let Some(happening) = unsafe { happening(event) } {
-            hear(happening);
+        if let Some(async_event) = unsafe { async_event(event) } {
+            hear(async_event);
         }
         // SAFETY: this is the event that was taken, and its one acknowledgement.
         unsafe { sys::ibv_ack_async_event(event) };
@@ -216,7 +181,7 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // SAFETY: every object of the context holds a reference to it, so none is left.
-        released("a device", unsafe { sys::ibv_close_device(self.raw()) });
+        warn_if_not_released("a device", unsafe { sys::ibv_close_device(self.raw()) });
     }
 }
 
@@ -226,7 +191,7 @@ fn inodes(directories: &[PathBuf; 2]) -> [Option<u64>; 2] {
 
 /// # Safety
 /// `event` must have been filled by `ibv_get_async_event` and not yet acknowledged.
-unsafe fn happening(event: *const sys::ibv_async_event) -> Option<Happening> {
+unsafe fn async_event(event: *const sys::ibv_async_event) -> Option<AsyncEvent> {
     const PORT_EVENTS: [(u32, &str); 7] = [
         (IBV_EVENT_PORT_ACTIVE as u32, "the port came up"),
         (IBV_EVENT_PORT_ERR as u32, "the port went down"),
@@ -247,14 +212,14 @@ unsafe fn happening(event: *const sys::ibv_async_event) -> Option<Happening> {
         let kind = (&raw const (*event).event_type).cast::<u32>().read();
         let find = |events: &[(u32, &'static str)]| events.iter().find(|event| event.0 == kind).map(|event| event.1);
         if let Some(what) = find(&PORT_EVENTS) {
-            Some(Happening::Port { port: (*event).element.port_num.try_into().ok()?, what })
+            Some(AsyncEvent::Port { port: (*event).element.port_num.try_into().ok()?, what })
         } else if let Some(what) = find(&QP_EVENTS) {
             let qp = (*event).element.qp;
-            Some(Happening::Qp { cq: (*(*qp).send_cq).cq_context.addr(), qp: (*qp).qp_context.addr(), what })
+            Some(AsyncEvent::Qp { cq: (*(*qp).send_cq).cq_context.addr(), qp: (*qp).qp_context.addr(), what })
         } else if kind == IBV_EVENT_CQ_ERR as u32 {
-            Some(Happening::CqError { cq: (*(*event).element.cq).cq_context.addr() })
+            Some(AsyncEvent::CqError { cq: (*(*event).element.cq).cq_context.addr() })
         } else {
-            (kind == IBV_EVENT_DEVICE_FATAL as u32).then_some(Happening::Fatal)
+            (kind == IBV_EVENT_DEVICE_FATAL as u32).then_some(AsyncEvent::Fatal)
         }
     }
 }

@@ -9,10 +9,10 @@ use std::{fmt, io};
 
 use laneway_engine::Fault;
 
-use super::cache::Cache;
 use super::context::Context;
 use super::events::{Event, EventThread, Health, OnEvent};
 use super::faults;
+use super::weak_cache::WeakCache;
 
 pub(super) struct Device {
     _events: EventThread,
@@ -22,22 +22,23 @@ pub(super) struct Device {
 
 impl Device {
     fn open(name: &str, on_event: &OnEvent) -> io::Result<Self> {
-        let (context, health) = (Arc::new(Context::open(name)?), Arc::default());
-        let listener = EventThread::start(Arc::clone(&context), Arc::clone(&health), Arc::clone(on_event))?;
-        Ok(Self { _events: listener, context, health })
+        let context = Arc::new(Context::open(name)?);
+        let health = Arc::default();
+        let events = EventThread::start(Arc::clone(&context), Arc::clone(&health), Arc::clone(on_event))?;
+        Ok(Self { _events: events, context, health })
     }
 }
 
 #[derive(Clone)]
 pub struct Devices {
-    open: Arc<Cache<String, Device>>,
+    open: Arc<WeakCache<String, Device>>,
     on_event: OnEvent,
 }
 
 impl Devices {
     /// `on_event` hears of the devices in use. It runs on each one's event thread, and should not block.
     pub fn new(on_event: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        Self { open: Arc::new(Cache::new()), on_event: Arc::new(on_event) }
+        Self { open: Arc::new(WeakCache::new()), on_event: Arc::new(on_event) }
     }
 
     pub(super) fn get(&self, name: &str) -> Result<Arc<Device>, Fault> {

@@ -1,7 +1,7 @@
 //! The thread that hears a device's asynchronous events.
 //!
-//! Those of a port or the device go to the agent. Those of a queue or a QP go to
-//! the queue's ledger, which wakes the worker. The thread holds nothing that was
+//! Those of a port or the device go to the agent. Those of a completion queue or a queue pair go to
+//! the completion queue's [`CqReservations`], which wake the worker. The thread holds nothing that was
 //! made on the device, so it never waits for an acknowledgement of its own.
 
 use std::io;
@@ -12,12 +12,12 @@ use std::thread::{self, JoinHandle};
 use laneway_engine::Fault;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 
-use super::context::{Context, Happening};
-use super::lock;
-use super::queue::Ledger;
+use super::context::{AsyncEvent, Context};
+use super::cq_reservations::CqReservations;
+use crate::sync::lock;
 
 /// How often to look whether the device is being removed.
-const PATROL: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const REMOVAL_CHECK: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 /// A change to a device or to one of its ports.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,36 +31,38 @@ pub(super) type OnEvent = Arc<dyn Fn(Event) + Send + Sync>;
 
 /// Whether a device still works, and whom to tell when it does not.
 #[derive(Default)]
-pub(super) struct Health(Mutex<Followers>);
+pub(super) struct Health(Mutex<HealthState>);
 
 #[derive(Default)]
-struct Followers {
-    ledgers: Vec<Weak<Ledger>>,
-    death: Option<Fault>,
+struct HealthState {
+    cqs: Vec<Weak<CqReservations>>,
+    fatal: Option<Fault>,
 }
 
 impl Health {
     pub fn is_dead(&self) -> bool {
-        lock(&self.0).death.is_some()
+        lock(&self.0).fatal.is_some()
     }
 
-    pub fn follow(&self, ledger: &Arc<Ledger>) {
-        let mut followers = lock(&self.0);
-        followers.ledgers.retain(|ledger| ledger.strong_count() > 0);
-        followers.ledgers.push(Arc::downgrade(ledger));
-        if let Some(fault) = &followers.death {
-            ledger.fail_all(fault.clone());
+    pub fn add_cq(&self, reservations: &Arc<CqReservations>) {
+        let mut state = lock(&self.0);
+        state.cqs.retain(|reservations| reservations.strong_count() > 0);
+        state.cqs.push(Arc::downgrade(reservations));
+        if let Some(fault) = &state.fatal {
+            reservations.fail_all(fault.clone());
         }
     }
 
-    fn ledger(&self, label: usize) -> Option<Arc<Ledger>> {
-        lock(&self.0).ledgers.iter().filter_map(Weak::upgrade).find(|ledger| ledger.label() == label)
+    fn reservations(&self, label: usize) -> Option<Arc<CqReservations>> {
+        lock(&self.0).cqs.iter().filter_map(Weak::upgrade).find(|reservations| reservations.label() == label)
     }
 
-    fn die(&self, fault: Fault) {
-        let mut followers = lock(&self.0);
-        followers.ledgers.iter().filter_map(Weak::upgrade).for_each(|ledger| ledger.fail_all(fault.clone()));
-        followers.death = Some(fault);
+    fn fail_device(&self, fault: Fault) {
+        let mut state = lock(&self.0);
+        for reservations in state.cqs.iter().filter_map(Weak::upgrade) {
+            reservations.fail_all(fault.clone());
+        }
+        state.fatal = Some(fault);
     }
 }
 
@@ -77,7 +79,7 @@ impl EventThread {
         let thread = thread::Builder::new().name("verbs-events".into()).spawn(move || {
             let tell = |port, what: &str| on_event(Event { device: context.name.clone(), port, what: what.into() });
             if let Err(what) = listen(&context, &health, &stopped, &tell) {
-                health.die(Fault::transient(format!("{}: {what}", context.name)));
+                health.fail_device(Fault::transient(format!("{}: {what}", context.name)));
                 tell(None, &what);
             }
         })?;
@@ -101,7 +103,7 @@ fn listen(context: &Context, health: &Health, stop: &OwnedFd, tell: &dyn Fn(Opti
     let events = context.events();
     loop {
         let mut ready = [PollFd::new(stop, PollFlags::IN), PollFd::new(&events, PollFlags::IN)];
-        rustix::io::retry_on_intr(|| poll(&mut ready, Some(&PATROL)))
+        rustix::io::retry_on_intr(|| poll(&mut ready, Some(&REMOVAL_CHECK)))
             .map_err(|error| format!("cannot wait for the device's events: {error}"))?;
         if !ready[0].revents().is_empty() {
             return Ok(());
@@ -113,28 +115,28 @@ fn listen(context: &Context, health: &Health, stop: &OwnedFd, tell: &dyn Fn(Opti
             continue;
         }
         let mut heard = None;
-        match context.take_event(|happening| heard = Some(pass_on(happening, health))) {
+        match context.take_event(|async_event| heard = Some(pass_on(async_event, health))) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock && ready[1].revents() == PollFlags::IN => {}
             result => result.map_err(|error| format!("cannot read the device's events: {error}"))?,
         }
         match heard {
-            Some(Happening::Port { port, what }) => tell(Some(port), what),
-            Some(Happening::Fatal) => return Err("the device failed or was removed: see the kernel log".into()),
+            Some(AsyncEvent::Port { port, what }) => tell(Some(port), what),
+            Some(AsyncEvent::Fatal) => return Err("the device failed or was removed: see the kernel log".into()),
             _ => {}
         }
     }
 }
 
 /// Does what must be done before the acknowledgement, while the labels still hold.
-fn pass_on(happening: Happening, health: &Health) -> Happening {
-    match happening {
-        Happening::Qp { cq, qp, what } if let Some(ledger) = health.ledger(cq) => {
-            ledger.fail_qp(qp, Fault::transient(what));
+fn pass_on(async_event: AsyncEvent, health: &Health) -> AsyncEvent {
+    match async_event {
+        AsyncEvent::Qp { cq, qp, what } if let Some(reservations) = health.reservations(cq) => {
+            reservations.fail_qp(qp, Fault::transient(what));
         }
-        Happening::CqError { cq } if let Some(ledger) = health.ledger(cq) => {
-            ledger.fail_all(Fault::transient("the completion queue overran or failed: see the kernel log"));
+        AsyncEvent::CqError { cq } if let Some(reservations) = health.reservations(cq) => {
+            reservations.fail_all(Fault::transient("the completion queue overran or failed: see the kernel log"));
         }
         _ => {}
     }
-    happening
+    async_event
 }

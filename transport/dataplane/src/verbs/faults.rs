@@ -1,4 +1,4 @@
-//! Sorts a device's errors into passing and permanent, and puts them in plain words.
+//! Sorts a device's errors into transient and permanent, and puts them in plain words.
 
 use std::io;
 
@@ -8,7 +8,7 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::objects::Entry;
+use super::completion_queue::WorkCompletion;
 use super::policy::Refusal;
 use crate::route::{QpAddress, Route};
 
@@ -73,43 +73,47 @@ pub(super) fn connecting(route: &Route, peer: &QpAddress, error: &io::Error) -> 
         Some(Errno::INVAL) => ": the device refuses the address or one of the fabric settings",
         _ => "",
     };
-    let (from, to) = (route.gid.to_canonical(), peer.gid.to_canonical());
+    let from = route.gid.to_canonical();
+    let to = peer.gid.to_canonical();
     Fault::transient(format!("cannot connect {}/{} ({from}) to {to}: {error}{hint}", route.device, route.port))
 }
 
-pub(super) fn completion(entry: &Entry) -> Fault {
-    let (passing, permanent) = (false, true);
-    let (permanent, name, words) = match entry.status {
+pub(super) fn completion(wc: &WorkCompletion) -> Fault {
+    let transient = false;
+    let permanent = true;
+    let (permanent, name, words) = match wc.status {
         IBV_WC_RETRY_EXC_ERR => (
-            passing,
+            transient,
             "RETRY_EXC_ERR",
             "the peer acknowledged nothing: its end of the lane is gone, or the network drops the packets",
         ),
-        IBV_WC_RNR_RETRY_EXC_ERR => (passing, "RNR_RETRY_EXC_ERR", "the peer posted no receive: its agent is stalled"),
+        IBV_WC_RNR_RETRY_EXC_ERR => {
+            (transient, "RNR_RETRY_EXC_ERR", "the peer posted no receive: its agent is stalled")
+        }
         IBV_WC_WR_FLUSH_ERR => (
-            passing,
+            transient,
             "WR_FLUSH_ERR",
             "the queue pair stopped: the port went down or lost its address, or a request of the peer's was refused",
         ),
         IBV_WC_REM_ACCESS_ERR => {
-            (passing, "REM_ACCESS_ERR", "the peer refused a key: an export was revoked under the transfer")
+            (transient, "REM_ACCESS_ERR", "the peer refused a key: an export was revoked under the transfer")
         }
         IBV_WC_LOC_ACCESS_ERR => {
-            (passing, "LOC_ACCESS_ERR", "the peer wrote with a wrong key or outside the inbox, and was refused")
+            (transient, "LOC_ACCESS_ERR", "the peer wrote with a wrong key or outside the inbox, and was refused")
         }
         IBV_WC_MW_BIND_ERR => (
-            passing,
+            transient,
             "MW_BIND_ERR",
             "the device could not bind a memory window: if this recurs, set fabric.memoryWindows to Disabled",
         ),
         IBV_WC_REM_OP_ERR | IBV_WC_REM_ABORT_ERR => {
-            (passing, "REM_OP_ERR", "the peer's device could not carry out a request: see the kernel log there")
+            (transient, "REM_OP_ERR", "the peer's device could not carry out a request: see the kernel log there")
         }
         IBV_WC_BAD_RESP_ERR => {
-            (passing, "BAD_RESP_ERR", "the peer's answer made no sense: it may come from an older connection")
+            (transient, "BAD_RESP_ERR", "the peer's answer made no sense: it may come from an older connection")
         }
         IBV_WC_LOC_QP_OP_ERR => {
-            (passing, "LOC_QP_OP_ERR", "the device could not send: the port may have gone down or lost its address")
+            (transient, "LOC_QP_OP_ERR", "the device could not send: the port may have gone down or lost its address")
         }
         IBV_WC_REM_INV_REQ_ERR => (
             permanent,
@@ -124,9 +128,9 @@ pub(super) fn completion(entry: &Entry) -> Fault {
             "LOC_PROT_ERR",
             "the device could not reach registered memory: look for IOMMU faults in the kernel log",
         ),
-        _ => (passing, "device error", "the device failed a request: see the kernel log"),
+        _ => (transient, "device error", "the device failed a request: see the kernel log"),
     };
-    let reason = format!("{words} ({name}, status {}, vendor code {:#x})", entry.status, entry.vendor_error);
+    let reason = format!("{words} ({name}, status {}, vendor code {:#x})", wc.status, wc.vendor_error);
     Fault { reason, permanent }
 }
 
@@ -164,7 +168,8 @@ mod tests {
 
     #[test]
     fn only_errors_that_a_new_connection_would_repeat_are_permanent() {
-        let permanent = |status: &u32| completion(&Entry { status: *status, ..Entry::default() }).permanent;
+        let permanent =
+            |status: &u32| completion(&WorkCompletion { status: *status, ..WorkCompletion::default() }).permanent;
         let found: Vec<_> = (1..64).filter(permanent).collect();
         assert_eq!(found, [IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_REM_INV_REQ_ERR]);
     }

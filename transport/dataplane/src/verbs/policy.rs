@@ -1,13 +1,13 @@
-//! What a route's wishes for memory windows and relaxed ordering come to on one device.
+//! What a route's settings for memory windows and relaxed ordering come to on one device.
 
 use std::io;
 
 use laneway_engine::Fault;
 
-use super::context::Limits;
+use super::device_limits::DeviceLimits;
 use crate::route::{Route, Usage};
 
-/// How a connection's memory is registered. Only connections with equal policies share registrations.
+/// How a connection's memory is registered. Only connections with equal policies share MRs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Policy {
     pub relaxed_ordering: Usage,
@@ -16,9 +16,9 @@ pub(super) struct Policy {
 }
 
 impl Policy {
-    pub fn new(route: &Route, limits: Limits) -> Result<Self, Fault> {
+    pub fn new(route: &Route, limits: DeviceLimits) -> Result<Self, Fault> {
         let windows = match route.memory_windows {
-            wish if limits.has_windows => wish,
+            usage if limits.has_windows => usage,
             Usage::Auto | Usage::Disabled => Usage::Disabled,
             Usage::Required => {
                 return Err(Fault::permanent(format!(
@@ -83,7 +83,7 @@ mod tests {
     #[test]
     fn a_device_without_windows_is_refused_only_where_they_are_required() {
         let windows = |memory_windows, has_windows| {
-            let limits = Limits { has_windows, ..Limits::default() };
+            let limits = DeviceLimits { has_windows, ..DeviceLimits::default() };
             Policy::new(&Route { memory_windows, ..plain_route() }, limits).map(|policy| policy.windows)
         };
         assert_eq!(windows(Usage::Auto, true), Ok(Usage::Auto));

@@ -34,7 +34,8 @@ fn the_device_tests_pass_in_a_soft_roce_guest() {
     let run = || Command::new(guest).arg("--").arg(&this).args(arguments).output().unwrap();
     // 125 means that the guest itself failed, as it now and then does while booting.
     let output = Some(run()).filter(|output| output.status.code() != Some(125)).unwrap_or_else(run);
-    let (out, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let out = String::from_utf8_lossy(&output.stdout);
+    let errors = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && out.contains(&format!("ok. {expected} passed")), "{out}\n{errors}");
 }
 
@@ -52,7 +53,8 @@ fn pattern(seed: u32, len: u32) -> Vec<u8> {
 
 /// Posts a message, and gives what its peer should report.
 fn write(member: &mut Member, id: ConnectionId, slot: u32, bytes: &[u8]) -> Outcome {
-    let (offset, len) = (GEOMETRY.sent(cell(slot)).unwrap().start, bytes.len().try_into().unwrap());
+    let offset = GEOMETRY.sent(cell(slot)).unwrap().start;
+    let len = bytes.len().try_into().unwrap();
     let immediate = cell(slot).to_word();
     member.region.memory.write(offset, bytes);
     member.provider.write(id, Write { offset, len, immediate });
@@ -64,7 +66,8 @@ fn inbox(member: &Member, slot: u32, len: usize) -> &[u8] {
 }
 
 fn with_memlock_limit<T>(bytes: u64, act: impl FnOnce() -> T) -> T {
-    let (limit, rights) = (getrlimit(Resource::Memlock), capabilities(None).unwrap());
+    let limit = getrlimit(Resource::Memlock);
+    let rights = capabilities(None).unwrap();
     setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), ..limit }).unwrap();
     set_capabilities(None, CapabilitySets { effective: rights.effective - CapabilitySet::IPC_LOCK, ..rights }).unwrap();
     let result = act();
@@ -124,11 +127,12 @@ fn the_device_holds_the_routes_settings() {
 #[test]
 #[ignore = "needs the guest"]
 fn rebuilding_a_connection_disturbs_neither_its_sibling_nor_its_successor() {
-    let (mut bench, route) = (Bench::new(), route());
+    let mut bench = Bench::new();
+    let route = route();
     bench.connect(lane(0), &route);
     bench.connect(lane(1), &route);
     let queues = count("cq");
-    // More rebuilds than the queue has shares.
+    // More rebuilds than the queue has room for.
     for round in 0..12 {
         let sibling = write(&mut bench.a, lane(0), 0, &pattern(round, 9000));
         write(&mut bench.a, lane(1), 1, b"old");
@@ -151,7 +155,8 @@ fn rebuilding_a_connection_disturbs_neither_its_sibling_nor_its_successor() {
 #[test]
 #[ignore = "needs the guest"]
 fn a_frame_that_comes_before_its_connection_is_added_is_kept() {
-    let (mut bench, route) = (Bench::new(), route());
+    let mut bench = Bench::new();
+    let route = route();
     bench.connect(lane(0), &route);
     let (a, b) = bench.pair(&route);
     bench.a.provider.add(lane(1), a);
@@ -180,7 +185,7 @@ fn a_dead_peer_fails_the_connection_once_and_is_written_no_more() {
 
 #[test]
 #[ignore = "needs the guest"]
-fn a_write_aimed_at_the_peers_outbox_is_refused_and_no_flush_hides_why() {
+fn a_write_addressed_to_the_peers_outbox_is_refused_and_no_flush_hides_why() {
     let mut bench = Bench::new();
     let (a, b) = bench.pair(&route());
     let key = b.inbox();
@@ -214,13 +219,16 @@ fn an_idle_worker_sleeps_until_a_frame_comes() {
 #[test]
 #[ignore = "needs the guest"]
 fn a_completion_queue_that_overruns_fails_its_connections_and_is_replaced() {
-    let (mut bench, route) = (Bench::new(), route());
+    let mut bench = Bench::new();
+    let route = route();
     let (a, b) = bench.pair(&route);
-    let broken = Arc::clone(&b.share().queue);
+    let broken = Arc::clone(&b.reservation().queue);
     broken.cq.shrink();
     bench.add(lane(0), (a, b));
     bench.connect(lane(1), &route);
-    (0..20).for_each(|call| bench.a.provider.send(lane(0), &frame(call)));
+    for call in 0..20 {
+        bench.a.provider.send(lane(0), &frame(call));
+    }
     bench.a.provider.flush();
     // Nothing is armed, so only the event can end this.
     assert!(bench.sleep(PATIENCE));
@@ -228,7 +236,7 @@ fn a_completion_queue_that_overruns_fails_its_connections_and_is_replaced() {
     assert!(bench.b.fault(lane(1)).unwrap().reason.contains("completion queue"));
 
     let (a, b) = bench.pair(&route);
-    assert!(!Arc::ptr_eq(&b.share().queue, &broken));
+    assert!(!Arc::ptr_eq(&b.reservation().queue, &broken));
     bench.add(lane(2), (a, b));
     bench.a.provider.send(lane(2), &Frame::Ping);
     bench.until(|bench| bench.b.outcomes(lane(2)) == [Outcome::Frame(Frame::Ping)]);
@@ -240,7 +248,8 @@ fn a_ports_changes_are_told_and_a_removed_device_is_let_go_and_opened_afresh() {
     let add = "rdma link add rxe1 type rxe netdev spare0";
     shell("ip link add spare0 type veth peer name spare1; ip addr add 10.78.0.1/24 dev spare0");
     shell(&format!("ip link set spare1 up; ip link set spare0 up; {add}"));
-    let (mut bench, route) = (Bench::new(), route_on("rxe1", "::ffff:10.78.0.1"));
+    let mut bench = Bench::new();
+    let route = route_on("rxe1", "::ffff:10.78.0.1");
     bench.connect(lane(0), &route);
     let hear = |bench: &Bench, port, words: &str| loop {
         let event = bench.events.recv_timeout(PATIENCE).expect(words);
@@ -252,7 +261,7 @@ fn a_ports_changes_are_told_and_a_removed_device_is_let_go_and_opened_afresh() {
     hear(&bench, Some(1), "GID");
     shell("ip link set spare0 down");
     hear(&bench, Some(1), "went down");
-    assert!(bench.a.domain.open(&bench.a.region, &route).unwrap_err().reason.contains("not active"));
+    assert!(bench.a.devices.open(&bench.a.region, &route).unwrap_err().reason.contains("not active"));
     shell("ip link set spare0 up");
     hear(&bench, Some(1), "came up");
 
@@ -262,7 +271,7 @@ fn a_ports_changes_are_told_and_a_removed_device_is_let_go_and_opened_afresh() {
     bench.a.fence(lane(0));
     bench.b.fence(lane(0));
     assert!(removal.wait().unwrap().success());
-    assert!(bench.a.domain.open(&bench.a.region, &route).unwrap_err().reason.contains("no such device"));
+    assert!(bench.a.devices.open(&bench.a.region, &route).unwrap_err().reason.contains("no such device"));
 
     shell(add);
     bench.connect(lane(1), &route_on("rxe1", "::ffff:10.78.0.1"));
@@ -275,39 +284,46 @@ fn a_ports_changes_are_told_and_a_removed_device_is_let_go_and_opened_afresh() {
 #[test]
 #[ignore = "needs the guest"]
 fn lanes_share_registrations_and_queues_and_leave_nothing_behind() {
-    let (mut bench, route) = (Bench::new(), route());
+    let mut bench = Bench::new();
+    let route = route();
     let census = || (["qp", "mr", "cq", "pd", "ctx"].map(count), fs::read_dir("/proc/self/fd").unwrap().count());
     let baseline = census();
-    (0..16).for_each(|index| bench.connect(lane(index), &route));
+    for index in 0..16 {
+        bench.connect(lane(index), &route);
+    }
     let now = census().0;
     let grown: [usize; 5] = std::array::from_fn(|index| now[index] - baseline.0[index]);
     // Each member has an outbox, an inbox and 16 sets of frame buffers, and queues for 5, 10 and 21 lanes.
     assert_eq!(grown, [32, 2 * 18, 2 * 3, 2, 1]);
-    (0..16).for_each(|index| bench.a.provider.send(lane(index), &Frame::Ping));
+    for index in 0..16 {
+        bench.a.provider.send(lane(index), &Frame::Ping);
+    }
     bench.until(|bench| bench.b.seen.len() == 16);
     for index in 0..16 {
         bench.a.fence(lane(index));
         bench.b.fence(lane(index));
     }
-    drop(bench.a.domain.open(&bench.a.region, &route).unwrap());
+    drop(bench.a.devices.open(&bench.a.region, &route).unwrap());
     assert_eq!((census(), Arc::strong_count(&bench.a.region)), (baseline, 1));
 }
 
 #[test]
 #[ignore = "needs the guest"]
 fn a_gid_index_that_moved_is_refused() {
-    let (bench, route) = (Bench::new(), route());
+    let bench = Bench::new();
+    let route = route();
     let moved = Route { gid_index: route.gid_index + 1, ..route };
-    let fault = bench.a.domain.open(&bench.a.region, &moved).unwrap_err();
+    let fault = bench.a.devices.open(&bench.a.region, &moved).unwrap_err();
     assert!(fault.reason.contains("no longer holds 10.77.0.1") && !fault.permanent, "{fault}");
 }
 
 #[test]
 #[ignore = "needs the guest"]
 fn the_memlock_limit_is_named_with_the_need_and_the_remedy() {
-    let (bench, route) = (Bench::new(), route());
+    let bench = Bench::new();
+    let route = route();
     let region = Arc::new(Region::create(Geometry { slots: 64, ..GEOMETRY }).unwrap().0);
-    let fault = with_memlock_limit(8 << 20, || bench.a.domain.open(&region, &route)).unwrap_err();
+    let fault = with_memlock_limit(8 << 20, || bench.a.devices.open(&region, &route)).unwrap_err();
     let named = ["pin 9.1 MiB", "limit is 8 MiB", "IPC_LOCK"].iter().all(|words| fault.reason.contains(words));
     assert!(named && fault.permanent, "{fault}");
 }

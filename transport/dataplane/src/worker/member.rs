@@ -12,8 +12,10 @@ use super::profile::Profile;
 use crate::poller::Poller;
 use crate::providers::Providers;
 
-/// Descriptors taken from one member before the next has its turn.
+/// Descriptors taken from one member before the next is served.
 pub(super) const BATCH: usize = 256;
+/// This many batches empty a ring.
+const BATCHES_PER_RING: usize = 16;
 /// Nothing signals room in a full ring, so it is looked at this often.
 const BACKED_UP_POLL: Duration = Duration::from_millis(1);
 /// A member with this much that it has not read is not listened to until it reads.
@@ -30,12 +32,12 @@ pub(super) struct Member {
     pub active: Instant,
     /// It is among those that the worker polls.
     pub awake: bool,
-    /// Its place among the worker's alarms.
-    pub alarm: Option<Instant>,
+    /// The time under which it is in the worker's timers.
+    pub timer: Option<Instant>,
 }
 
 impl Member {
-    /// True if there was anything to do.
+    /// Serves the member once, and says whether there was anything to do.
     pub fn step(&mut self, now: Instant) -> bool {
         let taken = self.take_descriptors(now);
         if let Some(profile) = &mut self.profile {
@@ -73,7 +75,16 @@ impl Member {
         taken || completed || self.engine.provider().has_pending()
     }
 
-    pub fn take_descriptors(&mut self, now: Instant) -> bool {
+    /// Takes all that a member which has left can have put in its ring.
+    pub fn take_last_descriptors(&mut self, now: Instant) {
+        for _ in 0..BATCHES_PER_RING {
+            if !self.take_descriptors(now) {
+                break;
+            }
+        }
+    }
+
+    fn take_descriptors(&mut self, now: Instant) -> bool {
         if self.rings.backlog() > MAX_BACKLOG {
             return false;
         }
@@ -94,7 +105,7 @@ impl Member {
         true
     }
 
-    /// Asks to be woken, and looks once more. False if that found work.
+    /// Asks to be woken, and looks once more. Says whether the member is still idle.
     pub fn arm(&mut self, now: Instant) -> bool {
         self.rings.arm();
         self.engine.provider().arm();

@@ -26,35 +26,39 @@ impl CallStage {
 /// By [`CallStage`].
 pub type CallStages = [Histogram; 4];
 
-/// A link and a slot.
-type Place = (LaneSetId, u32);
+/// A lane set, and one of its slots.
+type SlotId = (LaneSetId, u32);
 
 #[derive(Default)]
 pub(super) struct Profile {
     pub stages: CallStages,
-    /// When each turn was taken that the provider has yet to start, and its place if it is a request.
-    taken: Vec<(Instant, Option<Place>)>,
-    sent: HashMap<Place, Instant>,
-    delivered: HashMap<Place, Instant>,
+    /// When each turn was taken that the provider has yet to start, with its slot if it is a request.
+    taken: Vec<(Instant, Option<SlotId>)>,
+    sent: HashMap<SlotId, Instant>,
+    delivered: HashMap<SlotId, Instant>,
 }
 
 impl Profile {
-    /// A member names the places, and it is not trusted.
-    const MOST_PLACES: usize = 1 << 16;
+    /// The member names the slots, and it is not trusted.
+    const MAX_SLOTS: usize = 1 << 16;
 
-    /// `waited` is by the member's own stamp.
+    /// `waited` is how long the descriptor lay in the ring, by the member's own stamp.
     pub fn on_taken(&mut self, descriptor: &Descriptor, waited: Option<Duration>) {
         let &Descriptor::Turn { lane_set, slot, turn: turn @ (Turn::Request { .. } | Turn::Response { .. }), .. } =
             descriptor
         else {
             return;
         };
-        let (now, place, is_request) = (Instant::now(), (lane_set, slot.0), matches!(turn, Turn::Request { .. }));
-        waited.into_iter().for_each(|waited| self.stages[CallStage::Ring as usize].record(waited));
-        self.taken.push((now, is_request.then_some(place)));
-        if !is_request && let Some(delivered) = self.delivered.remove(&place) {
-            self.stages[CallStage::Handler as usize]
-                .record((now - delivered).saturating_sub(waited.unwrap_or_default()));
+        let now = Instant::now();
+        let slot = (lane_set, slot.0);
+        let is_request = matches!(turn, Turn::Request { .. });
+        if let Some(waited) = waited {
+            self.stages[CallStage::Ring as usize].record(waited);
+        }
+        self.taken.push((now, is_request.then_some(slot)));
+        if !is_request && let Some(delivered) = self.delivered.remove(&slot) {
+            let handling = (now - delivered).saturating_sub(waited.unwrap_or_default());
+            self.stages[CallStage::Handler as usize].record(handling);
         }
     }
 
@@ -62,7 +66,11 @@ impl Profile {
         let now = Instant::now();
         for (taken, request) in self.taken.drain(..) {
             self.stages[CallStage::Post as usize].record(now - taken);
-            self.sent.extend(request.filter(|_| self.sent.len() < Self::MOST_PLACES).map(|place| (place, now)));
+            if let Some(slot) = request
+                && self.sent.len() < Self::MAX_SLOTS
+            {
+                self.sent.insert(slot, now);
+            }
         }
     }
 
@@ -72,8 +80,9 @@ impl Profile {
                 self.delivered.insert((lane_set, slot.0), Instant::now());
             }
             Descriptor::Turn { lane_set, slot, turn: Turn::Response { .. }, .. } => {
-                let sent = self.sent.remove(&(lane_set, slot.0));
-                sent.into_iter().for_each(|sent| self.stages[CallStage::Wire as usize].record(sent.elapsed()));
+                if let Some(sent) = self.sent.remove(&(lane_set, slot.0)) {
+                    self.stages[CallStage::Wire as usize].record(sent.elapsed());
+                }
             }
             _ => {}
         }

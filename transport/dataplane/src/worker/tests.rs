@@ -1,27 +1,52 @@
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
+use laneway_engine::Timing;
+use laneway_ipc::Spin;
 use laneway_ipc::bulk::Token;
 use laneway_ipc::descriptor::Descriptor;
 
 use super::*;
 
+/// Gives the member's ends of its rings and of its doorbell.
+fn attach(worker: &Worker) -> (MemberHandle, Rings, OwnedFd) {
+    let (rings, memory) = Rings::create().unwrap();
+    let (doorbell, theirs) = Doorbell::pair().unwrap();
+    let (handle, _) = worker.attach(Rings::adopt(memory.as_fd()).unwrap(), doorbell).unwrap();
+    (handle, rings, theirs)
+}
+
 #[test]
-fn a_member_that_floods_gets_one_batch_a_turn_and_its_neighbour_is_served_in_each() {
-    let (timing, spin) =
-        (Timing { lane_timeout: Duration::from_secs(1) }, Spin { limit: Duration::from_secs(600), yields: false });
-    let (worker, mut turns) = Worker::new("test", Settings { timing, spin, profile: false }).unwrap();
-    let [(_flood_seat, mut flood, _flood_bell), (_seat, mut modest, _bell)] = [(); 2].map(|()| {
-        let ((rings, memory), (doorbell, theirs)) = (Rings::create().unwrap(), Doorbell::pair().unwrap());
-        (worker.attach(Rings::adopt(memory.as_fd()).unwrap(), doorbell).unwrap(), rings, theirs)
-    });
+fn a_member_that_floods_gets_one_batch_a_pass_and_its_neighbour_is_served_in_each() {
+    let timing = Timing { lane_timeout: Duration::from_secs(1) };
+    let spin = Spin { limit: Duration::from_secs(600), yields: false };
+    let (worker, mut event_loop) = Worker::new("test", Settings { timing, spin, profile: false }).unwrap();
+    let (_flood_handle, mut flood, _flood_doorbell) = attach(&worker);
+    let (_handle, mut modest, _doorbell) = attach(&worker);
     // The revocation of an unknown export is answered at once.
-    (0..100_000).for_each(|token| flood.push(Descriptor::Revoke(Token(token))));
+    for token in (0..100_000).map(Token) {
+        flood.push(Descriptor::Revoke(token));
+    }
     for token in (0..100).map(Token) {
         modest.push(Descriptor::Revoke(token));
         flood.flush().unwrap();
-        turns.run_once();
+        event_loop.run_once();
         assert_eq!(modest.pop(), Ok(Some(Descriptor::Revoked(token))));
         assert_eq!(std::iter::from_fn(|| flood.pop().unwrap()).count(), member::BATCH);
     }
+}
+
+#[test]
+fn an_index_is_reused_only_when_nothing_can_be_sent_for_its_last_member() {
+    let (mailbox, _messages) = Mailbox::new().unwrap();
+    let first = mailbox.new_member().unwrap();
+    let index = first.index();
+    let task_in_progress = first.clone();
+    drop(first);
+    let second = mailbox.new_member().unwrap();
+    assert_ne!(second.index(), index);
+    assert_eq!(mailbox.members(), 2);
+    drop(task_in_progress);
+    assert_eq!(mailbox.members(), 1);
+    assert_eq!(mailbox.new_member().unwrap().index(), index);
 }

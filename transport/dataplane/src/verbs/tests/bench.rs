@@ -14,7 +14,8 @@ use rustix::event::{Timespec, epoll};
 
 use super::super::context::Context;
 use super::super::{Connection, Devices, Event, MemberDevices, VerbsProvider};
-use crate::poller::{Poller, Source};
+use crate::blocking::{BlockingTasks, FenceTask, Task};
+use crate::poller::{MemberIndex, Poller, Source};
 use crate::route::{Mode, Route, Usage};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -37,7 +38,9 @@ pub fn route() -> Route {
 }
 
 pub fn route_on(device: &str, gid: &str) -> Route {
-    let (context, gid, deadline) = (Context::open(device).unwrap(), gid.parse().unwrap(), Instant::now() + PATIENCE);
+    let context = Context::open(device).unwrap();
+    let gid = gid.parse().unwrap();
+    let deadline = Instant::now() + PATIENCE;
     // The kernel fills the table a moment after the address appears.
     let gid_index = (0..16).cycle().find(|index| {
         assert!(Instant::now() < deadline, "{device} never got {gid}");
@@ -69,13 +72,13 @@ pub fn plain_route() -> Route {
 
 pub struct Member {
     pub provider: VerbsProvider,
-    pub domain: MemberDevices,
+    pub devices: MemberDevices,
     pub region: Arc<Region>,
     pub seen: Vec<Completion>,
     /// What the last key that it was granted said.
     pub peer_needs_flush: bool,
-    to_drop: mpsc::Receiver<(ConnectionId, Connection)>,
-    errands: mpsc::Receiver<Box<dyn FnOnce() + Send>>,
+    fences: mpsc::Receiver<(ConnectionId, FenceTask)>,
+    tasks: mpsc::Receiver<Task>,
 }
 
 impl Member {
@@ -89,16 +92,21 @@ impl Member {
 
     pub fn fence(&mut self, id: ConnectionId) {
         self.provider.fence(id);
-        let (id, connection) = self.to_drop.try_recv().unwrap();
-        let rest = connection.sever();
-        self.provider.fenced(id);
-        self.run_errands();
+        let (id, fence) = self.fences.try_recv().unwrap();
+        let rest = fence();
+        self.provider.on_fenced(id);
+        self.run_tasks();
         drop(rest);
     }
 
-    /// Errands wait for this, so that a test can see what happens without them. Says if there were any.
-    pub fn run_errands(&self) -> bool {
-        self.errands.try_iter().map(|job| job()).count() > 0
+    /// Blocking tasks wait for this, so that a test can see what happens without them. Says if there were any.
+    pub fn run_tasks(&self) -> bool {
+        let mut any = false;
+        for task in self.tasks.try_iter() {
+            task();
+            any = true;
+        }
+        any
     }
 }
 
@@ -114,34 +122,37 @@ impl Bench {
         let (tell, events) = mpsc::channel();
         let devices = Devices::new(move |event| drop(tell.send(event)));
         let epoll = Arc::new(epoll::create(epoll::CreateFlags::CLOEXEC).unwrap());
-        let [a, b] = [0, 1].map(|seat| {
-            let (fence, to_drop) = mpsc::channel();
-            let poller = Poller { epoll: Arc::clone(&epoll), seat };
-            let (errand, errands) = mpsc::channel();
-            let fence = Box::new(move |id, connection| fence.send((id, connection)).unwrap());
-            let provider = VerbsProvider::new(poller, fence, Box::new(move |job| errand.send(job).unwrap()));
+        let [a, b] = [0, 1].map(|index| {
+            let (fence, fences) = mpsc::channel();
+            let poller = Poller { epoll: Arc::clone(&epoll), member: MemberIndex(index) };
+            let (sender, tasks) = mpsc::channel();
+            let fence = Box::new(move |id, task| fence.send((id, task)).unwrap());
+            let provider =
+                VerbsProvider::new(poller, fence, BlockingTasks::new(move |task| sender.send(task).unwrap()));
             let region = Arc::new(Region::create(GEOMETRY).unwrap().0);
             Member {
                 provider,
-                domain: MemberDevices::new(devices.clone()),
+                devices: MemberDevices::new(devices.clone()),
                 region,
                 seen: Vec::new(),
                 peer_needs_flush: false,
-                to_drop,
-                errands,
+                fences,
+                tasks,
             }
         });
         Self { a, b, events, epoll }
     }
 
     pub fn pair(&self, route: &Route) -> (Connection, Connection) {
-        let [a, b] = [&self.a, &self.b].map(|member| member.domain.open(&member.region, route).unwrap());
-        let (to_a, to_b) = (a.address(), b.address());
+        let [a, b] = [&self.a, &self.b].map(|member| member.devices.open(&member.region, route).unwrap());
+        let to_a = a.address();
+        let to_b = b.address();
         (a.connect(&to_b).unwrap(), b.connect(&to_a).unwrap())
     }
 
     pub fn add(&mut self, id: ConnectionId, (a, b): (Connection, Connection)) {
-        let (key_a, key_b) = (self.a.provider.add(id, a), self.b.provider.add(id, b));
+        let key_a = self.a.provider.add(id, a);
+        let key_b = self.b.provider.add(id, b);
         self.a.provider.set_remote_inbox(id, key_b);
         self.b.provider.set_remote_inbox(id, key_a);
     }
@@ -150,7 +161,7 @@ impl Bench {
         self.add(id, self.pair(route));
     }
 
-    /// Arms, polls and says whether anything was reported, or an errand would have woken the worker.
+    /// Arms, polls and says whether anything was reported, or a blocking task would have woken the worker.
     pub fn turn(&mut self) -> bool {
         let mut reported = false;
         for member in [&mut self.a, &mut self.b] {
@@ -158,29 +169,32 @@ impl Bench {
             member.provider.flush();
             member.provider.arm();
             member.provider.poll(&mut member.seen);
-            reported |= member.run_errands() || member.seen.len() > before;
+            reported |= member.run_tasks() || member.seen.len() > before;
         }
         reported
     }
 
     /// Says whether anything woke it.
     pub fn sleep(&mut self, most: Duration) -> bool {
-        let (mut ready, most) = (Vec::with_capacity(8), Timespec::try_from(most).unwrap());
+        let mut ready = Vec::with_capacity(8);
+        let most = Timespec::try_from(most).unwrap();
         rustix::io::retry_on_intr(|| epoll::wait(&self.epoll, rustix::buffer::spare_capacity(&mut ready), Some(&most)))
             .unwrap();
         for event in &ready {
-            let Some((seat, Source::Verbs(number))) = Poller::source(event.data.u64()) else { panic!("a stray token") };
-            if seat == 0 { &mut self.a } else { &mut self.b }.provider.readable(number);
+            let Some((member, Source::Verbs(number))) = Poller::source(event.data.u64()) else {
+                panic!("a stray token")
+            };
+            if member == MemberIndex(0) { &mut self.a } else { &mut self.b }.provider.readable(number);
         }
         !ready.is_empty()
     }
 
     /// Sleeps whenever a worker would, so that a lost wake-up fails any test.
     #[track_caller]
-    pub fn until(&mut self, done: impl Fn(&Self) -> bool) {
+    pub fn until(&mut self, check_status: impl Fn(&Self) -> bool) {
         let deadline = Instant::now() + PATIENCE;
-        while !done(self) {
-            let alive = (self.turn() || done(self) || self.sleep(PATIENCE)) && Instant::now() < deadline;
+        while !check_status(self) {
+            let alive = (self.turn() || check_status(self) || self.sleep(PATIENCE)) && Instant::now() < deadline;
             assert!(alive, "stuck; the last were {:?} and {:?}", self.a.seen.last(), self.b.seen.last());
         }
     }

@@ -1,4 +1,4 @@
-//! Blocks, chunks and keys against a real device. `a` transfers, and `b` exposes.
+//! Blocks, chunks and keys against a real device. `a` transfers, and `b` grants keys.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -12,8 +12,8 @@ use laneway_ipc::bulk::{Direction, RegistrationError};
 use laneway_ipc::{Block, BlockId, Memory, SharedMemory};
 use rustix::io::Errno;
 
-use super::super::memory::Access;
-use super::super::pool::MOST_IDLE;
+use super::super::memory_registration::Access;
+use super::super::mw_pool::MAX_IDLE;
 use super::bench::{Bench, GEOMETRY, Member, PATIENCE, lane, route, shell};
 use super::{count, pattern, with_memlock_limit};
 use crate::route::{Route, Usage};
@@ -44,10 +44,10 @@ fn ready(range: Range<u64>) -> Registration {
 }
 
 impl Member {
-    /// Repeats a call that says "not yet" once its errand is done, and checks that the connection is told so.
-    fn patiently<T>(&mut self, id: ConnectionId, call: impl Fn(&mut Self) -> Option<T>) -> T {
+    /// Repeats a call that says "not yet" once its blocking task is done, and checks that the connection is told so.
+    fn retry_after_tasks<T>(&mut self, id: ConnectionId, call: impl Fn(&mut Self) -> Option<T>) -> T {
         call(self).unwrap_or_else(|| {
-            assert!(self.run_errands());
+            assert!(self.run_tasks());
             self.provider.poll(&mut self.seen);
             let told =
                 self.seen.extract_if(.., |seen| seen.connection == id && seen.outcome == Outcome::Registered).count();
@@ -57,14 +57,14 @@ impl Member {
     }
 
     fn register(&mut self, id: ConnectionId, block: &Arc<Block>, offset: u64) -> Registration {
-        self.patiently(id, |member| {
+        self.retry_after_tasks(id, |member| {
             Some(member.provider.register(id, block, offset)).filter(|register| *register != Registration::Pending)
         })
     }
 
     fn grant_key(&mut self, id: ConnectionId, block: &Arc<Block>, range: Range<u64>, writable: bool) -> RemoteKey {
         self.register(id, block, range.start);
-        self.patiently(id, |member| member.provider.grant_key(id, block, range.clone(), writable).unwrap())
+        self.retry_after_tasks(id, |member| member.provider.grant_key(id, block, range.clone(), writable).unwrap())
     }
 
     fn transfer(&mut self, block: &Arc<Block>, direction: Direction, offset: u64, len: u32, remote: RemoteKey) {
@@ -82,7 +82,7 @@ impl Member {
 }
 
 impl Bench {
-    /// Exposes a range as a link does: the key is used only after a frame behind it has come.
+    /// Grants a key as a lane set does: the key is used only after a frame behind it has come.
     fn grant(&mut self, block: &Arc<Block>, range: Range<u64>, writable: bool) -> RemoteKey {
         let registration = self.b.register(lane(0), block, range.start);
         self.a.peer_needs_flush = matches!(registration, Registration::Ready { needs_flush: true, .. });
@@ -120,12 +120,15 @@ fn chunks_of_many_sizes_go_both_ways_under_every_policy() {
     let sizes = [1, 2, 63, 256, 257, 1023, 1024, 1025, 4096, 65_537, 512 << 10].into_iter().chain([24; 200]);
     let len: u32 = sizes.clone().sum();
     let data = pattern(1, len);
-    let (auto, disabled, required) = (Usage::Auto, Usage::Disabled, Usage::Required);
+    let auto = Usage::Auto;
+    let disabled = Usage::Disabled;
+    let required = Usage::Required;
     for (windows, ordering) in [(auto, auto), (required, disabled), (disabled, disabled), (disabled, required)] {
         let mut bench = Bench::new();
         bench.connect(lane(0), &route_with(windows, ordering));
         assert_eq!(bench.a.provider.flow_limits(lane(0)).chunk_bytes, 512 << 10);
-        let (source, sink) = (block(1, &data), block(2, &vec![0; data.len()]));
+        let source = block(1, &data);
+        let sink = block(2, &vec![0; data.len()]);
         let export = block(1, &vec![0; data.len() + 6]);
         let key = bench.grant(&export, 3..export.len - 3, true);
         assert_eq!(bench.a.peer_needs_flush, ordering != disabled);
@@ -149,18 +152,20 @@ fn chunks_of_many_sizes_go_both_ways_under_every_policy() {
 
 #[test]
 #[ignore = "needs the guest"]
-fn a_large_block_is_registered_by_errands_in_pieces_and_only_where_it_is_used() {
+fn a_large_block_is_registered_off_the_worker_as_several_mrs_and_only_where_it_is_used() {
     let mut bench = Bench::new();
-    bench.a.provider.bounds().piece_bytes = 8192;
-    bench.b.provider.bounds().piece_bytes = 8192;
+    bench.a.provider.mrs.max_mr_bytes = 8192;
+    bench.b.provider.mrs.max_mr_bytes = 8192;
     bench.connect(lane(0), &route());
-    let (local, export, baseline) = (block(1, &[0; 20_000]), block(1, &pattern(2, 20_000)), count("mr"));
+    let local = block(1, &[0; 20_000]);
+    let export = block(1, &pattern(2, 20_000));
+    let baseline = count("mr");
     assert_eq!((bench.a.provider.register(lane(0), &local, 19_999), count("mr")), (Registration::Pending, baseline));
     assert_eq!((bench.a.register(lane(0), &local, 19_999), count("mr")), (ready(16_384..20_000), baseline + 1));
-    for (piece, len) in [(0..8192, 8192), (8192..16_384, 8192), (16_384..20_000, 3616)] {
-        assert_eq!(bench.b.register(lane(0), &export, piece.end - 1), ready(piece.clone()));
-        let key = bench.grant(&export, piece.clone(), false);
-        bench.a.transfer(&local, Direction::Read, piece.start, len, key);
+    for (range, len) in [(0..8192, 8192), (8192..16_384, 8192), (16_384..20_000, 3616)] {
+        assert_eq!(bench.b.register(lane(0), &export, range.end - 1), ready(range.clone()));
+        let key = bench.grant(&export, range.clone(), false);
+        bench.a.transfer(&local, Direction::Read, range.start, len, key);
     }
     bench.await_chunks(3);
     assert!(bytes(&local) == bytes(&export));
@@ -169,16 +174,18 @@ fn a_large_block_is_registered_by_errands_in_pieces_and_only_where_it_is_used() 
 
 #[test]
 #[ignore = "needs the guest"]
-fn an_unpinned_block_stays_registered_until_its_chunks_and_keys_end() {
+fn a_dropped_block_stays_registered_until_its_chunks_and_keys_end() {
     for windows in [Usage::Required, Usage::Disabled] {
         let mut bench = connected(windows);
-        let (local, export, baseline) = (block(1, &[0; 9000]), block(1, &pattern(3, 9000)), count("mr"));
+        let local = block(1, &[0; 9000]);
+        let export = block(1, &pattern(3, 9000));
+        let baseline = count("mr");
         let keys = [(); 2].map(|()| bench.grant(&export, 0..9000, false));
         bench.b.provider.deregister(export.id);
         bench.b.provider.release_key(lane(0), keys[0].rkey);
         bench.a.transfer(&local, Direction::Read, 0, 9000, keys[1]);
         bench.a.provider.deregister(local.id);
-        assert!(!bench.a.run_errands() && !bench.b.run_errands());
+        assert!(!bench.a.run_tasks() && !bench.b.run_tasks());
         bench.await_chunks(1);
         assert!(bytes(&local) == bytes(&export));
 
@@ -208,8 +215,10 @@ fn a_window_for_reading_refuses_a_write() {
 fn a_forced_invalidation_stops_the_peer_and_ends_no_other_key() {
     for direction in [Direction::Read, Direction::Write] {
         let mut bench = connected(Usage::Auto);
-        let (local, export) = (block(1, b"mine...."), block(1, b"oursmore"));
-        let (revoked, other) = (bench.grant(&export, 0..4, true), bench.grant(&export, 4..8, true));
+        let local = block(1, b"mine....");
+        let export = block(1, b"oursmore");
+        let revoked = bench.grant(&export, 0..4, true);
+        let other = bench.grant(&export, 4..8, true);
         assert!(bench.b.provider.invalidate_key(lane(0), revoked.rkey));
         bench.until(|bench| bench.b.outcomes(lane(0)) == [Outcome::Invalidated { rkey: revoked.rkey }]);
         // More binds than a window has keys.
@@ -231,7 +240,8 @@ fn a_forced_invalidation_stops_the_peer_and_ends_no_other_key() {
 #[ignore = "needs the guest"]
 fn thousands_of_keys_that_end_in_every_way_leave_a_bounded_idle_pool() {
     let mut bench = connected(Usage::Required);
-    let (local, export) = (block(1, &[0; 600]), block(1, &pattern(4, 600)));
+    let local = block(1, &[0; 600]);
+    let export = block(1, &pattern(4, 600));
     for round in 0..8 {
         let keys: Vec<_> =
             (0..500).map(|at| bench.b.grant_key(lane(0), &export, at..at + 100, at % 2 == 0).rkey).collect();
@@ -242,11 +252,13 @@ fn thousands_of_keys_that_end_in_every_way_leave_a_bounded_idle_pool() {
         if round % 2 == 0 {
             bench.until(|bench| bench.b.seen.len() == forced.len());
         }
-        keys.iter().for_each(|key| bench.b.provider.release_key(lane(0), *key));
+        for key in keys.iter() {
+            bench.b.provider.release_key(lane(0), *key);
+        }
         bench.await_idle_windows();
         let expected: Vec<_> = forced.into_iter().map(|key| Outcome::Invalidated { rkey: key }).collect();
         assert_eq!(bench.b.outcomes(lane(0)), expected);
-        assert!(bench.b.provider.resource_counts().windows <= MOST_IDLE as u64);
+        assert!(bench.b.provider.resource_counts().windows <= MAX_IDLE as u64);
         bench.b.seen.clear();
     }
     let key = bench.grant(&export, 0..600, false);
@@ -258,14 +270,18 @@ fn thousands_of_keys_that_end_in_every_way_leave_a_bounded_idle_pool() {
 #[test]
 #[ignore = "needs the guest"]
 fn fences_in_the_midst_of_binds_leave_nothing_behind() {
-    let (mut bench, route) = (Bench::new(), route());
-    let (export, census) = (block(1, &[0; 4096]), || ["qp", "mr", "pd", "ctx"].map(count));
+    let mut bench = Bench::new();
+    let route = route();
+    let export = block(1, &[0; 4096]);
+    let census = || ["qp", "mr", "pd", "ctx"].map(count);
     let baseline = census();
     bench.connect(lane(0), &route);
     for round in 0..24 {
         bench.connect(lane(1), &route);
         let keys: Vec<_> = (0..150).map(|at| bench.b.grant_key(lane(1), &export, at..4096, true).rkey).collect();
-        keys.iter().step_by(2).for_each(|key| bench.b.provider.release_key(lane(1), *key));
+        for key in keys.iter().step_by(2) {
+            bench.b.provider.release_key(lane(1), *key);
+        }
         match round % 3 {
             0 => {}
             1 => bench.b.provider.flush(),
@@ -288,18 +304,19 @@ fn fences_in_the_midst_of_binds_leave_nothing_behind() {
 
 #[test]
 #[ignore = "needs the guest"]
-fn when_windows_run_out_auto_gives_the_pieces_key_and_required_refuses() {
+fn when_windows_run_out_auto_gives_the_mrs_rkey_and_required_refuses() {
     let export = block(1, b"shared");
     let [mut auto, mut required] = [Usage::Auto, Usage::Required].map(|windows| {
         let mut bench = Bench::new();
-        bench.b.provider.bounds().windows = 1;
+        bench.b.provider.windows.max_windows = 1;
         bench.connect(lane(0), &route_with(windows, Usage::Auto));
         bench.grant(&export, 0..6, false);
         bench
     });
     let refusal = required.b.provider.grant_key(lane(0), &export, 0..6, false);
     assert_eq!(refusal, Err(RegistrationError::Errno(Errno::NOSPC.raw_os_error())));
-    let (local, key) = (block(1, &[0; 6]), auto.grant(&export, 0..6, false));
+    let local = block(1, &[0; 6]);
+    let key = auto.grant(&export, 0..6, false);
     auto.a.transfer(&local, Direction::Read, 0, 6, key);
     auto.await_chunks(1);
     assert_eq!((bytes(&local), auto.b.provider.invalidate_key(lane(0), key.rkey)), (&b"shared"[..], false));
@@ -308,9 +325,11 @@ fn when_windows_run_out_auto_gives_the_pieces_key_and_required_refuses() {
 #[test]
 #[ignore = "needs the guest"]
 fn a_registration_serves_only_connections_of_its_own_policy() {
-    let (mut bench, export) = (Bench::new(), block(1, b"bytes"));
+    let mut bench = Bench::new();
+    let export = block(1, b"bytes");
     let policies = [(Usage::Disabled, Usage::Auto), (Usage::Required, Usage::Auto), (Usage::Disabled, Usage::Disabled)];
-    let (mut inboxes, mut rights) = (Vec::new(), Vec::new());
+    let mut inboxes = Vec::new();
+    let mut rights = Vec::new();
     for (id, (windows, ordering)) in (0..).map(lane).zip(policies) {
         let (a, b) = bench.pair(&route_with(windows, ordering));
         inboxes.push(b.inbox().rkey);
@@ -331,7 +350,8 @@ fn a_run_of_writes_that_need_a_flush_is_reported_by_one_read_behind_it() {
     // An inbox can be written and not read, so there only the flush fails.
     let inbox = b.inbox();
     bench.add(lane(0), (a, b));
-    let (local, export) = (block(1, &pattern(5, 80)), block(1, &[0; 80]));
+    let local = block(1, &pattern(5, 80));
+    let export = block(1, &[0; 80]);
     let key = bench.grant(&export, 0..80, true);
     for at in (0..80).step_by(8) {
         bench.a.transfer(&local, Direction::Write, at, 8, RemoteKey { address: key.address + at, ..key });
@@ -377,13 +397,17 @@ fn a_block_over_the_memlock_limit_is_refused_only_for_a_while() {
 #[ignore = "needs the guest"]
 fn a_bind_behind_a_frame_that_is_sent_again_keeps_its_connection() {
     let mut bench = connected(Usage::Required);
-    let (local, export) = (block(1, &[0; 4]), block(1, b"kept"));
+    let local = block(1, &[0; 4]);
+    let export = block(1, b"kept");
     bench.grant(&export, 0..4, false);
     // More frames than the peer has receives, which it does not post again until it polls.
     let retries =
         || shell("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_rnr_err").trim().parse::<u64>().unwrap();
-    let (before, deadline) = (retries(), Instant::now() + PATIENCE);
-    (0..100).for_each(|_| bench.b.provider.send(lane(0), &Frame::Ping));
+    let before = retries();
+    let deadline = Instant::now() + PATIENCE;
+    for _ in 0..100 {
+        bench.b.provider.send(lane(0), &Frame::Ping);
+    }
     let key = bench.b.grant_key(lane(0), &export, 0..4, false);
     bench.b.provider.send(lane(0), &Frame::Ping);
     while retries() < before + 3 && bench.b.seen.is_empty() {
@@ -401,11 +425,12 @@ fn a_bind_behind_a_frame_that_is_sent_again_keeps_its_connection() {
 #[ignore = "needs the guest"]
 fn a_block_that_takes_the_id_of_one_being_registered_gets_its_own_registration() {
     let mut bench = connected(Usage::Auto);
-    let (small, large) = (block(7, &[0; 4096]), block(7, &vec![0; 1 << 20]));
+    let small = block(7, &[0; 4096]);
+    let large = block(7, &vec![0; 1 << 20]);
     assert_eq!(bench.a.provider.register(lane(0), &small, 0), Registration::Pending);
     bench.a.provider.deregister(small.id);
     assert_eq!(bench.a.provider.register(lane(0), &large, 8192), Registration::Pending);
-    assert!(bench.a.run_errands());
+    assert!(bench.a.run_tasks());
     bench.a.provider.poll(&mut bench.a.seen);
     assert_eq!(
         bench.a.provider.register(lane(0), &large, 8192),

@@ -1,6 +1,6 @@
-//! Work requests gathered so that one call, and one doorbell, posts them all.
+//! Work requests (WRs), gathered so that one call, and one doorbell, posts them all.
 //!
-//! A chain is empty again after each post, and keeps its allocation.
+//! A batch is empty again after each post, and keeps its allocation.
 
 use std::{io, mem, ptr};
 
@@ -8,9 +8,10 @@ use laneway_engine::frame::RemoteKey;
 use rdma_sys as sys;
 use rdma_sys::{ibv_send_flags, ibv_wr_opcode};
 
-use super::context::done;
-use super::memory::{Binding, Sge};
-use super::objects::Qp;
+use super::ffi::check_status;
+use super::memory_registration::Sge;
+use super::memory_window::Binding;
+use super::queue_pair::Qp;
 
 #[derive(Clone, Copy)]
 pub(super) enum Operation {
@@ -31,20 +32,20 @@ pub(super) enum Operation {
         fenced: bool,
     },
     Invalidate {
-        key: u32,
+        rkey: u32,
     },
 }
 
 #[derive(Default)]
-pub(super) struct Chain {
+pub(super) struct WrBatch {
     sends: Vec<(sys::ibv_send_wr, Sge)>,
     receives: Vec<(sys::ibv_recv_wr, Sge)>,
 }
 
 // SAFETY: the pointers in the requests are followed only within one post.
-unsafe impl Send for Chain {}
+unsafe impl Send for WrBatch {}
 
-impl Chain {
+impl WrBatch {
     pub fn send(&mut self, id: u64, operation: Operation, bytes: Sge, signalled: bool) {
         // SAFETY: a request is integers and raw pointers, so zeros are valid.
         let mut request: sys::ibv_send_wr = unsafe { mem::zeroed() };
@@ -56,20 +57,26 @@ impl Chain {
         match operation {
             Operation::Send => request.opcode = ibv_wr_opcode::IBV_WR_SEND,
             Operation::WriteWithImmediate { to, immediate } => {
-                (request.opcode, request.wr.rdma) = (ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM, rdma(to));
+                request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM;
+                request.wr.rdma = rdma(to);
                 request.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
             }
             Operation::Write { to, .. } => {
-                (request.opcode, request.wr.rdma) = (ibv_wr_opcode::IBV_WR_RDMA_WRITE, rdma(to))
+                request.opcode = ibv_wr_opcode::IBV_WR_RDMA_WRITE;
+                request.wr.rdma = rdma(to);
             }
-            Operation::Read(from) => (request.opcode, request.wr.rdma) = (ibv_wr_opcode::IBV_WR_RDMA_READ, rdma(from)),
+            Operation::Read(from) => {
+                request.opcode = ibv_wr_opcode::IBV_WR_RDMA_READ;
+                request.wr.rdma = rdma(from);
+            }
             Operation::Bind { binding: Binding(binding), fenced } => {
                 request.send_flags |= if fenced { ibv_send_flags::IBV_SEND_FENCE.0 } else { 0 };
-                (request.opcode, request.bind_mw_tso_union.bind_mw) = (ibv_wr_opcode::IBV_WR_BIND_MW, binding);
+                request.opcode = ibv_wr_opcode::IBV_WR_BIND_MW;
+                request.bind_mw_tso_union.bind_mw = binding;
             }
-            Operation::Invalidate { key } => {
+            Operation::Invalidate { rkey } => {
                 request.opcode = ibv_wr_opcode::IBV_WR_LOCAL_INV;
-                request.imm_data_invalidated_rkey_union.invalidated_rkey = key;
+                request.imm_data_invalidated_rkey_union.invalidated_rkey = rkey;
             }
         }
         // It is the CPU that copies inline bytes. Posting takes this back if they do not fit.
@@ -97,7 +104,8 @@ impl Chain {
             if !(1..=qp.inline).contains(&bytes.length) {
                 request.send_flags &= !ibv_send_flags::IBV_SEND_INLINE.0;
             }
-            (request.next, request.sg_list) = (first, bytes);
+            request.next = first;
+            request.sg_list = bytes;
             first = request;
         }
         let mut refused = ptr::null_mut();
@@ -105,7 +113,7 @@ impl Chain {
         // the call returns, and the caller keeps the segments' memory mapped.
         let status = if first.is_null() { 0 } else { unsafe { sys::ibv_post_send(qp.raw(), first, &mut refused) } };
         self.sends.clear();
-        done(status)
+        check_status(status)
     }
 
     /// # Safety
@@ -114,7 +122,8 @@ impl Chain {
     pub unsafe fn post_receives(&mut self, qp: &Qp) -> io::Result<()> {
         let mut first = ptr::null_mut();
         for (request, Sge(buffer)) in self.receives.iter_mut().rev() {
-            (request.next, request.sg_list) = (first, buffer);
+            request.next = first;
+            request.sg_list = buffer;
             first = request;
         }
         let mut refused = ptr::null_mut();
@@ -122,6 +131,6 @@ impl Chain {
         // the call returns, and the caller leaves the buffers to the device.
         let status = if first.is_null() { 0 } else { unsafe { sys::ibv_post_recv(qp.raw(), first, &mut refused) } };
         self.receives.clear();
-        done(status)
+        check_status(status)
     }
 }

@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex, Weak};
 
-use super::lock;
+use crate::sync::lock;
 
 /// Each key has a lock of its own, so that a slow `make` holds up no other key.
-pub(super) struct Cache<K, V>(Mutex<HashMap<K, Arc<Mutex<Weak<V>>>>>);
+pub(super) struct WeakCache<K, V>(Mutex<HashMap<K, Arc<Mutex<Weak<V>>>>>);
 
-impl<K: Eq + Hash, V> Cache<K, V> {
+impl<K: Eq + Hash, V> WeakCache<K, V> {
     pub fn new() -> Self {
         Self(Mutex::default())
     }
@@ -24,6 +24,9 @@ impl<K: Eq + Hash, V> Cache<K, V> {
             let mut cells = lock(&self.0);
             if cells.len() == cells.capacity() {
                 cells.retain(|_, cell| Arc::strong_count(cell) > 1 || lock(cell).strong_count() > 0);
+                // The next sweep is then as many insertions away as this one had entries to keep.
+                let kept = cells.len();
+                cells.reserve(kept);
             }
             Arc::clone(cells.entry(key).or_default())
         };
@@ -43,7 +46,7 @@ mod tests {
 
     #[test]
     fn a_value_is_shared_while_it_is_held_and_usable() {
-        let cache = Cache::new();
+        let cache = WeakCache::new();
         let get = |usable, value| cache.get_or_make("key", |_| usable, || Ok::<_, ()>(value)).unwrap();
         let first = get(true, 1);
         assert_eq!(*get(true, 2), 1);
@@ -55,7 +58,7 @@ mod tests {
 
     #[test]
     fn keys_that_nobody_uses_are_forgotten() {
-        let cache = Cache::new();
+        let cache = WeakCache::new();
         for key in 0..1000 {
             cache.get_or_make(key, |_| true, || Ok::<_, ()>(key)).unwrap();
         }

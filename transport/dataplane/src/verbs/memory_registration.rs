@@ -1,4 +1,4 @@
-//! Registrations, and the memory windows that open parts of them.
+//! Memory registration. A memory region (MR) pins memory and gives it an lkey and an rkey.
 
 use std::io;
 use std::ops::Range;
@@ -9,9 +9,8 @@ use laneway_ipc::{Block, Memory, Region, SharedMemory};
 use rdma_sys as sys;
 use rdma_sys::ibv_access_flags as Flags;
 
-use super::context::released;
-use super::errands::Mark;
-use super::objects::{Handle, Pd};
+use super::ffi::{Handle, warn_if_not_released};
+use super::protection_domain::Pd;
 
 pub(super) enum Bytes<'a> {
     Mapped(&'a SharedMemory),
@@ -65,7 +64,7 @@ impl Access {
     }
 }
 
-/// Registered bytes, as a work request names them.
+/// A scatter/gather entry: registered bytes, as a work request names them.
 #[derive(Clone, Copy)]
 pub(super) struct Sge(pub sys::ibv_sge);
 
@@ -73,14 +72,14 @@ impl Sge {
     pub const EMPTY: Self = Self(sys::ibv_sge { addr: 0, length: 0, lkey: 0 });
 }
 
-/// A registration, which keeps its memory in place.
+/// A memory region, which keeps its memory in place.
 pub(super) struct Mr {
     raw: Handle<sys::ibv_mr>,
-    /// Of its first byte, as work requests name it.
+    /// The address of its first byte, as work requests name it.
     pub address: u64,
     len: usize,
-    local_key: u32,
-    pub remote_key: u32,
+    lkey: u32,
+    pub rkey: u32,
     pub access: Access,
     backing: Arc<dyn Backing>,
     _pd: Arc<Pd>,
@@ -99,15 +98,20 @@ impl Mr {
             }
             Bytes::DmaBuf(fd) => {
                 // The address is ours to choose, but must lie as far into its page as the offset does.
-                let (offset, flags) = (range.start as u64, access.0.cast_signed());
+                let offset = range.start as u64;
+                let flags = access.0.cast_signed();
                 // SAFETY: the domain is alive and the descriptor is open. The kernel checks the range.
                 (unsafe { sys::ibv_reg_dmabuf_mr(pd.raw(), offset, len, offset, fd.as_raw_fd(), flags) }, offset)
             }
         };
         let raw = Handle::new(raw)?;
         // SAFETY: the registration was just made.
-        let sys::ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { *raw.get() };
-        Ok(Self { raw, address, len, local_key, remote_key, access, backing, _pd: Arc::clone(pd) })
+        let sys::ibv_mr { lkey, rkey, .. } = unsafe { *raw.get() };
+        Ok(Self { raw, address, len, lkey, rkey, access, backing, _pd: Arc::clone(pd) })
+    }
+
+    pub fn raw(&self) -> *mut sys::ibv_mr {
+        self.raw.get()
     }
 
     /// Whether this process can reach the bytes too, at [`Self::address`].
@@ -119,66 +123,13 @@ impl Mr {
     pub fn sge(&self, offset: usize, len: usize) -> Option<Sge> {
         let length = len.try_into().ok()?;
         (offset.checked_add(len)? <= self.len)
-            .then(|| Sge(sys::ibv_sge { addr: self.address + offset as u64, length, lkey: self.local_key }))
+            .then(|| Sge(sys::ibv_sge { addr: self.address + offset as u64, length, lkey: self.lkey }))
     }
 }
 
 impl Drop for Mr {
     fn drop(&mut self) {
         // SAFETY: this is its only owner, and the memory is let go only afterwards.
-        released("a registration", unsafe { sys::ibv_dereg_mr(self.raw.get()) });
-    }
-}
-
-/// A memory window of type 2. While it is bound, its registration cannot be ended.
-pub(super) struct Mw {
-    raw: Handle<sys::ibv_mw>,
-    /// That of its latest bind.
-    pub key: u32,
-    _pd: Arc<Pd>,
-    _mark: Mark,
-}
-
-/// The arguments of a bind. It may be posted only while its window and its registration live.
-#[derive(Clone, Copy)]
-pub(super) struct Binding(pub sys::bind_mw_t);
-
-// SAFETY: it points only to objects of libibverbs, which any thread may use.
-unsafe impl Send for Binding {}
-// SAFETY: as above.
-unsafe impl Sync for Binding {}
-
-impl Mw {
-    pub fn new(pd: &Arc<Pd>, mark: Mark) -> io::Result<Self> {
-        // SAFETY: the domain is alive.
-        let raw = unsafe { sys::ibv_alloc_mw(pd.raw(), sys::ibv_mw_type::IBV_MW_TYPE_2) };
-        let raw = Handle::new(raw.unwrap_or_default())?;
-        // SAFETY: the window was just made.
-        let key = unsafe { (*raw.get()).rkey };
-        Ok(Self { raw, key, _pd: Arc::clone(pd), _mark: mark })
-    }
-
-    /// Takes a fresh key, for a bind to bytes of `mr`. The window must be unbound.
-    pub fn next_binding(&mut self, mr: &Mr, Sge(bytes): Sge, writable: bool) -> Binding {
-        // Drivers name the window by this field when a bind is posted, and leave it to us to keep it current.
-        // SAFETY: the window is alive, and no verb is using it.
-        unsafe { (*self.raw.get()).rkey = self.key };
-        // Only the low byte is ours to choose.
-        self.key = self.key & !0xff | self.key.wrapping_add(1) & 0xff;
-        let write = if writable { Flags::IBV_ACCESS_REMOTE_WRITE.0 } else { 0 };
-        let bind_info = sys::ibv_mw_bind_info {
-            mr: mr.raw.get(),
-            addr: bytes.addr,
-            length: bytes.length.into(),
-            mw_access_flags: Flags::IBV_ACCESS_REMOTE_READ.0 | write,
-        };
-        Binding(sys::bind_mw_t { mw: self.raw.get(), rkey: self.key, bind_info })
-    }
-}
-
-impl Drop for Mw {
-    fn drop(&mut self) {
-        // SAFETY: this is its only owner. A window may be freed while it is bound, which unbinds it.
-        released("a memory window", unsafe { sys::ibv_dealloc_mw(self.raw.get()) });
+        warn_if_not_released("a registration", unsafe { sys::ibv_dereg_mr(self.raw.get()) });
     }
 }

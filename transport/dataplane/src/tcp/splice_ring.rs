@@ -20,13 +20,13 @@ use rustix::pipe::{self, IoSliceRaw, PipeFlags, SpliceFlags};
 const SIZE: usize = 2 << 20;
 /// The most that is in the pipe at once.
 const STEP: usize = 512 << 10;
-/// Of one process.
-const MOST: usize = 16;
+/// This limit is for the whole process.
+const MAX_RINGS: usize = 16;
 
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 #[derive(Debug)]
-pub struct Stage {
+pub struct SpliceRing {
     /// Twice [`SIZE`], so that an aligned ring lies within it.
     mapping: NonNull<u8>,
     reader: OwnedFd,
@@ -35,12 +35,12 @@ pub struct Stage {
 }
 
 // SAFETY: the mapping belongs to the process, and only this value touches it.
-unsafe impl Send for Stage {}
+unsafe impl Send for SpliceRing {}
 
-impl Stage {
-    /// `None` if the process has its fill of them, or the kernel refuses.
+impl SpliceRing {
+    /// `None` if the process has as many as it may, or the kernel refuses.
     pub fn new() -> Option<Self> {
-        if COUNT.load(Ordering::Relaxed) >= MOST {
+        if COUNT.load(Ordering::Relaxed) >= MAX_RINGS {
             return None;
         }
         let (reader, writer) = pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK).ok()?;
@@ -50,9 +50,9 @@ impl Stage {
         let mapping = unsafe { mm::mmap_anonymous(std::ptr::null_mut(), 2 * SIZE, access, MapFlags::PRIVATE) }.ok()?;
         // SAFETY: this is the mapping just made, and the advice changes no byte.
         let _ = unsafe { mm::madvise(mapping, 2 * SIZE, Advice::LinuxHugepage) };
-        let stage = Self { mapping: NonNull::new(mapping.cast())?, reader, writer, piped: 0 };
+        let ring = Self { mapping: NonNull::new(mapping.cast())?, reader, writer, piped: 0 };
         COUNT.fetch_add(1, Ordering::Relaxed);
-        Some(stage)
+        Some(ring)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -67,17 +67,17 @@ impl Stage {
         let room = SIZE.saturating_sub(unread.try_into().unwrap_or(SIZE)).min(SIZE - start).min(STEP);
         // SAFETY: the aligned ring lies within the mapping, and the range within the ring. The kernel has finished
         // with this range, since the peer has read what it last held.
-        let place = unsafe {
+        let target = unsafe {
             let ring = self.mapping.add(self.mapping.as_ptr().addr().wrapping_neg() % SIZE);
             std::slice::from_raw_parts_mut(ring.add(start).as_ptr(), room)
         };
         let mut len = 0;
         for slice in slices {
             let part = &slice[..slice.len().min(room - len)];
-            place[len..len + part.len()].copy_from_slice(part);
+            target[len..len + part.len()].copy_from_slice(part);
             len += part.len();
         }
-        let bytes = [IoSliceRaw::from_slice(&place[..len])];
+        let bytes = [IoSliceRaw::from_slice(&target[..len])];
         // SAFETY: it is the pipe's writing end, so the bytes are only read.
         self.piped = unsafe { pipe::vmsplice(&self.writer, &bytes, SpliceFlags::NONBLOCK) }?;
         Ok(self.piped)
@@ -90,7 +90,7 @@ impl Stage {
     }
 }
 
-impl Drop for Stage {
+impl Drop for SpliceRing {
     fn drop(&mut self) {
         COUNT.fetch_sub(1, Ordering::Relaxed);
         // SAFETY: this is the mapping that `new` made. The kernel keeps any page that it is still sending from.

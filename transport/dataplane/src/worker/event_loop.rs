@@ -1,0 +1,279 @@
+//! The worker's loop. It polls the members that have had work lately, and sleeps when there are none.
+//!
+//! An idle member costs nothing until its doorbell, a connection, a message or its timer wakes it.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use laneway_engine::{Command, Engine, Report, Timing, idle_ping_interval};
+use laneway_ipc::Spin;
+use laneway_ipc::ring::{Doorbell, Rings};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::helper_threads::HelperThreads;
+use super::mailbox::{Mailbox, MemberSender, Messages, WorkerMsg};
+use super::member::Member;
+use crate::poller::{MemberIndex, Poller, Source};
+use crate::providers::{Connection, Providers};
+
+/// While some members keep the worker busy, it asks the kernel about the others this often.
+const EPOLL_INTERVAL: Duration = Duration::from_micros(20);
+/// Reading the clock is a third of a pass that finds nothing and makes no system call, so this many share a reading.
+const PASSES_PER_CLOCK_READING: u8 = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub timing: Timing,
+    pub spin: Spin,
+    /// Whether to time the stages of each call.
+    pub profile: bool,
+}
+
+pub struct EventLoop {
+    settings: Settings,
+    mailbox: Arc<Mailbox>,
+    messages: Messages,
+    helpers: HelperThreads,
+    epoll: Arc<OwnedFd>,
+    next_epoll: Instant,
+    /// The time to use for the next pass, if the last took next to none.
+    cached_now: Option<Instant>,
+    idle_passes: u8,
+    /// By [`MemberIndex`].
+    members: Vec<Option<Box<Member>>>,
+    member_count: usize,
+    /// The lanes of all members together, which share one budget of idle pings.
+    lanes: usize,
+    awake: Vec<MemberIndex>,
+    timers: BTreeSet<(Instant, MemberIndex)>,
+}
+
+impl EventLoop {
+    pub(super) fn new(name: &str, settings: Settings, mailbox: Arc<Mailbox>, messages: Messages) -> io::Result<Self> {
+        let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
+        epoll::add(&epoll, mailbox.wakeup(), EventData::new_u64(0), EventFlags::IN)?;
+        Ok(Self {
+            settings,
+            mailbox,
+            messages,
+            helpers: HelperThreads::spawn(name)?,
+            epoll,
+            next_epoll: Instant::now(),
+            cached_now: None,
+            idle_passes: 0,
+            members: Vec::new(),
+            member_count: 0,
+            lanes: 0,
+            awake: Vec::new(),
+            timers: BTreeSet::new(),
+        })
+    }
+
+    /// Makes one pass: serves each member that is awake once, or sleeps until one wakes.
+    pub fn run_once(&mut self) {
+        let now = self.cached_now.take().unwrap_or_else(Instant::now);
+        let spin = self.settings.spin;
+        if self.mailbox.take_signal() {
+            self.handle_messages(now);
+        }
+        while let Some(&(time, index)) = self.timers.first()
+            && time <= now
+        {
+            self.timers.pop_first();
+            self.wake(index);
+        }
+
+        let mut busy = false;
+        let mut has_sockets = false;
+        self.awake.retain(|&index| {
+            let Some(member) = &mut self.members[index.get()] else { return false };
+            let worked = member.step(now);
+            member.awake =
+                worked || spin.goes_on(member.active.max(member.engine.last_bulk()), now) || !member.arm(now);
+            if member.awake {
+                // A transfer can keep the worker busy for seconds. A thread that yields to it then waits out a whole
+                // time slice, while a sleeper that is woken gets the core at once.
+                if spin.yields && member.engine.last_bulk_beside_calls() == Some(now) {
+                    spin.rest(now);
+                    member.rings.ask_to_rest();
+                }
+                busy = busy || worked;
+                has_sockets = has_sockets || member.engine.provider().has_sockets();
+            } else {
+                set_timer(&mut self.timers, index, member, now);
+            }
+            member.awake
+        });
+
+        if self.awake.is_empty() {
+            self.sleep(now);
+            return;
+        }
+        if !busy {
+            spin.relax();
+        }
+        if !busy && !has_sockets && !spin.yields {
+            self.idle_passes = self.idle_passes.wrapping_add(1);
+            if !self.idle_passes.is_multiple_of(PASSES_PER_CLOCK_READING) {
+                self.cached_now = Some(now);
+            }
+        }
+        if has_sockets || (self.awake.len() < self.member_count && now >= self.next_epoll) {
+            self.next_epoll = now + EPOLL_INTERVAL;
+            self.wait(Some(Duration::ZERO));
+        }
+    }
+
+    fn wake(&mut self, index: MemberIndex) {
+        if let Some(Some(member)) = self.members.get_mut(index.get())
+            && !member.awake
+        {
+            member.awake = true;
+            member.rings.disarm();
+            self.awake.push(index);
+        }
+    }
+
+    fn sleep(&mut self, now: Instant) {
+        if self.mailbox.begin_sleep() {
+            self.wait(self.timers.first().map(|(time, _)| time.saturating_duration_since(now)));
+        }
+        self.mailbox.end_sleep();
+    }
+
+    fn wait(&mut self, timeout: Option<Duration>) {
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        let mut buffer = [MaybeUninit::uninit(); 128];
+        // It fails only when a signal interrupts it.
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut buffer, timeout.as_ref()) else { return };
+        for &Event { data, flags, .. } in &*events {
+            let Some((index, source)) = Poller::source(data.u64()) else {
+                self.mailbox.clear_wakeup();
+                continue;
+            };
+            let Some(Some(member)) = self.members.get_mut(index.get()) else { continue };
+            if source == Source::Doorbell && !member.doorbell.drain() {
+                member.poller.unwatch(member.doorbell.as_fd());
+            }
+            member.engine.provider().ready(source, flags);
+            self.wake(index);
+        }
+    }
+
+    fn handle_messages(&mut self, now: Instant) {
+        let interval_before = idle_ping_interval(self.lanes);
+        while let Ok((index, message)) = self.messages.try_recv() {
+            self.handle(index, message, interval_before, now);
+            self.wake(index);
+        }
+        let interval = idle_ping_interval(self.lanes);
+        if interval != interval_before {
+            for member in self.members.iter_mut().flatten() {
+                member.engine.set_idle_ping_interval(interval);
+            }
+        }
+    }
+
+    fn handle(&mut self, index: MemberIndex, message: WorkerMsg, ping_interval: Duration, now: Instant) {
+        if self.members.len() <= index.get() {
+            self.members.resize_with(index.get() + 1, || None);
+        }
+        match (message, &mut self.members[index.get()]) {
+            (WorkerMsg::Attach { rings, doorbell, reports, sender }, _) => {
+                let mut member = self.new_member(rings, doorbell, reports, sender, now);
+                member.engine.set_idle_ping_interval(ping_interval);
+                self.members[index.get()] = Some(Box::new(member));
+                self.member_count += 1;
+            }
+            (WorkerMsg::Command(command), Some(member)) => {
+                self.lanes -= member.engine.lanes();
+                run_command(member, command, &self.helpers, now);
+                self.lanes += member.engine.lanes();
+            }
+            (WorkerMsg::Fenced(id), Some(member)) => member.engine.provider().on_fenced(id),
+            (WorkerMsg::ReadStats(sender), Some(member)) => {
+                let _ = sender.send((member.engine.stats(), member.profile.as_ref().map(|profile| profile.stages)));
+            }
+            (WorkerMsg::Detach(detached), member) => {
+                let member = member.take();
+                if let Some(member) = &member {
+                    self.forget(index, member);
+                }
+                // The fence thread may still hold connections of this member's.
+                self.helpers.discard_after_fences((member, detached));
+            }
+            (WorkerMsg::Command(_) | WorkerMsg::Fenced(_) | WorkerMsg::ReadStats(_), None) | (WorkerMsg::Wake, _) => {}
+        }
+    }
+
+    fn new_member(
+        &self,
+        rings: Rings,
+        doorbell: Doorbell,
+        reports: UnboundedSender<Report>,
+        sender: Arc<MemberSender>,
+        now: Instant,
+    ) -> Member {
+        let poller = Poller { epoll: self.epoll.clone(), member: sender.index() };
+        let spawn_fence = self.helpers.fences_for(sender.clone());
+        let tasks = self.helpers.tasks_for(sender.clone());
+        let wake = Box::new(move || sender.send(WorkerMsg::Wake));
+        let mut engine =
+            Engine::new(Providers::new(poller.clone(), spawn_fence, tasks, wake), self.settings.timing, now);
+        if let Err(error) = poller.watch(doorbell.as_fd(), Source::Doorbell, EventFlags::IN) {
+            engine.expel(format!("its doorbell cannot be watched: {error}"));
+        }
+        let mut profile = None;
+        if self.settings.profile {
+            rings.ask_for_stamps();
+            profile = Some(Box::default());
+        }
+        Member { engine, rings, doorbell, poller, reports, profile, active: now, awake: false, timer: None }
+    }
+
+    fn forget(&mut self, index: MemberIndex, member: &Member) {
+        self.member_count -= 1;
+        self.lanes -= member.engine.lanes();
+        if member.awake {
+            self.awake.retain(|&other| other != index);
+        }
+        if let Some(time) = member.timer {
+            self.timers.remove(&(time, index));
+        }
+    }
+}
+
+fn run_command(member: &mut Member, command: Command<Connection>, helpers: &HelperThreads, now: Instant) {
+    // The member's last replies go out ahead of the news that it has left.
+    if let Command::Leave = command {
+        member.take_last_descriptors(now);
+    }
+    // Unmapping a large block takes a while, so the engine must not hold its last reference.
+    let dropped = if let Command::DropBlock { id } = command { member.engine.block(id) } else { None };
+    member.engine.command(command, now);
+    if let Some(block) = dropped {
+        helpers.discard(block);
+    }
+}
+
+/// Has a member that is going to sleep woken at its deadline.
+fn set_timer(timers: &mut BTreeSet<(Instant, MemberIndex)>, index: MemberIndex, member: &mut Member, now: Instant) {
+    let deadline = member.deadline(now);
+    // A timer whose time has passed has been taken from the set, and must go back in.
+    if deadline == member.timer && deadline.is_none_or(|time| time > now) {
+        return;
+    }
+    if let Some(time) = member.timer {
+        timers.remove(&(time, index));
+    }
+    if let Some(time) = deadline {
+        timers.insert((time, index));
+    }
+    member.timer = deadline;
+}

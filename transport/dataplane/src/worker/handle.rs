@@ -1,0 +1,53 @@
+//! What the control side holds of a member that a worker serves.
+
+use std::sync::{Arc, Weak};
+
+use laneway_engine::{Command, Stats};
+use tokio::sync::oneshot;
+
+use super::mailbox::{MemberSender, WorkerMsg};
+use super::profile::CallStages;
+use crate::providers::Connection;
+
+/// Dropping it fences all the member's lanes.
+pub struct MemberHandle(Arc<MemberSender>);
+
+impl MemberHandle {
+    pub(super) fn new(sender: Arc<MemberSender>) -> Self {
+        Self(sender)
+    }
+
+    pub fn command(&self, command: Command<Connection>) {
+        self.0.send(WorkerMsg::Command(command));
+    }
+
+    pub fn stats_handle(&self) -> StatsHandle {
+        StatsHandle(Arc::downgrade(&self.0))
+    }
+
+    /// Does what dropping it does, but ends only when nothing can touch the member's memory.
+    pub async fn detach(self) {
+        let (sender, detached) = oneshot::channel();
+        self.0.send(WorkerMsg::Detach(Some(sender)));
+        let _ = detached.await;
+    }
+}
+
+impl Drop for MemberHandle {
+    fn drop(&mut self) {
+        self.0.send(WorkerMsg::Detach(None));
+    }
+}
+
+/// Reads a member's counters. It costs the worker nothing between readings.
+#[derive(Clone)]
+pub struct StatsHandle(Weak<MemberSender>);
+
+impl StatsHandle {
+    /// Gives `None` once the member has gone.
+    pub async fn read(&self) -> Option<(Stats, Option<CallStages>)> {
+        let (sender, stats) = oneshot::channel();
+        self.0.upgrade()?.send(WorkerMsg::ReadStats(sender));
+        stats.await.ok()
+    }
+}

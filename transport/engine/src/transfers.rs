@@ -1,0 +1,380 @@
+//! The reads and writes that a member makes of one peer's exports.
+//!
+//! Transfers are cut into chunks in order of arrival. Each lane takes the next chunk whenever it has room, so a faster
+//! lane takes more, and little is ever queued ahead of a call. A transfer ends only when none of its chunks is in
+//! flight: each has completed, or its lane has been fenced.
+//!
+//! The chunks of a fenced lane go again, but only once the lane set is Up. By then the peer has fenced that lane too,
+//! so no part of a write can land after the write has been reported.
+
+mod key_cache;
+mod segments;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Instant;
+
+use laneway_ipc::BlockId;
+use laneway_ipc::bulk::{Direction, MAX_TRANSFERS, Segment, Status, Token, Transfer, TransferId};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId};
+
+use self::key_cache::KeyCache;
+use self::segments::{Next, SegmentCursor};
+use crate::blocks::Blocks;
+use crate::env::{Env, GRACE, Reclaim};
+use crate::frame::{Frame, KeyGrant, RemoteKey};
+use crate::ids::{ConnectionId, LaneId};
+use crate::provider::{Chunk, Provider, Registration};
+
+/// A lane looks past this many transfers that must wait. This also bounds the Resolves in flight on a lane.
+const LOOKAHEAD: usize = 32;
+/// The body of a call is urgent up to this size.
+const URGENT_BODY: u64 = 4 << 20;
+/// One step in this many goes to a transfer that is not urgent, if there is one.
+const FAIR_SHARE: u64 = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Priority {
+    Urgent,
+    Normal,
+}
+
+/// The queue is in order of priority, and then of arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct QueuePosition {
+    priority: Priority,
+    arrival: u64,
+}
+
+const FIRST_URGENT: QueuePosition = QueuePosition { priority: Priority::Urgent, arrival: 0 };
+const FIRST_NORMAL: QueuePosition = QueuePosition { priority: Priority::Normal, arrival: 0 };
+
+#[derive(Debug)]
+struct TransferState {
+    transfer: Transfer,
+    position: QueuePosition,
+    segments: SegmentCursor,
+    chunks_in_flight: usize,
+    /// A chunk has been posted, so memory may have changed.
+    touched: bool,
+    /// The last block that it had to wait for.
+    awaited_block: Option<BlockId>,
+    /// This is set once no more chunks will be cut.
+    ending: Option<Status>,
+    /// This is set once the member has stopped it, to the time at which its lanes will be fenced.
+    reclaim_at: Option<Instant>,
+}
+
+impl TransferState {
+    fn wait_for_block(&mut self, block: BlockId, blocks: &mut Blocks) {
+        if self.awaited_block != Some(block) {
+            self.stop_waiting_for_block(blocks);
+        }
+        self.awaited_block = Some(block);
+        blocks.wait(block, self.transfer.lane_set, self.transfer.id);
+    }
+
+    fn stop_waiting_for_block(&mut self, blocks: &mut Blocks) {
+        if let Some(block) = self.awaited_block.take() {
+            blocks.stop_waiting(block, self.transfer.lane_set, self.transfer.id);
+        }
+    }
+}
+
+/// What one lane has in flight, and the keys that it holds.
+#[derive(Debug, Default)]
+struct LaneFlow {
+    /// The oldest comes first.
+    chunks: VecDeque<(TransferId, Segment)>,
+    bytes: u64,
+    keys: KeyCache,
+}
+
+/// What came of an attempt to post a transfer's next chunk, unless the transfer ends.
+enum Posting {
+    Posted,
+    /// It waits for a block, a key or a registration.
+    Waiting,
+}
+
+#[derive(Debug)]
+pub(crate) struct Transfers {
+    lane_set: LaneSetId,
+    all: BTreeMap<TransferId, TransferState>,
+    /// The transfers that have chunks left to cut.
+    queue: BTreeMap<QueuePosition, TransferId>,
+    arrivals: u64,
+    /// By [`LaneId::index`].
+    flows: Vec<LaneFlow>,
+    /// Which of the ready lanes was offered a chunk last.
+    round_robin: usize,
+    steps: u64,
+}
+
+impl Transfers {
+    pub fn new(lane_set: LaneSetId, lanes: usize) -> Self {
+        let flows = (0..lanes).map(|_| LaneFlow::default()).collect();
+        Self { lane_set, all: BTreeMap::new(), queue: BTreeMap::new(), arrivals: 0, flows, round_robin: 0, steps: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    #[inline]
+    pub fn has_queued(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    #[inline]
+    pub fn has_chunks_on(&self, lane: LaneId) -> bool {
+        !self.flows[lane.index()].chunks.is_empty()
+    }
+
+    #[inline]
+    fn connection(&self, lane: LaneId) -> ConnectionId {
+        ConnectionId { lane_set: self.lane_set, lane }
+    }
+
+    /// Fails if the member has broken the rules.
+    pub fn add(&mut self, transfer: Transfer) -> Result<(), String> {
+        if self.all.len() >= MAX_TRANSFERS || self.all.contains_key(&transfer.id) {
+            return Err("it gave one peer too many transfers, or one transfer twice".into());
+        }
+        let segments = SegmentCursor::new(transfer.segments);
+        let is_urgent = transfer.overflow && segments.reach() <= URGENT_BODY;
+        let priority = if is_urgent { Priority::Urgent } else { Priority::Normal };
+        self.arrivals += 1;
+        let position = QueuePosition { priority, arrival: self.arrivals };
+        self.queue.insert(position, transfer.id);
+        let state = TransferState {
+            transfer,
+            position,
+            segments,
+            chunks_in_flight: 0,
+            touched: false,
+            awaited_block: None,
+            ending: None,
+            reclaim_at: None,
+        };
+        self.all.insert(transfer.id, state);
+        Ok(())
+    }
+
+    /// Ends a transfer for the member. Its chunks in flight get [`GRACE`] to complete.
+    pub fn stop<P>(&mut self, id: TransferId, env: &mut Env<P>) {
+        self.end(id, Status::Stopped, env);
+        if let Some(state) = self.all.get_mut(&id)
+            && state.reclaim_at.is_none()
+        {
+            let deadline = env.now + GRACE;
+            state.reclaim_at = Some(deadline);
+            env.reclaims.insert((deadline, Reclaim::Transfer(self.lane_set, id)));
+        }
+    }
+
+    /// The lanes that must be fenced to end a stopped transfer.
+    pub fn lanes_holding(&self, id: TransferId) -> Vec<LaneId> {
+        if self.all.get(&id).is_none_or(|state| state.reclaim_at.is_none()) {
+            return Vec::new();
+        }
+        let holds = |flow: &LaneFlow| flow.chunks.iter().any(|(transfer, _)| *transfer == id);
+        (0..).map(LaneId).zip(&self.flows).filter(|(_, flow)| holds(flow)).map(|(lane, _)| lane).collect()
+    }
+
+    /// A lane set that is being detached posts nothing more, and will be dropped with its transfers.
+    pub fn stop_waiting_for_blocks(&mut self, blocks: &mut Blocks) {
+        for state in self.all.values_mut() {
+            state.stop_waiting_for_block(blocks);
+        }
+    }
+
+    /// Cuts no more chunks, and reports the transfer if none is in flight. The first status that it is given stands.
+    fn end<P>(&mut self, id: TransferId, status: Status, env: &mut Env<P>) {
+        let Some(state) = self.all.get_mut(&id) else { return };
+        let status = *state.ending.get_or_insert(status);
+        self.queue.remove(&state.position);
+        state.stop_waiting_for_block(&mut env.blocks);
+        if state.chunks_in_flight == 0 {
+            if let Some(deadline) = state.reclaim_at {
+                env.reclaims.remove(&(deadline, Reclaim::Transfer(self.lane_set, id)));
+            }
+            env.traffic.slot_overflows += u64::from(state.transfer.overflow && status == Status::Done);
+            env.to_member.push(Descriptor::Ended { lane_set: self.lane_set, id, status, touched: state.touched });
+            self.all.remove(&id);
+        }
+    }
+
+    /// Gives chunks to the ready lanes in turn, until none of them can take one.
+    pub fn post_chunks<P: Provider>(&mut self, ready_lanes: &[LaneId], beside_calls: bool, env: &mut Env<P>) {
+        let mut stalled = 0;
+        while stalled < ready_lanes.len() && !self.queue.is_empty() {
+            self.round_robin = (self.round_robin + 1) % ready_lanes.len();
+            let stepped = self.offer(ready_lanes[self.round_robin], beside_calls, env);
+            stalled = if stepped { 0 } else { stalled + 1 };
+        }
+    }
+
+    /// Lets one transfer take a step on this lane if the lane has room, and says whether one did.
+    fn offer<P: Provider>(&mut self, lane: LaneId, beside_calls: bool, env: &mut Env<P>) -> bool {
+        let limits = env.provider.flow_limits(self.connection(lane));
+        let max_bytes = if beside_calls { limits.bytes_in_flight_beside_calls } else { limits.bytes_in_flight };
+        let flow = &self.flows[lane.index()];
+        if flow.bytes >= max_bytes || flow.chunks.len() >= limits.chunks_in_flight {
+            return false;
+        }
+        // With room for two chunks, a lane does not stand still while one is acknowledged.
+        let max_chunk = limits.chunk_bytes.min((max_bytes / 2).try_into().unwrap_or(u32::MAX));
+        let stepped = (self.steps.is_multiple_of(FAIR_SHARE) && self.step(FIRST_NORMAL, lane, max_chunk, env))
+            || self.step(FIRST_URGENT, lane, max_chunk, env);
+        self.steps += u64::from(stepped);
+        stepped
+    }
+
+    /// Posts a chunk of the first transfer at or after `from` that need not wait, or ends that transfer.
+    fn step<P: Provider>(&mut self, mut from: QueuePosition, lane: LaneId, max_chunk: u32, env: &mut Env<P>) -> bool {
+        for _ in 0..LOOKAHEAD {
+            let Some((&position, &id)) = self.queue.range(from..).next() else { break };
+            match self.post_chunk(id, lane, max_chunk, env) {
+                Ok(Posting::Waiting) => from = QueuePosition { arrival: position.arrival + 1, ..position },
+                Ok(Posting::Posted) => return true,
+                Err(status) => {
+                    self.end(id, status, env);
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    /// Checks a transfer's next bytes against both memories, and posts them. An error is the status that it ends with.
+    fn post_chunk<P: Provider>(
+        &mut self,
+        id: TransferId,
+        lane: LaneId,
+        max_chunk: u32,
+        env: &mut Env<P>,
+    ) -> Result<Posting, Status> {
+        let connection = self.connection(lane);
+        let Some(state) = self.all.get_mut(&id) else { return Ok(Posting::Waiting) };
+        let Transfer { token, direction, .. } = state.transfer;
+        let Some(block) = env.blocks.get(state.transfer.block).map_err(Status::LocalMemory)? else {
+            state.wait_for_block(state.transfer.block, &mut env.blocks);
+            return Ok(Posting::Waiting);
+        };
+        let segment = match state.segments.peek(&env.blocks)? {
+            Next::Segment(segment) => segment,
+            Next::AwaitsBlock(table) => {
+                state.wait_for_block(table, &mut env.blocks);
+                return Ok(Posting::Waiting);
+            }
+            Next::Exhausted => return Ok(Posting::Waiting),
+        };
+        let reach = state.segments.reach();
+        let fits = |start: u64, limit| start.checked_add(segment.len).is_some_and(|end| end <= limit);
+        if !fits(segment.local, block.len) || !fits(segment.remote, reach) {
+            return Err(Status::OutOfRange);
+        }
+
+        let Some(grant) = self.flows[lane.index()].keys.find(token, direction, reach, segment)? else {
+            // A transfer of one chunk needs a key on one lane only.
+            let is_one_chunk = reach - segment.remote <= max_chunk.into();
+            if !is_one_chunk || !self.flows.iter().any(|flow| flow.keys.is_resolving(token)) {
+                self.request_key(lane, token, segment.remote, env);
+            }
+            return Ok(Posting::Waiting);
+        };
+        if segment.len == 0 {
+            return Err(Status::Done);
+        }
+        let registered = match env.provider.register(connection, block, segment.local) {
+            Registration::Ready { range, .. } => range,
+            Registration::Pending => return Ok(Posting::Waiting),
+            Registration::Refused(why) => return Err(Status::LocalMemory(why)),
+        };
+
+        let len = (registered.end - segment.local).min(grant.end - segment.remote).min(segment.len);
+        let len = u32::try_from(len).unwrap_or(u32::MAX).min(max_chunk);
+        let remote = RemoteKey { address: grant.key.address.wrapping_add(segment.remote - grant.start), ..grant.key };
+        let chunk = Chunk { direction, offset: segment.local, len, remote, needs_flush: grant.needs_flush };
+        env.provider.transfer(connection, block, chunk);
+
+        let flow = &mut self.flows[lane.index()];
+        flow.chunks.push_back((id, state.segments.take(len.into())));
+        flow.bytes += u64::from(len);
+        flow.keys.on_chunk_posted(token);
+        state.chunks_in_flight += 1;
+        state.touched = true;
+        if state.segments.is_exhausted() {
+            self.queue.remove(&state.position);
+        }
+        Ok(Posting::Posted)
+    }
+
+    fn request_key<P: Provider>(&mut self, lane: LaneId, token: Token, offset: u64, env: &mut Env<P>) {
+        let keys = &mut self.flows[lane.index()].keys;
+        if keys.resolves_in_flight() < LOOKAHEAD && !keys.is_resolving(token) {
+            keys.on_resolve_sent(token);
+            env.provider.send(self.connection(lane), &Frame::Resolve { token, offset });
+        }
+    }
+
+    pub fn on_transferred<P: Provider>(&mut self, lane: LaneId, chunks: usize, env: &mut Env<P>) {
+        let connection = self.connection(lane);
+        for _ in 0..chunks {
+            let flow = &mut self.flows[lane.index()];
+            let Some((id, segment)) = flow.chunks.pop_front() else { return };
+            flow.bytes -= segment.len;
+            let Some(state) = self.all.get_mut(&id) else { continue };
+            let Transfer { token, direction, .. } = state.transfer;
+            match direction {
+                Direction::Read => env.traffic.bytes_read += segment.len,
+                Direction::Write => env.traffic.bytes_written += segment.len,
+            }
+            state.chunks_in_flight -= 1;
+            if flow.keys.on_chunk_completed(token) {
+                env.provider.send(connection, &Frame::Released { token });
+            }
+            if state.chunks_in_flight == 0 && (state.ending.is_some() || state.segments.is_exhausted()) {
+                self.end(id, Status::Done, env);
+            }
+        }
+    }
+
+    /// Forgets the lane's keys, and queues its chunks again.
+    pub fn on_fenced<P>(&mut self, lane: LaneId, env: &mut Env<P>) {
+        let flow = std::mem::take(&mut self.flows[lane.index()]);
+        for (id, segment) in flow.chunks.into_iter().rev() {
+            let Some(state) = self.all.get_mut(&id) else { continue };
+            state.chunks_in_flight -= 1;
+            state.segments.put_back(segment);
+            if let Some(status) = state.ending {
+                self.end(id, status, env);
+            } else {
+                self.queue.insert(state.position, id);
+            }
+        }
+    }
+
+    pub fn on_grant(&mut self, lane: LaneId, grant: KeyGrant) {
+        self.flows[lane.index()].keys.on_grant(grant);
+    }
+
+    /// Ends the transfers that can have asked for the key. Those further back in the queue will ask for themselves.
+    pub fn on_refuse<P>(&mut self, lane: LaneId, token: Token, status: Status, env: &mut Env<P>) {
+        self.flows[lane.index()].keys.on_refuse(token);
+        let ahead = [FIRST_URGENT, FIRST_NORMAL].into_iter().flat_map(|from| self.queue.range(from..).take(LOOKAHEAD));
+        let needs_key = |id: &TransferId| self.all.get(id).is_some_and(|state| state.transfer.token == token);
+        let refused: Vec<_> = ahead.map(|(_, &id)| id).filter(needs_key).collect();
+        // Only the peer's agent speaks here, but a refusal must never pass for success.
+        let status = if status == Status::Done { Status::Revoked } else { status };
+        for id in refused {
+            self.end(id, status, env);
+        }
+    }
+
+    pub fn on_revoke<P: Provider>(&mut self, lane: LaneId, token: Token, env: &mut Env<P>) {
+        if self.flows[lane.index()].keys.on_revoke(token) {
+            env.provider.send(self.connection(lane), &Frame::Released { token });
+        }
+    }
+}

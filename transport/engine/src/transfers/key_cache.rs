@@ -1,0 +1,106 @@
+//! The keys that one lane holds to a peer's exports.
+//!
+//! A key is kept until the peer revokes it, and is given back only when no chunk that uses it is in flight.
+
+use std::collections::BTreeMap;
+
+use laneway_ipc::bulk::{Direction, Segment, Status, Token};
+
+use crate::frame::KeyGrant;
+
+#[derive(Debug, Default)]
+struct HeldKeys {
+    grants: Vec<KeyGrant>,
+    /// A Resolve has been sent and not answered.
+    is_resolving: bool,
+    chunks_in_flight: usize,
+    is_revoked: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct KeyCache {
+    exports: BTreeMap<Token, HeldKeys>,
+    resolves_in_flight: usize,
+}
+
+impl KeyCache {
+    /// The key for the start of `segment`, if this lane has it. Fails unless the whole transfer is allowed, which
+    /// reaches as far as `reach` into the export.
+    #[inline]
+    pub fn find(
+        &self,
+        token: Token,
+        direction: Direction,
+        reach: u64,
+        segment: Segment,
+    ) -> Result<Option<KeyGrant>, Status> {
+        let Some(held) = self.exports.get(&token) else { return Ok(None) };
+        let covers = |grant: &&KeyGrant| segment.len == 0 || (grant.start..grant.end).contains(&segment.remote);
+        match held.grants.first() {
+            _ if held.is_revoked => Err(Status::Revoked),
+            Some(grant) if reach > grant.len => Err(Status::OutOfRange),
+            Some(grant) if direction == Direction::Write && !grant.writable => Err(Status::ReadOnly),
+            _ => Ok(held.grants.iter().find(covers).copied()),
+        }
+    }
+
+    pub fn resolves_in_flight(&self) -> usize {
+        self.resolves_in_flight
+    }
+
+    pub fn is_resolving(&self, token: Token) -> bool {
+        self.exports.get(&token).is_some_and(|held| held.is_resolving)
+    }
+
+    pub fn on_resolve_sent(&mut self, token: Token) {
+        self.exports.entry(token).or_default().is_resolving = true;
+        self.resolves_in_flight += 1;
+    }
+
+    fn on_answer(&mut self, token: Token) -> &mut HeldKeys {
+        self.resolves_in_flight = self.resolves_in_flight.saturating_sub(1);
+        let held = self.exports.entry(token).or_default();
+        held.is_resolving = false;
+        held
+    }
+
+    pub fn on_grant(&mut self, grant: KeyGrant) {
+        self.on_answer(grant.token).grants.push(grant);
+    }
+
+    pub fn on_refuse(&mut self, token: Token) {
+        let held = self.on_answer(token);
+        if held.grants.is_empty() && !held.is_revoked {
+            self.exports.remove(&token);
+        }
+    }
+
+    #[inline]
+    pub fn on_chunk_posted(&mut self, token: Token) {
+        self.exports.entry(token).or_default().chunks_in_flight += 1;
+    }
+
+    /// Says whether the export's keys are now to be given back.
+    #[inline]
+    #[must_use]
+    pub fn on_chunk_completed(&mut self, token: Token) -> bool {
+        let Some(held) = self.exports.get_mut(&token) else { return false };
+        held.chunks_in_flight -= 1;
+        held.is_revoked && self.remove_if_unused(token)
+    }
+
+    /// Says whether the export's keys are to be given back at once.
+    #[must_use]
+    pub fn on_revoke(&mut self, token: Token) -> bool {
+        self.exports.entry(token).or_default().is_revoked = true;
+        self.remove_if_unused(token)
+    }
+
+    fn remove_if_unused(&mut self, token: Token) -> bool {
+        let is_unused = self.exports.get(&token).is_some_and(|held| held.chunks_in_flight == 0);
+        if is_unused {
+            self.exports.remove(&token);
+        }
+        is_unused
+    }
+}
