@@ -13,6 +13,11 @@ mod tests {
     use super::*;
 
     #[test]
+    fn sizes_read_as_people_write_them() {
+        assert_eq!([0, 65_536, 3 << 19, 2 << 30].map(format_size), ["0 B", "64 KiB", "1.5 MiB", "2 GiB"]);
+    }
+
+    #[test]
     fn a_size_takes_the_largest_unit_that_fits() {
         assert_eq!(
             [0, 1023, 1536, 16 << 30, u64::MAX].map(format_size),

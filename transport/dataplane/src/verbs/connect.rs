@@ -8,7 +8,7 @@ use std::{fmt, io};
 
 use laneway_engine::Fault;
 use laneway_engine::frame::MAX_FRAME;
-use laneway_ipc::{Region, SharedMemory};
+use laneway_ipc::{Region, SharedMemory, format_size};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::attributes::{self, Attributes, MAX_24_BITS, Transition};
@@ -47,8 +47,8 @@ impl MemberDevices {
         let largest = region.geometry.largest_message() as u64;
         if largest > port.largest_message.into() {
             let name = &route.device;
-            let need = faults::size(largest);
-            let most = faults::size(port.largest_message.into());
+            let need = format_size(largest);
+            let most = format_size(port.largest_message.into());
             return Err(Fault::permanent(format!(
                 "a slot takes {need}, but {name} carries at most {most} in one message: use smaller slots"
             )));
@@ -150,7 +150,7 @@ fn create_qp(device: Arc<MemberDevice>, region: &Arc<Region>, policy: Policy, po
     let requests = u32::from(depths.sends) + u32::from(depths.receives);
 
     let len = requests as usize * MAX_FRAME;
-    let cannot_pin = |error| device.cannot(&format!("pin {} of frame buffers", faults::size(len as u64)), &error);
+    let cannot_pin = |error| device.cannot(&format!("pin {} of frame buffers", format_size(len as u64)), &error);
     let frames = Arc::new(SharedMemory::create("laneway-frames", len).map_err(cannot_pin)?.0);
     let frames_mr = Mr::new(device.pd(), Arc::<SharedMemory>::clone(&frames), 0..len, Access::DEVICE_WRITES);
     let frames_mr = frames_mr.map_err(cannot_pin)?;

@@ -3,6 +3,7 @@
 use std::io;
 
 use laneway_engine::Fault;
+use laneway_ipc::format_size;
 use rdma_sys::ibv_wc_status::*;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
@@ -42,7 +43,7 @@ pub(super) fn pinning(action: &str, device: &str, error: &io::Error, limit: Opti
         (Some(Errno::NOMEM | Errno::PERM), Some(limit)) => Fault::permanent(format!(
             "cannot {action} on {device}: the agent's memlock limit is {}, for all its lanes and blocks together: \
              give it the IPC_LOCK capability, or raise the limit (ulimit -l)",
-            size(limit)
+            format_size(limit)
         )),
         (Some(Errno::NOMEM), None) => Fault::transient(format!(
             "cannot {action} on {device}: the node or the device is out of memory: use fewer lanes, smaller slots or fewer blocks"
@@ -134,15 +135,6 @@ pub(super) fn completion(wc: &WorkCompletion) -> Fault {
     Fault { reason, permanent }
 }
 
-pub(super) fn size(bytes: u64) -> String {
-    let units = [("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)];
-    match units.into_iter().find(|(_, unit)| bytes >= *unit) {
-        Some((name, unit)) if bytes.is_multiple_of(unit) => format!("{} {name}", bytes / unit),
-        Some((name, unit)) => format!("{:.1} {name}", bytes as f64 / unit as f64),
-        None => format!("{bytes} B"),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -172,10 +164,5 @@ mod tests {
             |status: &u32| completion(&WorkCompletion { status: *status, ..WorkCompletion::default() }).permanent;
         let found: Vec<_> = (1..64).filter(permanent).collect();
         assert_eq!(found, [IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_REM_INV_REQ_ERR]);
-    }
-
-    #[test]
-    fn sizes_read_as_people_write_them() {
-        assert_eq!([0, 65_536, 3 << 19, 2 << 30].map(size), ["0 B", "64 KiB", "1.5 MiB", "2 GiB"]);
     }
 }

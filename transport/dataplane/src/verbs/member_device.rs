@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
 use laneway_engine::Fault;
-use laneway_ipc::Region;
+use laneway_ipc::{Region, format_size};
 
 use super::device_limits::DeviceLimits;
 use super::devices::Device;
@@ -90,11 +90,11 @@ impl MemberDevice {
     fn register_region(&self, region: &Arc<Region>, relaxed_ordering: Usage) -> Result<RegionMrs, Fault> {
         let outbox = region.geometry.outbox();
         let inbox = region.geometry.inbox();
-        let need = faults::size(region.geometry.region_size() as u64);
+        let need = format_size(region.geometry.region_size() as u64);
         let context = &self.device.context;
         if outbox.len().max(inbox.len()) as u64 > context.limits.registration_bytes {
             let name = &context.name;
-            let most = faults::size(context.limits.registration_bytes);
+            let most = format_size(context.limits.registration_bytes);
             return Err(Fault::permanent(format!(
                 "cannot pin {need} of slots on {name}, which registers at most {most}: use fewer or smaller slots"
             )));

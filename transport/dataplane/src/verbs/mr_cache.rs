@@ -11,7 +11,7 @@ use std::sync::{Arc, mpsc};
 use laneway_engine::ConnectionId;
 use laneway_engine::provider::{Completion, Registration};
 use laneway_ipc::bulk::RegistrationError;
-use laneway_ipc::{Block, BlockId};
+use laneway_ipc::{Block, BlockId, format_size};
 use rustix::io::Errno;
 
 use super::allocation::{Counted, Counter, RecentFailure, notify, registration_error};
@@ -257,7 +257,7 @@ fn register(device: &MemberDevice, policy: Policy, block: &Arc<Block>, range: &R
 
 /// What the member is told, and what is logged.
 fn explain(device: &str, block: &Block, range: &Range<u64>, refusal: &Refusal) -> (RegistrationError, String) {
-    let action = format!("pin {} of a block of {}", faults::size(range.end - range.start), faults::size(block.len));
+    let action = format!("pin {} of a block of {}", format_size(range.end - range.start), format_size(block.len));
     match refusal {
         Refusal::Memory(error) if block.shared().is_none() && faults::is_unsupported(error) => (
             RegistrationError::DmaBuf,
