@@ -9,6 +9,7 @@ mod job;
 mod peers;
 pub mod python;
 pub mod ring;
+mod rows;
 pub mod store;
 pub mod streams;
 

@@ -15,7 +15,7 @@ pub use self::proto::Body;
 use self::proto::peer_client::PeerClient;
 use self::proto::peer_server::{Peer, PeerServer};
 use super::job::Job;
-use super::store::{DIM, ROWS, row_of};
+use super::rows::{DIM, ROWS, row_of};
 use super::{Comparison, ROUNDS, Target, Unit};
 use crate::report::Row;
 

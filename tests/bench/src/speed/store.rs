@@ -9,17 +9,12 @@ use laneway_ps::client::Client;
 use zerocopy::IntoBytes;
 
 use super::job::{Job, NAME};
+use super::rows::{DIM, ROWS, row_of};
 use super::{Comparison, ROUNDS, Target, Unit, grpc};
 use crate::report::Row;
 
-pub const ROWS: u64 = 1_000_000;
-pub const DIM: usize = 128;
 const KEYS: usize = 500;
 const IN_FLIGHT: usize = 4;
-
-pub fn row_of(key: u64) -> [f32; DIM] {
-    [key as f32; DIM]
-}
 
 /// Keys a second. `get` fills the rows of some keys.
 async fn load(get: impl AsyncFn(&[u64], &mut [f32]) -> anyhow::Result<()>) -> anyhow::Result<f64> {
