@@ -32,9 +32,9 @@ spec:
 
 #[tokio::test]
 async fn a_hostile_member_harms_only_itself() {
-    // A flood takes the processors from the neighbour's agent too, which is no fault of its lanes.
+    // The neighbour's lanes must keep their generations at the default lane timeout.
     let dev = Dev::start_with(&format!("{}---{DEN}", crate::job(TRAINERS, "")), None, |dev| {
-        dev.arg("--nodes=2").env("LANEWAY_WORKERS", "1").env("LANEWAY_LANE_TIMEOUT", "10s");
+        dev.arg("--nodes=2").env("LANEWAY_WORKERS", "1").env_remove("LANEWAY_LANE_TIMEOUT");
     })
     .await;
     let traffic = Traffic::start(&dev).await;
