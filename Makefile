@@ -17,7 +17,7 @@ WHEELS := $(or $(CARGO_TARGET_DIR),target)/wheels
 PYTEST := LANEWAY_TEST_BIN=$(abspath $(BIN)) $(VENV)/pytest
 SCRIPTS = $(shell grep -rlE '^.!/.*\b(ba)?sh$$' .ci scripts tests)
 
-.PHONY: build demo wheel install-wheel lint test test-python test-torch chaos bench image dist
+.PHONY: build demo wheel install-wheel lint test test-python test-compat test-torch chaos bench image dist
 .NOTPARALLEL:
 
 build: setup-build
@@ -46,6 +46,7 @@ lint: setup-lint
 	@grep -qx 'appVersion: "$(VERSION)"' charts/laneway/Chart.yaml && ! grep -r 'image:' examples | grep -v ':$(VERSION)$$' \
 		|| { echo "charts/laneway/Chart.yaml and examples/ must name version $(VERSION)" >&2; exit 1; }
 	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --release --locked --workspace --test compat -- --deny warnings
 	cargo check --release --locked --workspace --exclude laneway-bench --no-default-features
 
 # TEST_ARGS narrows the run, as in: make test TEST_ARGS='--test host'
@@ -55,6 +56,12 @@ test: setup-test lint build $(if $(TEST_ARGS),,test-python)
 
 test-python: setup-test build install-wheel
 	$(PYTEST) $(PYTEST_ARGS)
+
+# Each release in tests/compat/releases together with today's build. COMPAT_ARGS narrows the run, as in: COMPAT_ARGS=mixed
+test-compat: setup-test build install-wheel
+	tests/lab/prepare
+	cut -d ' ' -f 2 tests/compat/releases | xargs -n 1 tests/compat/build
+	$(CARGO_TEST) --test compat $(COMPAT_ARGS)
 
 test-torch: setup-torch build install-wheel
 	$(PYTEST) -m torch $(PYTEST_ARGS)

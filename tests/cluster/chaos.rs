@@ -1,7 +1,7 @@
 //! Eight loaders update two shards over `Tcp`, and three movers exchange bulk data, through random faults.
 //!
-//! LANEWAY_CHAOS_TCP_FAULTS says how many. LANEWAY_SEED repeats their order, targets and lengths; how they fall
-//! against the traffic is up to the scheduler.
+//! LANEWAY_CHAOS_TCP_FAULTS says how many, and more follow while a heap still grows. LANEWAY_SEED repeats their order,
+//! targets and lengths; how they fall against the traffic is up to the scheduler.
 
 mod fault;
 mod footprint;
@@ -14,9 +14,10 @@ use std::time::Instant;
 
 use futures::future::join_all;
 use laneway_tests::faults;
+use laneway_tests::heap::{Counter, History, STAGES};
 
 use self::fault::Deck;
-use self::footprint::Footprints;
+use self::footprint::{Footprints, record_heaps};
 use self::rig::Rig;
 
 #[test]
@@ -26,31 +27,41 @@ fn no_update_is_lost_or_doubled_and_nothing_leaks_through_chaos_over_tcp() {
     println!("LANEWAY_SEED={seed} LANEWAY_CHAOS_TCP_FAULTS={count}");
 
     faults::isolated(async |network| {
-        let mut rig = Rig::start(network).await;
+        let heap_counter = Counter::build().await;
+        let mut rig = Rig::start(network, &heap_counter).await;
         let baseline = Footprints::at_rest(&mut rig).await;
-        let (mut deck, mut tally, start) = (Deck::new(seed), BTreeMap::new(), Instant::now());
-        let (mut done, mut overlaps) = (0, 0);
-        while done < count {
-            let hand = deck.deal();
-            let kinds: Vec<_> = hand.iter().map(|fault| fault.kind).collect();
-            println!("{:7.2} s: fault {done}: {kinds:?}", start.elapsed().as_secs_f64());
-            // The loaders hurry for a moment after this, so that the fault finds calls in flight.
-            rig.see_traffic().await;
-            join_all(hand.into_iter().map(|fault| fault.strike(&rig))).await;
-            rig.see_traffic().await;
-            rig.recover().await;
+        let mut deck = Deck::new(seed);
+        let mut heaps = History::default();
+        let mut tally = BTreeMap::new();
+        let start = Instant::now();
+        let mut done = 0;
+        let mut overlaps = 0;
+        for stage in 1.. {
+            while done < count * stage / STAGES as u64 {
+                let hand = deck.deal();
+                let kinds: Vec<_> = hand.iter().map(|fault| fault.kind).collect();
+                println!("{:7.2} s: fault {done}: {kinds:?}", start.elapsed().as_secs_f64());
+                // The loaders hurry for a moment after this, so that the fault finds calls in flight.
+                rig.see_traffic().await;
+                join_all(hand.into_iter().map(|fault| fault.strike(&rig))).await;
+                rig.see_traffic().await;
+                rig.recover().await;
 
-            // With the last table, this tells a heap that has levelled off from one that leaks.
-            if (done..done + kinds.len() as u64).contains(&(count / 2)) {
-                baseline.await_return(&mut rig).await;
+                done += kinds.len() as u64;
+                overlaps += u64::from(kinds.len() > 1);
+                for kind in kinds {
+                    *tally.entry(kind).or_insert(0_u32) += 1;
+                }
             }
-            done += kinds.len() as u64;
-            overlaps += u64::from(kinds.len() > 1);
-            kinds.into_iter().for_each(|kind| *tally.entry(kind).or_insert(0_u32) += 1);
+            let footprints = baseline.await_return(&mut rig).await;
+            record_heaps(&rig, &mut heaps).await;
+            if heaps.has_levelled_off() {
+                print!("{footprints}{heaps}");
+                break;
+            }
         }
         println!("{done} faults in {:.0?}, with {overlaps} overlapping pairs: {tally:?}", start.elapsed());
 
-        baseline.await_return(&mut rig).await;
         let (updates, rounds) = rig.finish().await;
         println!("{updates} updates, each applied once, and no call failed");
         println!("{rounds} rounds of messages, a write, a large call and a read, with every byte checked");

@@ -2,7 +2,6 @@
 //!
 //! Starting the cluster is most of the cost, so the steps share one. Each is named for what it shows.
 
-mod cluster;
 mod operations;
 mod tenants;
 
@@ -12,11 +11,11 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use laneway_tests::nodes::{NODES, Nodes};
+use laneway_tests::pods::{Cluster, EXAMPLE, PATIENCE, TIMEOUT, run};
 use laneway_tests::{Outcome, command, image, repository, wait};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use self::cluster::{Cluster, EXAMPLE, PATIENCE, TIMEOUT, run};
 use self::operations::*;
 use self::tenants::*;
 

@@ -19,6 +19,7 @@ mod ps;
 mod reclaim;
 mod recovery;
 mod rig;
+mod surface;
 mod traffic;
 mod weights;
 

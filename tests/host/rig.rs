@@ -9,13 +9,11 @@ use kube::Api;
 use kube::api::{ListParams, Patch, PatchParams};
 use laneway::{Buffer, Error, ErrorKind, Join, Member, Peer, Request};
 use laneway_crds::{Generation, LaneSet, Transport};
-use laneway_tests::Outcome;
 use laneway_tests::dev::Dev;
 use laneway_tests::wait::{self, PATIENCE};
+use laneway_tests::{Outcome, http_get};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 
 /// The timeout of an operation that is meant to reach it.
 pub const SHORT: Duration = Duration::from_millis(200);
@@ -209,12 +207,7 @@ pub async fn end_agent(dev: &Dev, node: usize, signal: Signal) {
 }
 
 pub async fn metrics(dev: &Dev, node: usize) -> String {
-    let address = std::fs::read_to_string(dev.dir().join(format!("node-{node}/agent.address"))).unwrap();
-    let (mut stream, mut response) = (TcpStream::connect(address.trim()).await.unwrap(), String::new());
-    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").await.unwrap();
-    wait::done("the metrics", stream.read_to_string(&mut response)).await.unwrap();
-    assert!(response.starts_with("HTTP/1.0 200"), "{response}");
-    response
+    http_get(&dev.agent_address(node), "/metrics").await.unwrap()
 }
 
 /// The value of `laneway_NAME` for the one member on a node.

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use kube::Api;
 use kube::api::ListParams;
+use kube::config::Kubeconfig;
 use laneway_crds::{LaneSet, LaneState};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -33,11 +34,21 @@ impl Dev {
 
     /// As [`Self::start`], in a directory of the caller's choice, and with further flags or environment.
     pub async fn start_with(manifest: &str, dir: Option<&Path>, adjust: impl FnOnce(&mut Command)) -> Self {
+        Self::start_program(&binary("laneway"), manifest, dir, adjust).await
+    }
+
+    /// As [`Self::start_with`], with another `laneway` than today's.
+    pub async fn start_program(
+        laneway: &Path,
+        manifest: &str,
+        dir: Option<&Path>,
+        adjust: impl FnOnce(&mut Command),
+    ) -> Self {
         let scratch = Scratch(TempDir::with_prefix("laneway-test-").expect("a temporary directory"));
         let dir = dir.map_or_else(|| scratch.path("run"), Path::to_owned);
         std::fs::write(scratch.path("manifest.yaml"), manifest).expect("the manifest");
 
-        let mut dev = command(binary("laneway"));
+        let mut dev = command(laneway);
         dev.arg("dev").arg("-f").arg(scratch.path("manifest.yaml")).arg("--dir").arg(&dir);
         dev.stdout(Stdio::piped()).stderr(File::create(scratch.path("dev.log")).expect("a log"));
         adjust(&mut dev);
@@ -67,6 +78,18 @@ impl Dev {
 
     pub fn agent_pid(&self, node: usize) -> Pid {
         read_pid(&self.dir.join(format!("node-{node}/agent.pid")))
+    }
+
+    /// Where a node's agent serves its probes and metrics.
+    pub fn agent_address(&self, node: usize) -> String {
+        let address = std::fs::read_to_string(self.dir.join(format!("node-{node}/agent.address")));
+        address.expect("the agent's address").trim().into()
+    }
+
+    pub fn api_port(&self) -> u16 {
+        let mut clusters = Kubeconfig::read_from(self.kubeconfig()).expect("a kubeconfig").clusters.into_iter();
+        let port = clusters.find_map(|named| named.cluster?.server?.rsplit(':').next()?.parse().ok());
+        port.expect("the API's port")
     }
 
     pub fn operator_pid(&self) -> Pid {

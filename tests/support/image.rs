@@ -17,6 +17,15 @@ pub struct Image {
 }
 
 impl Image {
+    /// What tests/lab/build-image has written to `dir`.
+    pub fn at(dir: PathBuf) -> Self {
+        Self { dir }
+    }
+
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.rootfs().join("usr/local/bin").join(name)
+    }
+
     /// For `kube-nodes-up load`.
     pub fn archive(&self) -> PathBuf {
         self.dir.join("image.tar")

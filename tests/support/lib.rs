@@ -1,11 +1,15 @@
 //! Internal to Laneway: the simulator and the tests that run real processes.
 
 pub mod api;
+pub mod builds;
 pub mod dev;
 pub mod faults;
 pub mod guests;
+pub mod heap;
 pub mod image;
 pub mod nodes;
+pub mod pods;
+pub mod surface;
 pub mod wait;
 
 use std::ffi::OsStr;
@@ -14,6 +18,8 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use kube::config::{KubeConfigOptions, Kubeconfig};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::process::Command;
 
 /// A path in the checkout.
@@ -44,6 +50,16 @@ pub async fn client(kubeconfig: &Path) -> kube::Client {
     let mut config = config.expect("a usable kubeconfig");
     config.proxy_url = None;
     config.try_into().expect("a client")
+}
+
+/// The whole response to a GET, if its status is 200.
+pub async fn http_get(address: &str, route: &str) -> anyhow::Result<String> {
+    let mut stream = TcpStream::connect(address).await?;
+    stream.write_all(format!("GET {route} HTTP/1.0\r\n\r\n").as_bytes()).await?;
+    let mut response = String::new();
+    wait::done("a response", stream.read_to_string(&mut response)).await?;
+    anyhow::ensure!(response.starts_with("HTTP/1.0 200"), "{response}");
+    Ok(response)
 }
 
 /// The files of tests/manifests/good or tests/manifests/bad.

@@ -20,8 +20,13 @@ impl Nodes {
     pub async fn start(archive: &Path) -> Self {
         let nodes = Self { dir: TempDir::with_prefix("laneway-nodes-").expect("a temporary directory") };
         Outcome::within(5 * wait::PATIENCE, &mut nodes.script(&["up"])).await.success();
-        Outcome::within(3 * wait::PATIENCE, nodes.script(&["load"]).arg(archive)).await.success();
+        nodes.load(archive).await;
         nodes
+    }
+
+    /// Gives each node a further image.
+    pub async fn load(&self, archive: &Path) {
+        Outcome::within(3 * wait::PATIENCE, self.script(&["load"]).arg(archive)).await.success();
     }
 
     /// An administrator's kubectl, run from the root of the checkout.

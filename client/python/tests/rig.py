@@ -15,6 +15,7 @@ import laneway
 
 ROOT = Path(__file__).resolve().parents[3]
 BIN = Path(os.environ.get("LANEWAY_TEST_BIN", ROOT / "target/release"))
+RELEASES = [ROOT / "tests/golden" / version for version in (ROOT / "tests/compat/releases").read_text().split()[::2]]
 PATIENCE = 120
 SHORT = 0.05
 

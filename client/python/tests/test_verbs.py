@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from rig import BIN, ROOT
+from rig import BIN, RELEASES, ROOT
 
 GUEST_FAILED = 125
 
@@ -19,4 +19,4 @@ def test_in_a_guest(stand_in_path):
         if run.returncode != GUEST_FAILED:
             break
     assert run.returncode == 0, run.stdout + run.stderr
-    assert "2 passed" in run.stdout
+    assert f"{2 + len(RELEASES)} passed" in run.stdout

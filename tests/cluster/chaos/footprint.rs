@@ -5,13 +5,13 @@ use std::fmt::Write;
 use std::fs;
 
 use anyhow::{Context, ensure};
+use futures::future::join_all;
+use laneway_tests::heap::{self, History};
 use laneway_tests::wait;
 
 use super::rig::{LANE_SETS, LOCAL_LANE_SETS, Rig, Shape};
 
-/// The allocator keeps what a process needed at its busiest, which for an agent is some 2 MiB in a long run.
-const HEAP_ALLOWANCE_KIB: u64 = 4096;
-/// So does the pool of connections to the API. Each lane set has at most one write in flight.
+/// The pool of connections to the API keeps what it needed at its busiest. Each lane set has at most one write in flight.
 const API_ALLOWANCE: usize = LANE_SETS;
 /// A member keeps the block of its pool that its first large body took. It needs a second only if it leaks.
 const POOL: &str = "/memfd:laneway-pool";
@@ -31,7 +31,6 @@ struct Held {
 struct Footprint {
     held: Held,
     api_connections: usize,
-    heap_kib: u64,
     /// They are no part of `held`.
     pool_blocks: usize,
     members: usize,
@@ -59,9 +58,6 @@ impl Footprint {
             this.held.regions += 1;
             this.held.region_kib += (u64::from_str_radix(end, 16)? - u64::from_str_radix(start, 16)?) / 1024;
         }
-        let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-        let heap = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
-        this.heap_kib = heap.context("the process has ended")?.trim().parse()?;
         Ok(this)
     }
 
@@ -69,7 +65,6 @@ impl Footprint {
         self.held == baseline.held
             && self.pool_blocks <= self.members
             && self.api_connections <= baseline.api_connections + API_ALLOWANCE
-            && self.heap_kib <= baseline.heap_kib + HEAP_ALLOWANCE_KIB
     }
 }
 
@@ -90,18 +85,18 @@ impl Footprints {
         .await
     }
 
-    /// Undoes the edits, and waits until every process holds what it did.
-    pub async fn await_return(&self, rig: &mut Rig<'_>) {
+    /// Undoes the edits, and waits until every process holds what it did. Gives a table of that.
+    pub async fn await_return(&self, rig: &mut Rig<'_>) -> String {
         rig.edit(Shape::FIRST).await;
         rig.see_traffic().await;
         rig.recover().await;
-        let table = wait::until("every process to be back at its baseline", async || {
+        wait::until("every process to be back at its baseline", async || {
             let now = Self::now(rig).await?;
             let back = now.0.iter().zip(&self.0).all(|((_, now), (_, before))| now.is_back_at(before));
             ensure!(back, "\n{}", self.table(&now));
             Ok(self.table(&now))
-        });
-        print!("{}", table.await);
+        })
+        .await
     }
 
     async fn now(rig: &Rig<'_>) -> anyhow::Result<Self> {
@@ -120,15 +115,14 @@ impl Footprints {
     }
 
     fn table(&self, after: &Self) -> String {
-        let cells = |Footprint { held, api_connections, heap_kib, pool_blocks, .. }: &Footprint| {
+        let cells = |Footprint { held, api_connections, pool_blocks, .. }: &Footprint| {
             let [sockets, fds, regions, api] =
                 [held.sockets, held.fds, held.regions, *api_connections].map(|n| n as u64);
-            [sockets, fds, regions, held.region_kib, *pool_blocks as u64, api, *heap_kib]
+            [sockets, fds, regions, held.region_kib, *pool_blocks as u64, api]
         };
         let mut table = format!("{:24}", "before, after");
         table.extend(
-            ["sockets", "fds", "regions", "region KiB", "pool blocks", "to the API", "heap KiB"]
-                .map(|head| format!("{head:>16}")),
+            ["sockets", "fds", "regions", "region KiB", "pool blocks", "to the API"].map(|head| format!("{head:>16}")),
         );
         for ((name, before), (_, after)) in self.0.iter().zip(&after.0) {
             let _ = write!(table, "\n{name:24}");
@@ -136,5 +130,19 @@ impl Footprints {
             table.extend(pairs.map(|(before, after)| format!("{:>16}", format!("{before}, {after}"))));
         }
         table + "\n"
+    }
+}
+
+/// Adds the live heap of each agent and member to `history`.
+pub async fn record_heaps(rig: &Rig<'_>, history: &mut History) {
+    let measure = async |(name, pid): (String, u32)| {
+        let read = async || {
+            let bytes = fs::read(heap::counter_file(pid)).expect("a process with a heap counter");
+            i64::from_ne_bytes(bytes.try_into().expect("eight bytes"))
+        };
+        (name, heap::floor(read).await)
+    };
+    for (name, bytes) in join_all(rig.processes().into_iter().map(measure)).await {
+        history.record(&name, bytes);
     }
 }

@@ -36,10 +36,10 @@ pub struct Loader {
 }
 
 impl Loader {
-    pub fn start(name: &str, socket: &Path, log: File) -> Self {
+    pub fn start(name: &str, socket: &Path, preload: &Path, log: File) -> Self {
         let mut loader = command(std::env::current_exe().expect("the test's own path"));
         loader.args(["--exact", "chaos::loader::process", "--ignored", "--nocapture"]);
-        loader.env(SOCKET, socket).env_remove("LOCAL_RANK");
+        loader.env(SOCKET, socket).env("LD_PRELOAD", preload).env_remove("LOCAL_RANK");
         let mut process = loader.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(log).spawn().expect("a loader");
         let reports = BufReader::new(process.stdout.take().expect("its output")).lines();
         Self { name: name.into(), process, reports }

@@ -6,10 +6,10 @@ use std::os::fd::OwnedFd;
 use anyhow::{Context, ensure};
 use futures::future::join_all;
 use kube::Api;
-use kube::config::Kubeconfig;
 use laneway_crds::{Config, Epoch, Transport, TransportExt};
 use laneway_tests::dev::Dev;
 use laneway_tests::faults::{Network, Socket};
+use laneway_tests::heap::Counter;
 use laneway_tests::wait;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::process::Child;
@@ -88,24 +88,27 @@ pub struct Rig<'a> {
 }
 
 impl<'a> Rig<'a> {
-    pub async fn start(network: &'a Network) -> Self {
+    pub async fn start(network: &'a Network, heap_counter: &Counter) -> Self {
+        let preload = heap_counter.library();
         let nodes = NODES.to_string();
-        let dev = Dev::start_with(&Shape::FIRST.manifest(), None, |dev| _ = dev.args(["--nodes", &nodes])).await;
+        let dev = Dev::start_with(&Shape::FIRST.manifest(), None, |dev| {
+            dev.args(["--nodes", &nodes]).env("LD_PRELOAD", &preload);
+        })
+        .await;
         let log = |pod: &str| File::create(dev.dir().join(format!("{pod}.log"))).expect("a log");
         let shard = |pod: String| {
             let (mut shard, log) = (dev.ps(&pod, &["serve", "--transport", TRANSPORT]), log(&pod));
+            shard.env("LD_PRELOAD", &preload);
             shard.stdout(log.try_clone().expect("a log")).stderr(log).spawn().expect("a shard")
         };
         let shards = (0..SHARDS).map(|index| shard(format!("ps-{index}"))).collect();
         let pods = (0..LOADERS).map(|index| format!("loader-{index}"));
         let pods = pods.chain((0..MOVERS).map(|index| format!("mover-{index}")));
-        let loaders = pods.map(|pod| Loader::start(&pod, &dev.socket(&pod), log(&pod))).collect();
+        let loaders = pods.map(|pod| Loader::start(&pod, &dev.socket(&pod), &preload, log(&pod))).collect();
 
-        let mut clusters = Kubeconfig::read_from(dev.kubeconfig()).expect("a kubeconfig").clusters.into_iter();
-        let api_port = clusters.find_map(|named| named.cluster?.server?.rsplit(':').next()?.parse().ok());
         let spared = (0..NODES).filter(|node| !MORTAL_NODES.contains(node));
         let survivors = spared.map(|node| (node, dev.agent_pid(node))).collect();
-        Self { network, api_port: api_port.expect("the API's port"), loaders, shards, survivors, dev }
+        Self { network, api_port: dev.api_port(), loaders, shards, survivors, dev }
     }
 
     /// Waits until every loader has made new updates on both shards, and has read them back, and every mover a round.
@@ -141,9 +144,7 @@ impl<'a> Rig<'a> {
 
     /// The dialling end of each lane.
     pub async fn lanes(&self) -> Vec<Socket> {
-        let sockets = self.network.sockets().await;
-        let doors = sockets.iter().filter(|socket| socket.state == "LISTEN" && socket.local.port() != self.api_port);
-        doors.flat_map(|door| sockets.dialled_to(door.local.port())).cloned().collect()
+        self.network.sockets().await.lanes(self.api_port)
     }
 
     pub async fn any_lane(&self, draw: usize) -> Socket {

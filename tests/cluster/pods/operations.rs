@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 
 use anyhow::ensure;
 use laneway_tests::nodes::NODES;
+use laneway_tests::pods::{Cluster, PATIENCE, TIMEOUT, run};
 use laneway_tests::{Outcome, binary, command, repository, wait};
 use serde_json::{Value, json};
-
-use super::cluster::{Cluster, PATIENCE, TIMEOUT, run};
 
 /// The nodes have no device, so their agents are shown one whose port is down.
 const SYSFS: &str = "/var/lib/kubelet/plugins/laneway.dev/sysfs";

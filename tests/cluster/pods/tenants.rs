@@ -1,10 +1,9 @@
 //! The steps that keep tenants, and nodes, apart. Each begins and ends with the example under load.
 
 use anyhow::ensure;
+use laneway_tests::pods::{Cluster, EXAMPLE, PATIENCE};
 use laneway_tests::{Outcome, wait};
 use serde_json::{Value, json};
-
-use super::cluster::{Cluster, EXAMPLE, PATIENCE};
 
 /// With the token of node1's agent. Each write is a dry run, which admission judges all the same.
 pub async fn an_agent_cannot_write_another_nodes_objects(cluster: &Cluster) {

@@ -1,8 +1,9 @@
 //! Eight loaders, two shards and a pair that moves bulk data, through seeded faults, with traffic seen to flow between
 //! one and the next.
 //!
-//! LANEWAY_CHAOS_VERBS_FAULTS is the number of faults, by default one of each kind. LANEWAY_SEED repeats their order.
-//! A fault does not wait for the lanes that the last one broke, only for traffic, so recoveries overlap.
+//! LANEWAY_CHAOS_VERBS_FAULTS is the number of faults, by default one of each kind. More follow while the heap of the
+//! agent that is never killed still grows. LANEWAY_SEED repeats their order. Within a stage, a fault does not wait for
+//! the lanes that the last one broke, only for traffic, so recoveries overlap.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -10,7 +11,8 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use fastrand::Rng;
 use laneway_crds::Epoch;
-use laneway_tests::guests::{Cluster, NODES, RAILS, Resources};
+use laneway_tests::guests::{Cluster, NODES, RAILS, Resources, Setup};
+use laneway_tests::heap::{self, Counter, History, STAGES};
 use laneway_tests::{Outcome, wait};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -21,13 +23,9 @@ use crate::verbs_bulk::churn::{self, Churn};
 const LOADERS: usize = 8;
 const KEYS: usize = 16;
 const MEMBERS_OF_A_NODE: u64 = ((SHARDS + LOADERS) / NODES) as u64;
-/// Of faults. It shows whether anything grows with their number.
-const REPORT_EVERY: usize = 10;
 const BLOCK_KIB: u64 = 16 << 10;
 /// The connections to the API server that an agent may keep: one for each lane set end that it writes for.
 const POOLED: usize = 2 * SHARDS * LOADERS / NODES;
-/// What the allocator may keep of the memory that an agent has freed.
-const HEAP_SLACK_KIB: u64 = 4 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -73,44 +71,48 @@ async fn chaos_over_verbs_fails_no_call_repeats_no_update_and_leaks_nothing() {
     rng.shuffle(&mut faults);
 
     let survivor = rng.usize(..NODES);
-    let mut job = Job::declare(Cluster::start().await, LOADERS, json!({"ackTimeout": 16})).await;
+    let heap_counter = Counter::build().await;
+    let cluster = Cluster::start_with(Setup { heap_counter: Some(&heap_counter), ..Setup::default() }).await;
+    let mut job = Job::declare(cluster, LOADERS, json!({"ackTimeout": 16})).await;
     churn::add_pods(&job.cluster).await;
     let idle = resources(&job.cluster).await;
     job.start(KEYS).await;
     let mut run = Run { job, rng, epoch: Epoch(1), geometry: default_geometry(), survivor };
     let loaded = run.settle().await;
     run.job.churn = Some(Churn::start(&run.job.cluster, TRANSPORT).await);
-    let busy = run.settle().await;
+    run.settle().await;
 
     let mut pauses = BTreeMap::<_, Vec<_>>::new();
-    for (number, fault) in (1_usize..).zip(faults) {
-        print!("fault {number}: {fault:?} ");
-        run.inject(fault).await;
-        let healed = Instant::now();
-        run.job.traffic().await;
-        println!("- traffic seen {:.1?} later", healed.elapsed());
-        pauses.entry(fault).or_default().push(healed.elapsed());
-        if number % REPORT_EVERY == 0 {
-            println!("node{}: {:?}", survivor + 1, resources(&run.job.cluster).await[survivor]);
+    let mut heaps = History::default();
+    for stage in 0.. {
+        for number in count * stage / STAGES..count * (stage + 1) / STAGES {
+            let fault = faults[number % count];
+            print!("fault {}: {fault:?} ", number + 1);
+            run.inject(fault).await;
+            let healed = Instant::now();
+            run.job.traffic().await;
+            println!("- traffic seen {:.1?} later", healed.elapsed());
+            pauses.entry(fault).or_default().push(healed.elapsed());
+        }
+        run.restore().await;
+        heaps.record(&format!("the agent of node{}", survivor + 1), run.live_heap().await);
+        if heaps.has_levelled_off() {
+            break;
         }
     }
+    print!("{heaps}");
     for (fault, pauses) in &mut pauses {
         pauses.sort();
         let (times, median, longest) = (pauses.len(), pauses[pauses.len() / 2], pauses[pauses.len() - 1]);
         println!("{fault:?}: {times} times; traffic seen after {median:.1?} (median), {longest:.1?} (longest)");
     }
 
-    // Every lane must come back by itself before anything else is changed.
-    run.settle().await;
     run.job.churn.take().unwrap().finish(&run.job.cluster).await;
-    if run.geometry != default_geometry() {
-        run.set_geometry(default_geometry()).await;
-    }
-    run.job.ready("the first geometry", |_, lane| lane.epoch == run.epoch).await;
+    run.job.ready("the pair's lanes to go", |_, lane| lane.epoch == run.epoch).await;
     println!("the agent of node{} lived through every fault, up to epoch {}", survivor + 1, run.epoch);
-    back_at("under load", &run.job.cluster, loaded, busy, MEMBERS_OF_A_NODE).await;
+    back_at("under load", &run.job.cluster, loaded, MEMBERS_OF_A_NODE).await;
     run.job.finish().await;
-    back_at("with no members", &run.job.cluster, idle, busy, 0).await;
+    back_at("with no members", &run.job.cluster, idle, 0).await;
 }
 
 impl Run {
@@ -118,6 +120,23 @@ impl Run {
         self.job.ready("every lane to be Ready", |_, lane| lane.epoch == self.epoch).await;
         self.job.traffic().await;
         resources(&self.job.cluster).await
+    }
+
+    /// Brings the job back to its first geometry, so that what it holds can be compared.
+    async fn restore(&mut self) {
+        // Every lane must come back by itself before anything else is changed.
+        self.settle().await;
+        if self.geometry != default_geometry() {
+            self.set_geometry(default_geometry()).await;
+            self.settle().await;
+        }
+    }
+
+    /// That of the agent that is never killed.
+    async fn live_heap(&self) -> i64 {
+        let cluster = &self.job.cluster;
+        let file = heap::counter_file(cluster.agent(self.survivor).pid);
+        heap::floor(async || cluster.guest(self.survivor).read_number(&file).await).await
     }
 
     /// Returns once the cause of the fault is over.
@@ -186,7 +205,8 @@ impl Run {
 
     async fn set_geometry(&mut self, geometry: Value) {
         self.job.edit(geometry.clone()).await;
-        (self.geometry, self.epoch) = (geometry, self.job.epoch_after(self.epoch).await);
+        self.geometry = geometry;
+        self.epoch = self.job.epoch_after(self.epoch).await;
     }
 }
 
@@ -200,24 +220,23 @@ fn default_geometry() -> Value {
 }
 
 async fn resources(cluster: &Cluster) -> [Resources; NODES] {
-    let of = async |node| cluster.guest(node).resources(cluster.agent(node)).await;
+    let of = async |node| Resources::of(cluster.guest(node), cluster.agent(node)).await;
     tokio::join!(of(0), of(1)).into()
 }
 
-/// Waits until no node holds more than it did at `baseline`. A heap seldom shrinks, so it is held to what it was
-/// when `busy`. Each of `members` may keep one block in its pool, registered on each rail: a body that was on its way
-/// while the slots shrank went through there. It may also have a further completion queue on each rail, with two
-/// descriptors: a lane that was opened while its forerunners filled one queue stays on the next.
-async fn back_at(what: &str, cluster: &Cluster, baseline: [Resources; NODES], busy: [Resources; NODES], members: u64) {
+/// Waits until no node holds more than it did at `baseline`. Each of `members` may keep one block in its pool,
+/// registered on each rail: a body that was on its way while the slots shrank went through there. It may also have a
+/// further completion queue on each rail, with two descriptors: a lane that was opened while its forerunners filled one
+/// queue stays on the next.
+async fn back_at(what: &str, cluster: &Cluster, baseline: [Resources; NODES], members: u64) {
     let counts = |it: &Resources| [it.qps, it.pds, it.contexts, it.regions];
     let now = wait::until(&format!("resources to be back at their baseline {what}"), async || {
         let now = resources(cluster).await;
-        for ((now, baseline), busy) in now.iter().zip(&baseline).zip(&busy) {
+        for (now, baseline) in now.iter().zip(&baseline) {
             let within = counts(now).into_iter().zip(counts(baseline)).all(|(now, baseline)| now <= baseline);
             let further = now.cqs.saturating_sub(baseline.cqs);
             let queues = further <= members * RAILS as u64 && now.fds <= baseline.fds + 2 * further;
-            let pools =
-                now.connections <= baseline.connections + POOLED && now.heap_kib <= busy.heap_kib + HEAP_SLACK_KIB;
+            let pools = now.connections <= baseline.connections + POOLED;
             let registered = now.mrs.saturating_sub(baseline.mrs);
             let cached = now.blocks <= members
                 && registered <= now.blocks * RAILS as u64

@@ -141,7 +141,7 @@ impl Job {
                 ensure!(lane.state == LaneState::Ready && wanted(name, lane), "{name:?} is {lane:?}");
             }
             for node in 0..NODES {
-                let (published, real) = (self.published_qps(&lanes, node), self.cluster.guest(node).qps().await);
+                let (published, real) = (self.published_qps(&lanes, node), Qp::all_of(self.cluster.guest(node)).await);
                 ensure!(published == real, "the objects name {published:?}, but the guest has {real:?}");
             }
             Ok(lanes)

@@ -8,7 +8,7 @@ use anyhow::ensure;
 use kube::Api;
 use kube::api::{Patch, PatchParams};
 use laneway_crds::{Epoch, FabricNode, LaneState};
-use laneway_tests::guests::{Cluster, NODES, RAILS};
+use laneway_tests::guests::{Cluster, NODES, Qp, RAILS};
 use laneway_tests::{Outcome, wait};
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -240,7 +240,7 @@ async fn traffic_survives_the_loss_of_a_rail_with_the_cluster_stopped(job: &Job)
         Ok(())
     })
     .await;
-    let qps = guest.qps().await;
+    let qps = Qp::all_of(guest).await;
     assert!(qps.iter().all(|qp| qp.device == "rxe0"), "{qps:?}");
 
     cluster.signal_operator(Signal::CONT);

@@ -38,6 +38,12 @@ impl Sockets {
         self.iter().filter(move |socket| socket.state == "ESTAB" && socket.peer.port() == port)
     }
 
+    /// The dialling end of each lane: of each connection but those to the API.
+    pub fn lanes(&self, api_port: u16) -> Vec<Socket> {
+        let listeners = self.iter().filter(|socket| socket.state == "LISTEN" && socket.local.port() != api_port);
+        listeners.flat_map(|listener| self.dialled_to(listener.local.port())).cloned().collect()
+    }
+
     /// Whether either end of that connection is still open. A later connection may have the same addresses.
     pub fn has_connection(&self, of: &Socket) -> bool {
         let end = |ends| self.iter().find(|socket| socket.inode != 0 && (socket.local, socket.peer) == ends);

@@ -19,16 +19,25 @@ use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
 use super::container::{Container, Extras};
+use super::guest::{self, Guest, Process, RAILS};
 use super::helper::Request;
-use super::{Guest, Process, RAILS};
 use crate::api::{ApiServer, NAMESPACE};
-use crate::{command, image, wait};
+use crate::heap::Counter;
+use crate::image::{self, Image};
+use crate::{command, wait};
 
 pub const NODES: usize = 2;
 const KUBELET_DIR: &str = "/var/lib/kubelet";
 /// A name in the API server's certificate, and where rxe-vm puts RXE_VM_PORT.
 const API_NAME: &str = "kubernetes.default.svc";
 const API_ADDRESS: &str = "10.0.2.100";
+
+/// How the agents differ from those of today's image.
+#[derive(Clone, Copy, Default)]
+pub struct Setup<'a> {
+    pub agent_images: Option<[&'a Image; NODES]>,
+    pub heap_counter: Option<&'a Counter>,
+}
 
 pub struct Cluster {
     nodes: [Node; NODES],
@@ -58,6 +67,10 @@ struct Scratch(TempDir);
 impl Cluster {
     /// Returns once both agents have reported their ports.
     pub async fn start() -> Self {
+        Self::start_with(Setup::default()).await
+    }
+
+    pub async fn start_with(setup: Setup<'_>) -> Self {
         let scratch = Scratch(TempDir::with_prefix("laneway-guests-").expect("a temporary directory"));
         let (dir, rootfs) = (scratch.0.path(), image::get().await.rootfs());
         let api = ApiServer::without_crds().await;
@@ -66,8 +79,11 @@ impl Cluster {
         let (agent_spec, one, two) =
             tokio::join!(install(&api, dir), Guest::boot(dir, 1, port), Guest::boot(dir, 2, port));
         let operator = spawn_operator(&rootfs, dir);
-        let start = async |guest| Node::start(guest, &api, &rootfs, &agent_spec, dir).await;
-        let nodes = tokio::join!(start(one), start(two)).into();
+        let start = async |node: usize, guest| {
+            let rootfs = setup.agent_images.map_or_else(|| rootfs.clone(), |images| images[node].rootfs());
+            Node::start(guest, &api, &rootfs, &agent_spec, dir, setup.heap_counter).await
+        };
+        let nodes = tokio::join!(start(0, one), start(1, two)).into();
         Self { nodes, operator, api, client, agent_spec, rootfs, scratch }
     }
 
@@ -91,7 +107,7 @@ impl Cluster {
     }
 
     pub fn signal_operator(&self, signal: Signal) {
-        super::signal(&self.operator, signal);
+        guest::signal(&self.operator, signal);
     }
 
     /// Kills the operator with SIGKILL, and starts another.
@@ -165,7 +181,14 @@ impl Cluster {
 }
 
 impl Node {
-    async fn start(guest: Guest, api: &ApiServer, rootfs: &Path, spec: &PodSpec, dir: &Path) -> Self {
+    async fn start(
+        guest: Guest,
+        api: &ApiServer,
+        rootfs: &Path,
+        spec: &PodSpec,
+        dir: &Path,
+        heap_counter: Option<&Counter>,
+    ) -> Self {
         let (client, port) = (api.client().await, api_port(api));
         let node = serde_json::from_value(json!({"metadata": {"name": guest.name()}})).expect("a node");
         Api::<core::Node>::all(client.clone()).create(&PostParams::default(), &node).await.expect("a new node");
@@ -184,7 +207,7 @@ impl Node {
                  mkdir pods plugins plugins_registry; echo {API_ADDRESS} {API_NAME} >/run/hosts"
             ))
             .await;
-        let extras = Extras {
+        let mut extras = Extras {
             fields: [
                 ("metadata.namespace", NAMESPACE.into()),
                 ("metadata.name", format!("agent-{}", guest.name())),
@@ -197,11 +220,16 @@ impl Node {
                 ("KUBERNETES_SERVICE_PORT".into(), port.to_string()),
             ],
             mounts: vec![
-                ("/run/hosts".into(), "/etc/hosts"),
-                (account.display().to_string(), "/run/secrets/kubernetes.io/serviceaccount"),
+                ("/run/hosts".into(), "/etc/hosts".into()),
+                (account.display().to_string(), "/run/secrets/kubernetes.io/serviceaccount".into()),
             ],
             ..Extras::default()
         };
+        if let Some(library) = heap_counter.map(Counter::library) {
+            let dir = library.with_file_name("").display().to_string();
+            extras.mounts.push((dir.clone(), dir));
+            extras.env.push(("LD_PRELOAD".into(), library.display().to_string()));
+        }
         let container = Container::create(&guest, rootfs, "agent", spec, extras).await;
         let agent = container.run(&guest, &[]).await;
         wait::until("the agent to report its ports", async || {

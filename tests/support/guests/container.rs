@@ -8,7 +8,7 @@ use std::path::Path;
 
 use k8s_openapi::api::core::v1::{Container as Spec, PodSpec};
 
-use super::{Guest, Process};
+use super::guest::{Guest, Process};
 
 /// What the Dockerfile's last stage sets.
 const IMAGE_USER: i64 = 65532;
@@ -23,7 +23,7 @@ pub(super) struct Extras {
     /// The guest's directory for each volume that is no hostPath.
     pub volumes: BTreeMap<String, String>,
     /// Further mounts, from the guest's path to the container's.
-    pub mounts: Vec<(String, &'static str)>,
+    pub mounts: Vec<(String, String)>,
 }
 
 pub(super) struct Container {

@@ -27,6 +27,7 @@ const MEMLOCK_LIMIT: u64 = 8 << 20;
 pub(super) enum Request {
     Shell(String),
     Read(PathBuf),
+    ReadNumber(PathBuf),
     /// The targets of the symbolic links in a directory.
     Links(PathBuf),
     Spawn {
@@ -71,6 +72,7 @@ async fn answer(request: Request, children: &mut Vec<Child>) -> anyhow::Result<V
             json!(String::from_utf8_lossy(&output.stdout))
         }
         Request::Read(path) => json!(fs::read_to_string(path).ok()),
+        Request::ReadNumber(path) => json!(i64::from_ne_bytes(fs::read(path)?[..].try_into()?)),
         Request::Links(dir) => {
             json!(fs::read_dir(dir)?.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok()).collect::<Vec<_>>())
         }

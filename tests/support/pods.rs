@@ -1,13 +1,14 @@
-//! The two nodes, and the example's job on them, as the steps use them.
+//! The two nodes, and the example's job on them, as the tests of pods use them.
 
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use laneway_crds::LaneSet;
-use laneway_tests::nodes::{NODES, Nodes};
-use laneway_tests::{Outcome, repository, wait};
 use tempfile::TempDir;
 use tokio::process::Command;
+
+use crate::nodes::{NODES, Nodes};
+use crate::{Outcome, repository, wait};
 
 pub const EXAMPLE: &str = "examples/parameter-server.yaml";
 /// Starting and stopping pods takes minutes on a busy machine.
@@ -35,7 +36,11 @@ impl Cluster {
 
     /// The example, with trainers that run until /dev/shm/stop exists and whose deadlines outlast any restart.
     pub async fn apply_endless_example(&self) {
-        let example = std::fs::read_to_string(repository(EXAMPLE)).unwrap();
+        self.apply_endless(&std::fs::read_to_string(repository(EXAMPLE)).unwrap()).await;
+    }
+
+    /// Likewise, from the text of another version of the example.
+    pub async fn apply_endless(&self, example: &str) {
         let endless = example.replace("--duration=10s", "--until-file=/dev/shm/stop, --timeout=5m, --depth=2");
         assert_ne!(endless, example);
         let path = self.scratch.path().join("endless.yaml");
