@@ -306,3 +306,16 @@ async fn steady_use_adds_no_block() {
     }
     assert!(held[0][0] >= 20 << 20 && held.iter().all(|now| *now == held[0]), "{held:?}");
 }
+
+#[tokio::test]
+async fn a_buffer_can_be_copied_within_itself_and_read_while_it_is_exported() {
+    let pair = Pair::patient("").await;
+    let buffer = buffer_of(&pair.ps, &noise(0, 128));
+    buffer.write_at(1, &buffer[..64]);
+    let export = pair.ps.export(buffer, Access::READ_WRITE).unwrap();
+    pair.trainer.write(export.handle(), vec![7; 2], 65, None).await.unwrap();
+
+    let mut bytes = [0; 66];
+    export.memory().read_at(1, &mut bytes);
+    assert_eq!(bytes[..], [&noise(0, 128)[..64], &[7, 7]].concat());
+}

@@ -9,7 +9,7 @@ use anyhow::ensure;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, Patch, PatchParams};
-use laneway::ErrorKind::{Denied, Draining, PeerGone, RankTaken, Timeout, Unsupported};
+use laneway::ErrorKind::{Cancelled, Denied, Draining, PeerGone, RankTaken, Timeout, Unsupported};
 use laneway::{Event, Events, Member, Peer};
 use laneway_crds::condition::{FALLBACK, READY, reason};
 use laneway_crds::{LaneSet, Transport, TransportMember};
@@ -433,4 +433,26 @@ async fn a_process_that_outlives_its_pod_is_no_longer_a_member() {
     fails(call.await, PeerGone, true, "ps-0");
     members_are(&pair.dev, &["trainer.0"]).await;
     assert!(pair.trainer.closed().is_none());
+}
+
+#[tokio::test]
+async fn a_panic_on_the_librarys_thread_closes_the_member_and_ends_its_operations() {
+    struct Panics;
+    impl std::task::Wake for Panics {
+        fn wake(self: std::sync::Arc<Self>) {
+            panic!("a waker of the program's");
+        }
+    }
+    let pair = Pair::patient("").await;
+    let mut events = pair.ps.events();
+    let unanswered = pair.to_ps.with_timeout(Duration::MAX).call(0, b"");
+    let mut receive = pair.trainer.recv(1);
+    let waker = std::sync::Arc::new(Panics).into();
+    assert!(std::pin::Pin::new(&mut receive).poll(&mut std::task::Context::from_waker(&waker)).is_pending());
+
+    // No thread of the program's touches the trainer until its peer has seen it leave, so its own thread calls the waker.
+    let _send = pair.to_trainer.send(1, b"");
+    while !matches!(wait::done("an event", events.recv()).await, Some(Event::Gone(_))) {}
+    fails(unanswered.await, Cancelled, true, "panicked: a waker of the program's");
+    assert!(pair.trainer.closed().is_some());
 }

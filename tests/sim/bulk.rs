@@ -5,10 +5,12 @@
 //! part of the second half to itself.
 
 use std::ops::Range;
-use std::time::Duration;
 
-use laneway::internal::{Body, Extent, Local, Motion, NEVER, Rights, Target, Value};
 use laneway_ipc::bulk::{Direction, Token};
+use laneway_protocol::memory::{Body, Extent, LocalMemory};
+use laneway_protocol::ops::Completion;
+use laneway_protocol::rma::{Notify, Rights, Target, TransferSpec};
+use laneway_protocol::{Endpoint, NEVER};
 
 use crate::ledger::{Number, pattern};
 use crate::trace;
@@ -47,7 +49,7 @@ impl World {
         let (id, mut memory) = (self.ledger.exports.len(), self.members[index].pool.alloc(2 * HALF).unwrap());
         memory.bytes_mut()[..HALF].copy_from_slice(&content(id));
         let rights = Rights { writable: true, to: None, expires: NEVER };
-        let guard = self.library(index, |state, _| state.export(memory.clone(), rights)).unwrap();
+        let guard = self.library(index, |endpoint, _| endpoint.export(memory.clone(), rights)).unwrap();
         let (token, guards) = (guard.token, Vec::new());
         trace!(self, "library {index}: export {id} {token:?}");
         self.ledger.exports.push(Export {
@@ -64,14 +66,19 @@ impl World {
         self.members[index].holding += 1;
         self.within(Process::Library(index), life, move |world| {
             world.ledger.exports[id].revoking = true;
-            let ticket = world.library(index, |state, now| state.revoke(token, Local::Pooled(memory), None, now));
-            drop(guard);
-            world.then(index, ticket, move |world, result| {
-                let Ok(Value::Memory(Local::Pooled(memory))) = result else { panic!("a revoke gave {result:?}") };
+            let start = |endpoint: &mut Endpoint, params, now| {
+                let op = endpoint.revoke(params, token, LocalMemory::Pooled(memory), now);
+                drop(guard);
+                op
+            };
+            world.start_op(index, None, start, move |world, done| {
+                let Completion { result: Ok(_), memory: Some(LocalMemory::Pooled(memory)), .. } = done else {
+                    panic!("a revoke gave {done:?}")
+                };
                 world.ledger.exports[id].memory = None;
-                std::mem::take(&mut world.ledger.exports[id].guards)
-                    .into_iter()
-                    .for_each(|it| world.ledger.unguard(it));
+                for guard in std::mem::take(&mut world.ledger.exports[id].guards) {
+                    world.ledger.unguard(guard);
+                }
                 world.members[index].holding -= 1;
                 world.count("export revoked");
                 world.keep(index, memory);
@@ -95,31 +102,28 @@ impl World {
         trace!(self, "library {index}: transfer {number} of export {id}, write: {write}");
         let bytes = if write { pattern(!number, len) } else { vec![0; len] };
         let memory = if self.one_in(4) {
-            Local::Heap(Box::new(bytes))
+            LocalMemory::Heap(Box::new(bytes))
         } else {
             let mut extent = self.members[index].pool.alloc(len).unwrap();
             extent.bytes_mut().copy_from_slice(&bytes);
-            Local::Pooled(extent)
+            LocalMemory::Pooled(extent)
         };
         let cut = if self.rng.bool() { self.rng.usize(..=len) } else { 0 };
         let ranges = [cut..len, 0..cut].map(|part| ((start + part.start) as u64, part.start as u64, part.len() as u64));
         let direction = if write { Direction::Write } else { Direction::Read };
         let target = Target { peer: self.members[owner].identity.incarnation, token, direction, overflow: false };
-        let mut motion = Motion::new(target, &ranges, len).unwrap();
-        motion.notify = (write && notify).then(|| (number.into(), Body::default()));
+        let mut spec = TransferSpec::new(target, &ranges, len).unwrap();
+        spec.notify = (write && notify).then(|| Notify { tag: number.into(), body: Body::default() });
 
-        let ticket =
-            self.library(index, |state, now| state.transfer(motion, memory, timeout.map(Duration::from_micros), now));
-        self.maybe_cancel(index, number, ticket);
-        self.then(index, ticket, move |world, result| {
-            let memory = match result {
-                Ok(Value::Memory(memory)) => memory,
-                Ok(other) => panic!("transfer {number} gave {other:?}"),
-                Err(error) => return world.fail(index, number, error),
-            };
+        let begin = |endpoint: &mut Endpoint, params, now| endpoint.transfer(params, spec, memory, now);
+        let op = self.start_op(index, timeout, begin, move |world, Completion { result, memory, .. }| {
+            if let Err(error) = result {
+                return world.fail(index, number, &error, memory);
+            }
+            let memory = memory.expect("a transfer gave no memory back");
             let bytes = match &memory {
-                Local::Pooled(extent) => extent.bytes(),
-                Local::Heap(bytes) => &bytes[..],
+                LocalMemory::Pooled(extent) => extent.bytes(),
+                LocalMemory::Heap(bytes) => &bytes[..],
             };
             assert!(
                 write || *bytes == content(id)[start..start + len],
@@ -128,10 +132,11 @@ impl World {
             world.check_written(number);
             world.ledger.succeed(number);
             world.count(if write { "write done" } else { "read done" });
-            if let Local::Pooled(extent) = memory {
+            if let LocalMemory::Pooled(extent) = memory {
                 world.keep(index, extent);
             }
         });
+        self.maybe_cancel(index, number, op);
     }
 
     /// Once a write has been reported, to either end, all of it is in place and none of it lands again.

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use laneway::internal::Extent;
-use laneway::{Error, ErrorKind};
 use laneway_ipc::BlockId;
+use laneway_protocol::memory::Extent;
+use laneway_protocol::{Error, ErrorKind};
 
 use crate::bulk::Export;
 use crate::world::{SECOND, Time};
@@ -147,7 +147,7 @@ impl Ledger {
         let (expired, dead) =
             (record.deadline.filter(|&deadline| deadline <= now), self.dead.contains(&record.between.1));
         let revoked = record.export.is_some_and(|export| self.exports[export].revoking);
-        let (what, excused) = match error.kind() {
+        let (what, excused) = match error.kind {
             ErrorKind::PeerGone => ("peer gone", dead),
             ErrorKind::Timeout => ("timed out", expired.is_some()),
             ErrorKind::Cancelled => ("cancelled", record.cancelled.is_some()),
@@ -158,8 +158,8 @@ impl Ledger {
             _ => ("", false),
         };
         assert!(excused, "{number} failed: {error}");
-        assert!(error.may_have_run() || !record.ran, "once: {number} ran, but may_have_run is false");
-        (record.ended, record.disowned) = (true, !error.may_have_run());
+        assert!(error.may_have_run || !record.ran, "once: {number} ran, but may_have_run is false");
+        (record.ended, record.disowned) = (true, !error.may_have_run);
         what
     }
 

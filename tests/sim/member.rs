@@ -1,46 +1,44 @@
-//! One incarnation of a member: the library's shipped state, and what its driver
-//! thread does for it. The program that uses it is in `program`.
+//! One incarnation of a member: the library's shipped endpoint, and what its driver and helper threads do for it.
+//! The program that uses it is in `program`.
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::{Arc, Mutex};
-use std::task::{Poll, Wake, Waker};
+use std::sync::Arc;
 use std::time::Duration;
 
-use laneway::internal::{NEVER, Pool, State, Ticket, Value};
 use laneway_crds::{TransportMember, TransportMemberSpec, member_name};
 use laneway_engine::Command;
-use laneway_ipc::descriptor::{Descriptor, Turn};
-use laneway_ipc::message::{Identity, Incarnation, Phase, ToAgent, ToMember};
+use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn};
+use laneway_ipc::message::{Identity, Incarnation, MemberConfig, Phase, RankGrant, ToAgent, ToMember, VERSIONS};
 use laneway_ipc::{Block, Geometry, Region};
+use laneway_protocol::agent::SocketMessage;
+use laneway_protocol::memory::Pool;
+use laneway_protocol::ops::{Completion, OpParams};
+use laneway_protocol::{Endpoint, NEVER, OpId, testing};
 
 use crate::api::{TRANSPORT_UID, metadata};
 use crate::trace;
 use crate::world::{MS, Process, Queue, SECOND, Time, World};
 
-type Continuation = Box<dyn FnOnce(&mut World, Result<Value, laneway::Error>)>;
-
-/// Notes which operation was woken, or with `None` the server. Nothing is polled unless it has been.
-struct Alarm(Arc<Mutex<Vec<Option<Ticket>>>>, Option<Ticket>);
-
-impl Wake for Alarm {
-    fn wake(self: Arc<Self>) {
-        self.0.lock().unwrap().push(self.1);
-    }
-}
+type Continuation = Box<dyn FnOnce(&mut World, Completion)>;
 
 pub struct Member {
     pub identity: Identity,
     pub node: usize,
     pub alive: bool,
-    pub state: State,
+    pub endpoint: Endpoint,
     pub pool: Pool,
     /// Its clock is this far ahead of the world's.
     clock: Time,
     /// When its driver will next wake.
-    alarm: Time,
-    woken: Arc<Mutex<Vec<Option<Ticket>>>>,
-    awaited: BTreeMap<Ticket, Continuation>,
+    timeout: Time,
+    /// Counts the agents that it has lost.
+    connection: u32,
+    /// By `user_data`.
+    awaited: BTreeMap<u64, Continuation>,
+    operations: u64,
+    /// The program waits for a request, and looks again only when the endpoint says that there may be one.
+    pub server_sleeps: bool,
     /// Bodies and buffers that the program has in hand.
     pub holding: usize,
     /// It answers nothing.
@@ -50,18 +48,14 @@ pub struct Member {
 impl Member {
     /// Its one standing receive is all that waits, and none of its pool is in use.
     pub fn is_at_rest(&self, peers: usize) -> bool {
-        !self.alive
-            || (self.holding, self.awaited.len(), self.pool.leases(), self.state.ready_peers().count())
-                == (0, 1, 0, peers)
+        let ready = self.endpoint.roster().ready_peers().count();
+        !self.alive || (self.holding, self.awaited.len(), self.pool.allocations(), ready) == (0, 1, 0, peers)
     }
 
     pub fn describe(&self) -> String {
-        let (holding, awaited, leases) = (self.holding, self.awaited.len(), self.pool.leases());
-        format!("alive: {}, holding {holding}, awaiting {awaited}, {leases} leases", self.alive)
-    }
-
-    pub fn waker(&self, of: Option<Ticket>) -> Waker {
-        Arc::new(Alarm(self.woken.clone(), of)).into()
+        let Self { alive, holding, .. } = self;
+        let awaited = self.awaited.len();
+        format!("alive: {alive}, holding {holding}, awaiting {awaited}, {} allocations", self.pool.allocations())
     }
 }
 
@@ -71,7 +65,8 @@ pub fn index_of(identity: &Identity) -> usize {
 
 impl World {
     pub fn start_member(&mut self, node: usize) {
-        let (index, rank) = (self.members.len(), node.try_into().unwrap());
+        let index = self.members.len();
+        let rank = node.try_into().unwrap();
         let identity = Identity { role: "node".into(), rank, incarnation: Incarnation(index as u64) };
         let spec = TransportMemberSpec {
             transport: "job".into(),
@@ -83,22 +78,22 @@ impl World {
             phase: laneway_crds::Phase::Ready,
             ..TransportMemberSpec::default()
         };
-        let (pool, mut tokens, clock) = (Pool::new(None), self.rng.fork(), self.rng.u64(..100 * SECOND));
-        let mut state = State::new(Phase::Ready, pool.clone(), Box::new(move || tokens.u64(..)));
-        state.config.request_timeout = Duration::MAX;
-        let (woken, awaited, holding, hoarding) = Default::default();
+        let pool = testing::pool();
+        let mut tokens = self.rng.fork();
         self.members.push(Member {
             identity,
             node,
             alive: true,
-            state,
+            endpoint: Endpoint::new(Phase::Ready, pool.clone(), Box::new(move || tokens.u64(..))),
             pool,
-            clock,
-            alarm: NEVER,
-            woken,
-            awaited,
-            holding,
-            hoarding,
+            clock: self.rng.u64(..100 * SECOND),
+            timeout: NEVER,
+            connection: 0,
+            awaited: BTreeMap::new(),
+            operations: 0,
+            server_sleeps: false,
+            holding: 0,
+            hoarding: false,
         });
         self.store_member(TransportMember { metadata: metadata(&member_name("job", "node", rank)), spec });
         self.attach(index);
@@ -109,7 +104,10 @@ impl World {
     fn attach(&mut self, index: usize) {
         self.kill(Process::Agent(index));
         self.start_agent(index);
-        self.library(index, |state, _| state.on_agent_found());
+        let Identity { role, rank, .. } = self.members[index].identity.clone();
+        let grant = RankGrant { transport_uid: TRANSPORT_UID.into(), role, rank };
+        let config = MemberConfig { request_timeout: Duration::MAX, roles: Vec::new(), dma_bufs: false };
+        self.library(index, |endpoint, _| endpoint.on_agent_connected(VERSIONS.newest, grant, config));
     }
 
     pub fn kill_member(&mut self, index: usize) {
@@ -124,37 +122,41 @@ impl World {
     pub fn lose_agent(&mut self, index: usize, dying: Time, downtime: Time) {
         self.send(Process::Library(index), Queue::Socket, 200, move |world| {
             world.drain(Process::Library(index), Queue::Ring);
-            world.library(index, |state, _| state.on_agent_lost());
+            world.members[index].connection += 1;
+            world.library(index, Endpoint::on_agent_lost);
             world.within(Process::Library(index), dying + 1, move |world| {
-                world.library(index, |state, _| state.on_agent_fenced());
+                world.library(index, |endpoint, _| endpoint.on_agent_fenced());
                 world.within(Process::Library(index), downtime, move |world| world.attach(index));
             });
         });
     }
 
     /// A step under the library's lock, and all that follows from it.
-    pub fn library<T>(&mut self, index: usize, step: impl FnOnce(&mut State, Time) -> T) -> T {
+    pub fn library<T>(&mut self, index: usize, step: impl FnOnce(&mut Endpoint, Time) -> T) -> T {
         let member = &mut self.members[index];
-        let result = step(&mut member.state, self.now + member.clock);
+        let result = step(&mut member.endpoint, self.now + member.clock);
         self.unlock(index);
         result
     }
 
     fn unlock(&mut self, index: usize) {
         let member = &mut self.members[index];
-        let state = &mut member.state;
-        state.settle(self.now + member.clock);
-        std::mem::take(&mut state.wakers).into_iter().for_each(Waker::wake);
-        let (descriptors, outbox) = (state.descriptors().collect::<Vec<_>>(), std::mem::take(&mut state.outbox));
-        let (woken, due) = (std::mem::take(&mut *member.woken.lock().unwrap()), state.alarm);
+        let endpoint = &mut member.endpoint;
+        endpoint.settle(self.now + member.clock);
+        while endpoint.poll_event().is_some() {}
+        let descriptors = std::mem::take(&mut endpoint.agent().descriptors);
+        let messages = std::mem::take(&mut endpoint.agent().messages);
+        let completions = Vec::from_iter(std::iter::from_fn(|| endpoint.poll_completion()));
+        let wakes_server = endpoint.has_requests() && std::mem::take(&mut member.server_sleeps);
+        let due = endpoint.next_timeout();
 
-        if due < member.alarm {
-            member.alarm = due;
+        if due < member.timeout {
+            member.timeout = due;
             let delay = due.saturating_sub(self.now + member.clock);
             self.within(Process::Library(index), delay, move |world| {
-                if world.members[index].alarm == due {
-                    world.members[index].alarm = NEVER;
-                    world.library(index, State::tick);
+                if world.members[index].timeout == due {
+                    world.members[index].timeout = NEVER;
+                    world.library(index, Endpoint::tick);
                 }
             });
         }
@@ -164,36 +166,36 @@ impl World {
                 world.work(index, |engine, now| engine.submit(descriptor, now));
             });
         }
-        for (message, fd) in outbox {
+        for SocketMessage { message, fd } in messages {
             let fds = Vec::from_iter(fd.map(|fd| fd.as_fd().try_clone_to_owned().unwrap()));
             self.send(Process::Agent(index), Queue::Socket, 200, move |world| world.hear_member(index, message, fds));
         }
-        for what in woken {
+        for completion in completions {
             let delay = self.delay(100);
-            self.within(Process::Library(index), delay, move |world| match what {
-                Some(ticket) => world.look_at(index, ticket),
-                None => world.serve(index),
+            self.within(Process::Library(index), delay, move |world| {
+                let next = world.members[index].awaited.remove(&completion.user_data);
+                next.expect("an operation ended twice")(world, completion);
             });
         }
+        if wakes_server {
+            let delay = self.delay(100);
+            self.within(Process::Library(index), delay, move |world| world.serve(index));
+        }
     }
 
-    /// Runs `next` when an operation ends.
-    pub fn then(
+    /// Starts an operation, and runs `next` when it ends.
+    pub fn start_op(
         &mut self,
         index: usize,
-        ticket: Ticket,
-        next: impl FnOnce(&mut Self, Result<Value, laneway::Error>) + 'static,
-    ) {
-        self.members[index].awaited.insert(ticket, Box::new(next));
-        self.look_at(index, ticket);
-    }
-
-    fn look_at(&mut self, index: usize, ticket: Ticket) {
-        let waker = self.members[index].waker(Some(ticket));
-        if let Poll::Ready(result) = self.members[index].state.poll(ticket, &waker) {
-            let next = self.members[index].awaited.remove(&ticket).expect("an operation ended twice");
-            next(self, result);
-        }
+        timeout: Option<Time>,
+        start: impl FnOnce(&mut Endpoint, OpParams, Time) -> OpId,
+        next: impl FnOnce(&mut Self, Completion) + 'static,
+    ) -> OpId {
+        let member = &mut self.members[index];
+        member.operations += 1;
+        member.awaited.insert(member.operations, Box::new(next));
+        let params = OpParams { user_data: member.operations, timeout: timeout.map(Duration::from_micros) };
+        self.library(index, |endpoint, now| start(endpoint, params, now))
     }
 
     pub fn ring_library(&mut self, index: usize, descriptor: Descriptor) {
@@ -203,7 +205,7 @@ impl World {
                 world.count("call resumed");
             }
             if world.members[index].alive {
-                world.library(index, |state, now| state.on_descriptor(descriptor, now));
+                world.library(index, |endpoint, now| endpoint.on_descriptor(descriptor, now));
             }
         });
     }
@@ -215,16 +217,23 @@ impl World {
             if !world.members[index].alive {
                 return;
             }
-            world.library(index, |state, now| match message {
-                ToMember::Present { peer, phase, on_demand } => state.on_present(peer, phase, on_demand, now),
-                ToMember::Gone { peer } => state.on_gone(peer),
-                ToMember::RosterComplete => state.on_roster_complete(),
-                ToMember::Attach { lane_set, peer, geometry } => {
-                    state.on_attach(lane_set, &peer, Region::create(geometry))
-                }
-                ToMember::Detach { lane_set } => state.on_detach(lane_set),
-                _ => {}
-            });
+            match message {
+                ToMember::Attach { lane_set, peer, geometry } => world.make_region(index, lane_set, peer, geometry),
+                // The program gives its own timeouts, and none by default.
+                ToMember::Terms(_) => {}
+                _ => world.library(index, |endpoint, now| endpoint.on_message(message, now)),
+            }
+        });
+    }
+
+    /// A helper thread makes the region, so anything may happen before it is attached.
+    fn make_region(&mut self, index: usize, lane_set: LaneSetId, peer: Identity, geometry: Geometry) {
+        let connection = self.members[index].connection;
+        let delay = self.delay(500);
+        self.within(Process::Library(index), delay, move |world| {
+            if world.members[index].connection == connection {
+                world.library(index, |endpoint, now| endpoint.attach(lane_set, &peer, testing::region(geometry), now));
+            }
         });
     }
 

@@ -1,12 +1,11 @@
 //! What members do: call, serve, send and receive at random, hold on to bodies, and give up.
 
-use std::sync::Arc;
-use std::task::Poll;
-use std::time::Duration;
-
-use laneway::internal::{Answer, Body, Incoming, Local, Pattern, PeerKey, Purpose, Source, Ticket, Value};
 use laneway_crds::TransportExt;
-use laneway_ipc::message::Identity;
+use laneway_protocol::memory::{Body, LocalMemory};
+use laneway_protocol::ops::{Completion, LentSlot, Output};
+use laneway_protocol::rpc::{Answer, CallSpec, Incoming, Payload, Purpose};
+use laneway_protocol::tagged::Pattern;
+use laneway_protocol::{Endpoint, Error, OpId, PeerKey, PeerRef};
 
 use crate::ledger::{Number, pattern};
 use crate::member::index_of;
@@ -15,7 +14,7 @@ use crate::world::{MS, Process, Time, World};
 
 impl World {
     pub fn act_at_random(&mut self, index: usize) {
-        let peers: Vec<_> = self.members[index].state.ready_peers().map(|(key, peer)| (key, peer.clone())).collect();
+        let peers: Vec<_> = self.members[index].endpoint.roster().ready_peers().collect();
         let Some(peer) = self.rng.choice(peers) else { return };
         match self.rng.u32(..12) {
             0 => self.export(index),
@@ -38,61 +37,55 @@ impl World {
         (!self.calm && self.one_in(5)).then(|| self.delay(5 * MS))
     }
 
-    pub fn maybe_cancel(&mut self, index: usize, number: Number, ticket: Ticket) {
+    pub fn maybe_cancel(&mut self, index: usize, number: Number, op: OpId) {
         if !self.calm && self.one_in(10) {
             let delay = self.delay(MS);
             self.within(Process::Library(index), delay, move |world| {
                 world.ledger.give_up(number, world.now);
-                world.library(index, |state, now| state.cancel(ticket, now));
+                world.library(index, |endpoint, now| endpoint.cancel(op, now));
             });
         }
     }
 
-    fn call(&mut self, index: usize, (key, peer): (PeerKey, Arc<Identity>), is_message: bool) {
-        let (sizes, timeout) = ([self.body_size(), self.body_size()], self.timeout());
-        let number = self.ledger.begin((index, index_of(&peer)), sizes, is_message, self.now, timeout);
+    fn call(&mut self, index: usize, peer: PeerRef, is_message: bool) {
+        let sizes = [self.body_size(), self.body_size()];
+        let timeout = self.timeout();
+        let number = self.ledger.begin((index, index_of(&peer.identity)), sizes, is_message, self.now, timeout);
         trace!(
             self,
             "library {index}: {} {number} to {}",
             if is_message { "message" } else { "call" },
-            index_of(&peer)
+            index_of(&peer.identity)
         );
         let purpose =
             if is_message { Purpose::Message { tag: number.into() } } else { Purpose::Request { op: number } };
         let into = (!is_message && self.one_in(5)).then(|| self.members[index].pool.alloc(3000).unwrap());
         let body = pattern(number, sizes[0]);
-        let ticket = self.library(index, |state, now| {
-            state.call((key, &peer), (purpose, Source::Parts(&[&body])), into, timeout.map(Duration::from_micros), now)
-        });
-        self.maybe_cancel(index, number, ticket);
-        self.then(index, ticket, move |world, result| match result {
-            Err(error) => world.fail(index, number, error),
-            Ok(_) if is_message => world.ledger.succeed(number),
-            Ok(Value::Reply(body, loan)) => world.read_reply(index, number, body, loan),
-            Ok(Value::Memory(Local::Pooled(into))) => {
+        let spec = CallSpec { purpose, payload: Payload::Parts(&[&body]) };
+        let start = |endpoint: &mut Endpoint, params, now| endpoint.call(params, &peer, spec, into, now);
+        let op = self.start_op(index, timeout, start, move |world, done| match (done.result, done.memory) {
+            (Err(error), memory) => world.fail(index, number, &error, memory),
+            (Ok(_), _) if is_message => world.ledger.succeed(number),
+            (Ok(_), Some(LocalMemory::Pooled(into))) => {
                 world.ledger.check_reply(number, into.bytes());
                 world.keep(index, into);
             }
-            Ok(other) => panic!("call {number} gave {other:?}"),
+            (Ok(Output::Reply(body, slot)), None) => world.read_reply(index, number, body, slot),
+            other => panic!("call {number} gave {other:?}"),
         });
+        self.maybe_cancel(index, number, op);
     }
 
-    pub fn fail(&mut self, index: usize, number: Number, error: laneway::Error) {
+    pub fn fail(&mut self, index: usize, number: Number, error: &Error, memory: Option<LocalMemory>) {
         trace!(self, "library {index}: {number} failed: {error}");
-        let what = self.ledger.fail(number, &error, self.now);
+        let what = self.ledger.fail(number, error, self.now);
         self.count(what);
-        if let Some(Local::Pooled(memory)) = error.into_local() {
+        if let Some(LocalMemory::Pooled(memory)) = memory {
             self.keep(index, memory);
         }
     }
 
-    fn read_reply(
-        &mut self,
-        index: usize,
-        number: Number,
-        body: Body,
-        loan: Option<(PeerKey, laneway_ipc::SlotIndex)>,
-    ) {
+    fn read_reply(&mut self, index: usize, number: Number, body: Body, slot: Option<LentSlot>) {
         self.ledger.check_reply(number, &body);
         self.count(match body {
             Body::Owned(_) => "reply copied",
@@ -104,50 +97,50 @@ impl World {
         self.within(Process::Library(index), delay, move |world| {
             world.ledger.check_reply(number, &body);
             world.members[index].holding -= 1;
-            loan.into_iter().for_each(|loan| world.library(index, |state, now| state.release(&body, loan, now)));
+            if let Some(slot) = slot {
+                world.library(index, |endpoint, now| endpoint.release(&body, slot, now));
+            }
         });
     }
 
     pub fn serve(&mut self, index: usize) {
-        let waker = self.members[index].waker(None);
-        while let Poll::Ready(Some((key, peer, request))) =
-            self.library(index, |state, now| state.poll_request(&waker, now))
-        {
+        while let Some((peer, request)) = self.library(index, Endpoint::next_request) {
             trace!(self, "library {index}: run {}", request.op);
-            self.ledger.run(request.op, (index_of(&peer), index), &request.body, self.now);
+            self.ledger.run(request.op, (index_of(&peer.identity), index), &request.body, self.now);
             if matches!(request.body, Body::InCell(..)) {
                 self.count("request lent");
             }
             self.members[index].holding += 1;
             if !self.members[index].hoarding {
                 let delay = self.delay(2 * MS);
-                self.within(Process::Library(index), delay, move |world| world.reply(index, key, request));
+                self.within(Process::Library(index), delay, move |world| world.reply(index, peer.key, request));
             }
         }
+        self.members[index].server_sleeps = true;
     }
 
     /// The reply is written outside the library's lock, so anything may happen in between.
     fn reply(&mut self, index: usize, key: PeerKey, request: Incoming) {
         let bytes = self.ledger.reply(request.op);
-        let mut body = self.library(index, |state, _| state.reserve(key, request.id, bytes.len())).unwrap();
+        let mut body = self.library(index, |endpoint, _| endpoint.reserve(key, request.id, bytes.len())).unwrap();
         let delay = self.delay(50);
         self.within(Process::Library(index), delay, move |world| {
             world.ledger.check_request(request.op, &request.body);
             world.members[index].holding -= 1;
             body.fill(|place| place.copy_from_slice(&bytes));
-            world.library(index, |state, _| state.answer(key, request.id, Answer::Reply(body)));
+            world.library(index, |endpoint, now| endpoint.answer(key, request.id, Answer::Reply(body), now));
         });
     }
 
     /// Keeps one receive waiting.
     pub fn receive(&mut self, index: usize) {
-        let ticket =
-            self.library(index, |state, now| state.receive(Pattern { tag: 0, mask: 0, peer: None }, None, now));
-        self.then(index, ticket, move |world, result| {
-            let Ok(Value::Message(_, peer, letter)) = result else { panic!("a receive gave {result:?}") };
-            let number = letter.tag.try_into().unwrap();
+        let any = Pattern { tag: 0, mask: 0, peer: None };
+        let start = |endpoint: &mut Endpoint, params, now| endpoint.receive(params, any, now);
+        self.start_op(index, None, start, move |world, Completion { result, .. }| {
+            let Ok(Output::Message(message)) = result else { panic!("a receive gave {result:?}") };
+            let number = message.tag.try_into().unwrap();
             trace!(world, "library {index}: got {number}");
-            world.ledger.run(number, (index_of(&peer), index), &letter.body, world.now);
+            world.ledger.run(number, (index_of(&message.sender.identity), index), &message.body, world.now);
             world.check_written(number);
             world.count("message received");
             world.receive(index);
@@ -160,11 +153,12 @@ impl World {
         let mut count = 0;
         for index in (0..self.members.len()).filter(|&index| self.members[index].alive).collect::<Vec<_>>() {
             self.members[index].hoarding = true;
-            let peers: Vec<_> =
-                self.members[index].state.ready_peers().map(|(key, peer)| (key, peer.clone())).collect();
+            let peers: Vec<_> = self.members[index].endpoint.roster().ready_peers().collect();
             for peer in peers {
-                count +=
-                    (0..config.lanes * config.slots_per_lane).map(|_| self.call(index, peer.clone(), false)).count();
+                for _ in 0..config.lanes * config.slots_per_lane {
+                    self.call(index, peer.clone(), false);
+                    count += 1;
+                }
             }
         }
         count

@@ -1,4 +1,4 @@
-"""Awaiting futures and streams. Each event loop watches one bell, which the library's thread rings without the GIL."""
+"""Awaiting futures and streams. Each event loop watches one doorbell, which the library's thread rings without the GIL."""
 
 import asyncio
 import contextlib
@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from ._errors import Error, Unfenced
-from ._native import Bell, Future
+from ._native import Doorbell, Future
 
 _T = TypeVar("_T")
 _Item = TypeVar("_Item", covariant=True)
 
 
 class _Source(Protocol):
-    def _listen(self, bell: Bell) -> int: ...
+    def _listen(self, doorbell: Doorbell) -> int: ...
 
 
 class _Stream(_Source, Protocol[_Item]):
@@ -23,12 +23,12 @@ class _Stream(_Source, Protocol[_Item]):
 
 class _Watch:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._bell = Bell()
+        self._doorbell = Doorbell()
         self._sleepers: dict[int, set[asyncio.Future[None]]] = {}
-        loop.add_reader(self._bell.fileno(), self._wake)
+        loop.add_reader(self._doorbell.fileno(), self._wake)
 
     def _wake(self) -> None:
-        for number in self._bell.take():
+        for number in self._doorbell.take():
             for sleeper in self._sleepers.get(number, ()):
                 if not sleeper.done():
                     sleeper.set_result(None)
@@ -36,7 +36,7 @@ class _Watch:
     async def until(self, source: _Source, poll: Callable[[], _T | None]) -> _T:
         while True:
             # In this order, so that nothing can happen unheard between the poll and the sleep.
-            number = source._listen(self._bell)
+            number = source._listen(self._doorbell)
             if result := poll():
                 return result
             sleeper: asyncio.Future[None] = asyncio.get_running_loop().create_future()

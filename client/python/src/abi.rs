@@ -8,13 +8,14 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::{BorrowedFd, RawFd};
 use std::{ptr, slice};
 
+use pyo3::PyClass;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
+use pyo3::pyclass::boolean_struct::True;
 use pyo3::types::{PyBytes, PyTuple, PyType};
 
-use crate::blocking;
-use crate::buffer::Buffer;
+use crate::gil;
 
 const FORMAT: c_int = 0x4;
 const STRIDES: c_int = 0x18;
@@ -138,7 +139,7 @@ pub fn copy_to_bytes<'py>(py: Python<'py>, source: &[u8]) -> PyResult<Bound<'py,
         let new = ffi::PyBytes_FromStringAndSize(ptr::null(), source.len().cast_signed());
         let bytes = Bound::from_owned_ptr_or_err(py, new)?;
         let place = ffi::PyBytes_AsString(new).expose_provenance();
-        blocking::copying(py, source.len(), || {
+        gil::copying(py, source.len(), || {
             ptr::copy_nonoverlapping(source.as_ptr(), ptr::with_exposed_provenance_mut(place), source.len());
         });
         Ok(bytes.cast_into_unchecked())
@@ -154,13 +155,19 @@ pub fn borrow_fd<T>(fd: RawFd, with: impl FnOnce(BorrowedFd<'_>) -> T) -> PyResu
     Ok(with(unsafe { BorrowedFd::borrow_raw(fd) }))
 }
 
-/// A subclass of [`Buffer`]'s class that exports its bytes.
-pub fn exporting_class<'py>(py: Python<'py>, doc: &'static CStr) -> PyResult<Bound<'py, PyType>> {
-    unsafe extern "C" fn get(object: *mut PyObject, view: *mut RawView, flags: c_int) -> c_int {
+/// A class whose objects have bytes to export.
+pub trait Exporter: PyClass<Frozen = True> + Sync {
+    /// The bytes, which must then stay where they are for as long as the object lives.
+    fn pin(&self) -> PyResult<&[u8]>;
+}
+
+/// `laneway.Buffer`: a subclass of `T` that exports its bytes.
+pub fn exporting_class<'py, T: Exporter>(py: Python<'py>, doc: &'static CStr) -> PyResult<Bound<'py, PyType>> {
+    unsafe extern "C" fn get<T: Exporter>(object: *mut PyObject, view: *mut RawView, flags: c_int) -> c_int {
         // SAFETY: Python calls this attached, with an instance of the class and a view to fill.
         // `pin` keeps the bytes for as long as the object lives, and the view refers to the object.
         Python::attach(|py| unsafe {
-            match Bound::from_borrowed_ptr(py, object).cast_into_unchecked::<Buffer>().get().pin() {
+            match Bound::from_borrowed_ptr(py, object).cast_into_unchecked::<T>().get().pin() {
                 Ok(bytes) => PyBuffer_FillInfo(
                     view,
                     object,
@@ -181,14 +188,14 @@ pub fn exporting_class<'py>(py: Python<'py>, doc: &'static CStr) -> PyResult<Bou
 
     let slot = |slot, pfunc: *const c_void| ffi::PyType_Slot { slot, pfunc: pfunc.cast_mut() };
     let mut slots = [
-        slot(GET_BUFFER_SLOT, get as _),
+        slot(GET_BUFFER_SLOT, get::<T> as _),
         slot(RELEASE_BUFFER_SLOT, release as _),
         slot(ffi::Py_tp_doc, doc.as_ptr().cast()),
         slot(0, ptr::null()),
     ];
     let (name, slots) = (c"laneway.Buffer".as_ptr(), slots.as_mut_ptr());
     let mut spec = ffi::PyType_Spec { name, basicsize: 0, itemsize: 0, flags: 0, slots };
-    let bases = PyTuple::new(py, [py.get_type::<Buffer>()])?;
+    let bases = PyTuple::new(py, [py.get_type::<T>()])?;
     // SAFETY: the slots end with a zero, the name is static, and the result is a new reference to a type.
     unsafe {
         let class = ffi::PyType_FromSpecWithBases(&mut spec, bases.as_ptr());

@@ -1,32 +1,37 @@
-//! Registered memory. Its locks are taken only with the GIL held.
+//! Memory from the pool. Its locks are taken only with the GIL held.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use pyo3::exceptions::{PyIndexError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PySlice, PyTuple, PyType};
 
-use crate::memory::Bytes;
+use crate::errors::closed_buffer;
 use crate::session::Session;
-use crate::{abi, args, blocking, lock};
+use crate::view::view;
+use crate::{abi, args, gil, lock};
 
 const DOC: &CStr = c"Memory that lanes reach with no copy, from Member.alloc.
 
 numpy.frombuffer and torch.frombuffer wrap it, and a slice is a Buffer of the same bytes.";
 
-pub struct Allocation {
+struct Allocation {
     session: Arc<Session>,
     memory: laneway::Buffer,
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        lock(&self.session.allocations).remove(&self.memory.as_ptr().addr());
+        lock(&ALLOCATIONS).remove(&self.memory.as_ptr().addr());
     }
 }
+
+/// Of every member, by address, so that an array over one is known for what it is.
+static ALLOCATIONS: Mutex<BTreeMap<usize, Weak<Allocation>>> = Mutex::new(BTreeMap::new());
 
 /// Some of an allocation.
 #[derive(Clone)]
@@ -39,14 +44,17 @@ pub struct Part {
 impl Part {
     pub fn whole(session: &Arc<Session>, memory: laneway::Buffer) -> Self {
         let allocation = Arc::new(Allocation { session: session.clone(), memory: memory.clone() });
-        lock(&session.allocations).insert(memory.as_ptr().addr(), Arc::downgrade(&allocation));
+        lock(&ALLOCATIONS).insert(memory.as_ptr().addr(), Arc::downgrade(&allocation));
         Self { allocation, memory }
     }
 
     /// The part that `bytes` are, if they lie in one of this member's allocations.
     pub fn find(session: &Session, bytes: &[u8]) -> Option<Self> {
         let address = bytes.as_ptr().addr();
-        let allocation = lock(&session.allocations).range(..=address).next_back()?.1.upgrade()?;
+        let allocation = lock(&ALLOCATIONS).range(..=address).next_back()?.1.upgrade()?;
+        if !std::ptr::eq(&*allocation.session, session) {
+            return None;
+        }
         let start = address - allocation.memory.as_ptr().addr();
         allocation.memory.get(start..start + bytes.len())?;
         Some(Self { memory: allocation.memory.slice(start..start + bytes.len()), allocation })
@@ -64,11 +72,7 @@ impl Part {
 /// `laneway.Buffer`.
 pub fn class(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
     static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-    Ok(CLASS.get_or_try_init(py, || abi::exporting_class(py, DOC).map(Bound::unbind))?.bind(py))
-}
-
-fn closed() -> PyErr {
-    PyValueError::new_err("the buffer is closed")
+    Ok(CLASS.get_or_try_init(py, || abi::exporting_class::<Buffer>(py, DOC).map(Bound::unbind))?.bind(py))
 }
 
 /// The methods of `laneway.Buffer`.
@@ -82,10 +86,12 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn part(&self) -> PyResult<Part> {
-        lock(&self.open).clone().ok_or_else(closed)
+        lock(&self.open).clone().ok_or_else(closed_buffer)
     }
+}
 
-    pub fn pin(&self) -> PyResult<&[u8]> {
+impl abi::Exporter for Buffer {
+    fn pin(&self) -> PyResult<&[u8]> {
         let part = self.part()?;
         Ok(&self.pinned.get_or_init(|| part).memory)
     }
@@ -150,89 +156,24 @@ impl Buffer {
             memory.write_at(index(key, memory.len())?, &[args::unsigned(value, "a byte")?]);
             return Ok(());
         };
-        let (range, bytes) = (args::slice(slice, memory.len())?, Bytes::of(value, "the value")?);
-        if bytes.len() != range.len() {
-            let message = format!("the value has {} bytes, and the slice {}", bytes.len(), range.len());
-            return Err(PyValueError::new_err(message));
+        let range = args::slice(slice, memory.len())?;
+        let write = |bytes: &[u8]| {
+            if bytes.len() != range.len() {
+                let message = format!("the value has {} bytes, and the slice {}", bytes.len(), range.len());
+                return Err(PyValueError::new_err(message));
+            }
+            gil::copying(key.py(), bytes.len(), || memory.write_at(range.start, bytes));
+            Ok(())
+        };
+        // A view of a Buffer would keep its memory for as long as the object.
+        match value.cast::<Self>() {
+            Ok(buffer) => write(&buffer.get().part()?.memory),
+            Err(_) => write(view(value, "the value")?.bytes()),
         }
-        let (from, to) = (bytes.as_ptr_range(), memory[range.clone()].as_ptr_range());
-        let overlaps = from.start < to.end && to.start < from.end;
-        blocking::copying(key.py(), bytes.len(), || match overlaps {
-            true => memory.write_at(range.start, &Vec::from(&*bytes)),
-            false => memory.write_at(range.start, &bytes),
-        });
-        Ok(())
     }
 
     fn __repr__(&self) -> String {
         self.part()
             .map_or_else(|_| "<Buffer, closed>".into(), |part| format!("<Buffer of {} bytes>", part.memory.len()))
-    }
-}
-
-/// A GPU's memory, from Member.register. It keeps its tensor alive, and a slice is a DeviceBuffer of the same bytes.
-#[pyclass(frozen, module = "laneway")]
-pub struct DeviceBuffer {
-    open: Mutex<Option<laneway::DeviceBuffer>>,
-    pub read_only: bool,
-    session: Arc<Session>,
-}
-
-impl DeviceBuffer {
-    pub fn new(session: &Arc<Session>, memory: laneway::DeviceBuffer, read_only: bool) -> Self {
-        Self { open: Mutex::new(Some(memory)), read_only, session: session.clone() }
-    }
-
-    pub fn memory(&self) -> PyResult<laneway::DeviceBuffer> {
-        lock(&self.open).clone().ok_or_else(closed)
-    }
-}
-
-#[pymethods]
-impl DeviceBuffer {
-    /// Lets go of the tensor, once no slice, operation or export has it.
-    fn close(&self, py: Python<'_>) {
-        let memory = lock(&self.open).take();
-        if self.session.is_forked() {
-            return std::mem::forget(memory);
-        }
-        drop(memory);
-        let _ = self.session.enter(py);
-    }
-
-    /// Whether close() has been called.
-    #[getter]
-    fn closed(&self) -> bool {
-        lock(&self.open).is_none()
-    }
-
-    fn __enter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
-        this
-    }
-
-    #[pyo3(signature = (*_exception))]
-    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
-        self.close(_exception.py());
-    }
-
-    fn __len__(&self) -> PyResult<usize> {
-        Ok(self.memory()?.len())
-    }
-
-    fn __getitem__(&self, key: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let slice = key.cast::<PySlice>().map_err(|_| args::wrong_type(key, "an index of GPU memory", "a slice"))?;
-        let memory = self.memory()?;
-        Ok(Self::new(&self.session, memory.slice(args::slice(slice, memory.len())?), self.read_only))
-    }
-
-    fn __repr__(&self) -> String {
-        self.memory()
-            .map_or_else(|_| "<DeviceBuffer, closed>".into(), |it| format!("<DeviceBuffer of {} bytes>", it.len()))
-    }
-}
-
-impl Drop for DeviceBuffer {
-    fn drop(&mut self) {
-        Python::try_attach(|py| self.close(py));
     }
 }

@@ -1,6 +1,7 @@
 //! The library's errors as the exceptions of `laneway/_errors.py`.
 
 use laneway::ErrorKind;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 /// An error without the memory of its operation, to raise as often as it is asked for.
@@ -30,6 +31,10 @@ impl Failure {
         };
         exception().map_or_else(|error| error, PyErr::from_value)
     }
+}
+
+pub fn closed_buffer() -> PyErr {
+    PyValueError::new_err("the buffer is closed")
 }
 
 pub trait OrRaise<T> {

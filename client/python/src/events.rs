@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 
 use crate::peer::Peer;
 use crate::session::Session;
-use crate::wakers::{Bell, Waiters, coroutine};
+use crate::wakers::{Doorbell, Waiters, coroutine};
 use crate::{blocking, lock};
 
 /// Something that happened to a peer.
@@ -88,7 +88,7 @@ impl Events {
         self.item(py, event)?.map(Some).ok_or_else(|| PyStopAsyncIteration::new_err(()))
     }
 
-    fn _listen(&self, py: Python<'_>, bell: &Bell) -> PyResult<usize> {
-        self.session.enter(py).map(|()| self.waiters.listen(bell))
+    fn _listen(&self, py: Python<'_>, doorbell: &Doorbell) -> PyResult<usize> {
+        self.session.enter(py).map(|()| self.waiters.listen(doorbell))
     }
 }

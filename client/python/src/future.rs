@@ -14,9 +14,8 @@ use pyo3::types::PySlice;
 use crate::abi::{self, View};
 use crate::buffer::Part;
 use crate::errors::Failure;
-use crate::peer::Message;
 use crate::session::{Held, Session};
-use crate::wakers::{Bell, Waiters, coroutine};
+use crate::wakers::{Doorbell, Waiters, coroutine};
 use crate::{args, blocking, lock};
 
 /// How an operation ended. It holds nothing of Python's.
@@ -74,6 +73,9 @@ impl<T: Into<Outcome>> Running for Operation<T> {
     }
 }
 
+/// Makes the Python object for a message.
+type ConvertMessage = for<'py> fn(Python<'py>, &Arc<Session>, &laneway::Message) -> PyResult<Bound<'py, PyAny>>;
+
 /// A call's `into`.
 pub enum Destination {
     Pooled(Part),
@@ -119,8 +121,8 @@ pub struct Future {
     waiters: Arc<Waiters>,
     value: OnceLock<Py<PyAny>>,
     destination: Option<Destination>,
-    /// The library keeps its result until that is asked for, so that no message is lost.
-    receives: bool,
+    /// Set for a receive. The library keeps its result until that is asked for, so that no message is lost.
+    receives: Option<ConvertMessage>,
     session: Arc<Session>,
 }
 
@@ -128,17 +130,24 @@ impl Future {
     pub fn new<T: Into<Outcome> + 'static>(session: &Arc<Session>, operation: Operation<T>) -> Self {
         let progress =
             ManuallyDrop::new(Mutex::new(Progress { running: Some(Box::new(operation)), ..Progress::default() }));
-        let (waiters, value, destination, receives) = Default::default();
-        Self { progress, waiters, value, destination, receives, session: session.clone() }
+        Self {
+            progress,
+            waiters: Arc::default(),
+            value: OnceLock::new(),
+            destination: None,
+            receives: None,
+            session: session.clone(),
+        }
     }
 
-    pub fn receiving(mut self) -> Self {
-        self.receives = true;
+    pub fn receiving(mut self, convert: ConvertMessage) -> Self {
+        self.receives = Some(convert);
         self
     }
 
     pub fn filling(mut self, destination: Destination, copy_to: Option<Held<View>>) -> Self {
-        (self.destination, lock(&self.progress).copy_to) = (Some(destination), copy_to);
+        self.destination = Some(destination);
+        lock(&self.progress).copy_to = copy_to;
         self
     }
 
@@ -149,7 +158,7 @@ impl Future {
         let mut progress = lock(&self.progress);
         if let Some(running) = &progress.running {
             let succeeded = ready!(running.poll_ended(&waker));
-            if self.receives {
+            if self.receives.is_some() {
                 return Poll::Ready(succeeded);
             }
             progress.finish();
@@ -161,7 +170,9 @@ impl Future {
         match (outcome, &self.destination) {
             (Outcome::Failed(failure), _) => Err(failure.raise(py)),
             (Outcome::Reply(reply), _) => abi::copy_to_bytes(py, reply).map(Bound::into_any),
-            (Outcome::Message(message), _) => Ok(Bound::new(py, Message::new(py, &self.session, message)?)?.into_any()),
+            (Outcome::Message(message), _) => {
+                self.receives.expect("only a receive gives a message")(py, &self.session, message)
+            }
             (Outcome::Filled(len), Some(Destination::Pooled(part))) => part.slice(0..*len).into_buffer(py),
             (Outcome::Filled(len), Some(Destination::Ordinary(object))) => {
                 object.bind(py).get_item(PySlice::new(py, 0, len.cast_signed(), 1))
@@ -206,7 +217,9 @@ impl Future {
     /// Asks for the operation to end with Cancelled. Its buffers stay in use until it has ended.
     fn cancel(&self, py: Python<'_>) -> PyResult<()> {
         self.session.enter(py)?;
-        lock(&self.progress).running.iter().for_each(|running| running.cancel());
+        if let Some(running) = &lock(&self.progress).running {
+            running.cancel();
+        }
         Ok(())
     }
 
@@ -214,16 +227,20 @@ impl Future {
     fn _abandon(&self, py: Python<'_>) -> PyResult<()> {
         self.cancel(py)?;
         let mut progress = lock(&self.progress);
-        if progress.running.take_if(|_| self.receives).is_some() {
-            let (kind, message) = (ErrorKind::Cancelled, "the operation was cancelled".into());
-            progress.outcome =
-                Some(Arc::new(Outcome::Failed(Failure { kind, message, may_have_run: false, code: None })));
+        if progress.running.take_if(|_| self.receives.is_some()).is_some() {
+            let message = "the operation was cancelled".into();
+            progress.outcome = Some(Arc::new(Outcome::Failed(Failure {
+                kind: ErrorKind::Cancelled,
+                message,
+                may_have_run: false,
+                code: None,
+            })));
         }
         Ok(())
     }
 
-    fn _listen(&self, py: Python<'_>, bell: &Bell) -> PyResult<usize> {
-        self.session.enter(py).map(|()| self.waiters.listen(bell))
+    fn _listen(&self, py: Python<'_>, doorbell: &Doorbell) -> PyResult<usize> {
+        self.session.enter(py).map(|()| self.waiters.listen(doorbell))
     }
 
     fn __await__<'py>(this: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
@@ -239,7 +256,9 @@ impl Drop for Future {
     fn drop(&mut self) {
         if !self.session.is_forked() {
             let progress = std::mem::take(self.progress.get_mut().unwrap_or_else(PoisonError::into_inner));
-            progress.running.filter(|_| !self.receives).into_iter().for_each(Running::detach);
+            if let Some(running) = progress.running.filter(|_| self.receives.is_none()) {
+                running.detach();
+            }
         }
     }
 }

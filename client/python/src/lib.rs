@@ -8,15 +8,20 @@ mod abi;
 mod args;
 mod blocking;
 mod buffer;
+mod device_buffer;
 mod errors;
 mod events;
 mod export;
 mod future;
+mod gil;
+mod logging;
 mod member;
 mod memory;
+mod message;
 mod peer;
 mod requests;
 mod session;
+mod view;
 mod wakers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -32,20 +37,22 @@ mod _native {
     use super::*;
     #[pymodule_export]
     use super::{
-        blocking::after_fork,
-        buffer::DeviceBuffer,
+        device_buffer::DeviceBuffer,
         events::{Event, Events},
         export::Export,
         future::{Future, wait},
+        gil::after_fork,
         member::{Member, join},
-        peer::{Message, Peer},
+        message::Message,
+        peer::Peer,
         requests::{Request, Requests},
         session::at_exit,
-        wakers::Bell,
+        wakers::Doorbell,
     };
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        logging::install();
         module.add("Buffer", buffer::class(module.py())?)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }

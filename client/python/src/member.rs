@@ -12,16 +12,18 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::buffer::{DeviceBuffer, Part};
+use crate::buffer::Part;
+use crate::device_buffer::DeviceBuffer;
 use crate::errors::OrRaise;
 use crate::events::Events;
 use crate::export::{Export, Exported};
 use crate::future::{Future, Outcome};
 use crate::memory::{Bytes, Memory, with_joined_body};
+use crate::message::Message;
 use crate::peer::Peer;
 use crate::requests::Requests;
 use crate::session::Session;
-use crate::{abi, args, blocking};
+use crate::{abi, args, blocking, gil};
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -90,7 +92,8 @@ enum Extent<'a, 'py> {
 impl Member {
     fn begin(&self, py: Python<'_>, timeout: Option<Any>) -> PyResult<Cow<'_, laneway::Member>> {
         self.session.begin(py)?;
-        let (member, timeout) = (&self.session.member, args::seconds(timeout, "timeout")?);
+        let member = &self.session.member;
+        let timeout = args::seconds(timeout, "timeout")?;
         Ok(timeout.map_or(Cow::Borrowed(member), |timeout| Cow::Owned(member.with_timeout(timeout))))
     }
 
@@ -116,7 +119,8 @@ impl Member {
         timeout: Option<Any>,
     ) -> PyResult<Future> {
         let py = handle.py();
-        let (member, handle) = (self.begin(py, timeout)?, Bytes::of(handle, "the handle")?);
+        let member = self.begin(py, timeout)?;
+        let handle = Bytes::of(handle, "the handle")?;
         let memory = Memory::of(buffer, "the buffer", write.is_none(), &self.session)?;
         let (len, copied) = match &memory {
             Memory::Pooled(part) => (part.memory.len(), 0),
@@ -134,7 +138,7 @@ impl Member {
             Memory::Pooled(part) => self.future(transfer.start(&member, part.memory.clone())),
             Memory::Device(memory) => self.future(transfer.start(&member, memory)),
             Memory::Ordinary(view) => {
-                self.future(blocking::copying(py, copied, || transfer.start(&member, Foreign::from(view))))
+                self.future(gil::copying(py, copied, || transfer.start(&member, Foreign::from(view))))
             }
         })
     }
@@ -212,8 +216,17 @@ impl Member {
     #[pyo3(signature = (tag, *, mask=None, peer=None, timeout=None))]
     fn recv(&self, tag: Any, mask: Option<Any>, peer: Option<&Peer>, timeout: Option<Any>) -> PyResult<Future> {
         let member = self.begin(tag.py(), timeout)?;
-        let (tag, mask) = (args::unsigned(tag, "tag")?, args::unsigned_or(mask, "mask", u64::MAX)?);
-        Ok(self.future(member.recv_matching(tag, mask, self.own(peer)?)).receiving())
+        let tag = args::unsigned(tag, "tag")?;
+        let mask = args::unsigned_or(mask, "mask", u64::MAX)?;
+        Ok(self.future(member.recv_matching(tag, mask, self.own(peer)?)).receiving(Message::object))
+    }
+
+    /// Drops the messages that nobody has received from peers that have gone, and returns how many there were.
+    ///
+    /// They are kept until this is called. Once there are 16,384 of them, or 256 MiB, the sends of live peers wait.
+    fn discard_gone_messages(&self, py: Python<'_>) -> PyResult<usize> {
+        let member = self.begin(py, None)?;
+        Ok(gil::without_gil(py, || member.discard_gone_messages()))
     }
 
     /// Takes `size` bytes that lanes reach with no copy from this member's pool. They hold whatever it last had there.
@@ -229,7 +242,7 @@ impl Member {
     fn register(&self, tensor: Any) -> PyResult<DeviceBuffer> {
         let py = tensor.py();
         let member = self.begin(py, None)?;
-        let exported = blocking::calling_python(|| py.import("laneway._cuda")?.call_method1("export", (tensor,)))?;
+        let exported = gil::calling_python(|| py.import("laneway._cuda")?.call_method1("export", (tensor,)))?;
         let (file, start, len, read_only) = exported.extract::<(Bound<'_, PyAny>, usize, usize, bool)>()?;
         let owner = Box::new(self.session.hold(tensor.clone().unbind()));
         let fd = file.call_method0("fileno")?.extract()?;
@@ -245,7 +258,8 @@ impl Member {
     #[pyo3(signature = (buffer, *, writable=false, to=None, ttl=None))]
     fn export(&self, buffer: Any, writable: bool, to: Option<&Peer>, ttl: Option<Any>) -> PyResult<Export> {
         let py = buffer.py();
-        let (member, ttl) = (self.begin(py, None)?, args::seconds(ttl, "ttl")?);
+        let member = self.begin(py, None)?;
+        let ttl = args::seconds(ttl, "ttl")?;
         let access = if writable { Access::READ_WRITE } else { Access::READ };
         let access = to.map_or(access, |to| access.to(&to.peer));
         let access = ttl.map_or(access, |ttl| access.ttl(ttl));

@@ -3,31 +3,16 @@
 use std::ops::{Deref, DerefMut};
 
 use laneway::internal::Foreign;
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyBytes, PyList, PyTuple};
 
-use crate::abi::{View, has_buffer};
-use crate::args::wrong_type;
-use crate::buffer::{Buffer, DeviceBuffer, Part};
+use crate::abi::View;
+use crate::buffer::{Buffer, Part};
+use crate::device_buffer::DeviceBuffer;
 use crate::session::{Held, Session};
-
-fn view(object: &Bound<'_, PyAny>, what: &str) -> PyResult<View> {
-    if has_buffer(object) {
-        return View::of(object, what);
-    }
-    let advice = if object.is_instance_of::<DeviceBuffer>() {
-        "GPU memory moves only by read and write"
-    } else if object.hasattr("__cuda_array_interface__").unwrap_or(true) {
-        "give GPU memory to Member.register first"
-    } else if object.hasattr("numpy")? {
-        "pass tensor.numpy(), which shares its memory"
-    } else {
-        return Err(wrong_type(object, what, "a bytes-like object"));
-    };
-    Err(PyTypeError::new_err(format!("{what} must be a bytes-like object: {advice}")))
-}
+use crate::view::view;
 
 /// Bytes to copy from.
 pub enum Bytes {
@@ -64,7 +49,7 @@ impl Deref for Bytes {
 pub fn with_body<T: Send>(body: &Bound<'_, PyAny>, send: impl FnOnce(&[&[u8]]) -> T + Send) -> PyResult<T> {
     let run = |parts: &[&[u8]]| {
         let len = parts.iter().fold(0, |sum, part| part.len().saturating_add(sum));
-        crate::blocking::copying(body.py(), len, || send(parts))
+        crate::gil::copying(body.py(), len, || send(parts))
     };
     if body.is_instance_of::<PyList>() || body.is_instance_of::<PyTuple>() {
         let parts = body.try_iter()?.map(|part| Bytes::of(&part?, "a part of the body"));

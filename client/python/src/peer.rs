@@ -1,4 +1,4 @@
-//! Another member, and what it sends.
+//! Another member, and calling it.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -7,10 +7,10 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
 
+use crate::args;
 use crate::future::{Destination, Future};
 use crate::memory::{Memory, with_body, with_joined_body};
 use crate::session::Session;
-use crate::{abi, args};
 
 /// One incarnation of another member. Once that is gone its calls raise PeerGone, even if another has its rank.
 #[derive(Clone)]
@@ -64,7 +64,9 @@ impl Peer {
         into: Option<&Bound<'_, PyAny>>,
         timeout: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Future> {
-        let (peer, op, session) = (self.begin(op.py(), timeout)?, args::unsigned(op, "op")?, &self.session);
+        let peer = self.begin(op.py(), timeout)?;
+        let op = args::unsigned(op, "op")?;
+        let session = &self.session;
         let call = || Ok::<_, PyErr>(Future::new(session, with_body(body, |parts| peer.call_parts(op, parts))?));
         let Some(into) = into else { return call() };
         match Memory::of(into, "into", true, session)? {
@@ -95,7 +97,8 @@ impl Peer {
         body: &Bound<'_, PyAny>,
         timeout: Option<&Bound<'_, PyAny>>,
     ) -> PyResult<Future> {
-        let (peer, tag) = (self.begin(tag.py(), timeout)?, args::unsigned(tag, "tag")?);
+        let peer = self.begin(tag.py(), timeout)?;
+        let tag = args::unsigned(tag, "tag")?;
         Ok(Future::new(&self.session, with_joined_body(body, |body| peer.send(tag, body))?))
     }
 
@@ -109,33 +112,5 @@ impl Peer {
 
     fn __repr__(&self) -> String {
         format!("<Peer {}, {}>", self.peer, self.peer.id())
-    }
-}
-
-/// What a peer gave to Peer.send, or as the `notify` of a write.
-#[pyclass(frozen, module = "laneway")]
-pub struct Message {
-    /// The whole tag, as it was sent.
-    #[pyo3(get)]
-    tag: u64,
-    /// The body.
-    #[pyo3(get)]
-    body: Py<PyBytes>,
-    /// The sender.
-    #[pyo3(get)]
-    peer: Peer,
-}
-
-impl Message {
-    pub fn new(py: Python<'_>, session: &Arc<Session>, message: &laneway::Message) -> PyResult<Self> {
-        let body = abi::copy_to_bytes(py, message.body())?.unbind();
-        Ok(Self { tag: message.tag(), body, peer: Peer::new(session, message.peer().clone()) })
-    }
-}
-
-#[pymethods]
-impl Message {
-    fn __repr__(&self, py: Python<'_>) -> String {
-        format!("<Message with tag {:#x}, {} bytes, from {}>", self.tag, self.body.as_bytes(py).len(), self.peer.peer)
     }
 }

@@ -13,7 +13,7 @@ use crate::errors::OrRaise;
 use crate::memory::with_body;
 use crate::peer::Peer;
 use crate::session::Session;
-use crate::wakers::{Bell, coroutine};
+use crate::wakers::{Doorbell, coroutine};
 use crate::{abi, args, blocking, lock};
 
 /// The requests to a member, for `for` or `async for`. Any number of threads and tasks may take from it.
@@ -80,8 +80,8 @@ impl Requests {
         self.item(py, first)?.map(Some).ok_or_else(|| PyStopAsyncIteration::new_err(()))
     }
 
-    fn _listen(&self, py: Python<'_>, bell: &Bell) -> PyResult<usize> {
-        self.session.enter(py).map(|()| self.session.servers.listen(bell))
+    fn _listen(&self, py: Python<'_>, doorbell: &Doorbell) -> PyResult<usize> {
+        self.session.enter(py).map(|()| self.session.servers.listen(doorbell))
     }
 }
 
@@ -103,8 +103,8 @@ pub struct Request {
 
 impl Request {
     fn new(py: Python<'_>, session: &Arc<Session>, request: laneway::Request) -> PyResult<Self> {
-        let (body, peer) =
-            (abi::copy_to_bytes(py, request.body())?.unbind(), Peer::new(session, request.peer().clone()));
+        let body = abi::copy_to_bytes(py, request.body())?.unbind();
+        let peer = Peer::new(session, request.peer().clone());
         Ok(Self { op: request.op(), body, peer, unanswered: Mutex::new(Some(request)) })
     }
 

@@ -1,16 +1,14 @@
 //! One membership, which every Python object that came from it keeps alive.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use laneway::internal::is_forked;
 use pyo3::prelude::*;
 
-use crate::buffer::Allocation;
 use crate::errors::OrRaise;
 use crate::wakers::Waiters;
-use crate::{blocking, lock};
+use crate::{gil, lock, logging};
 
 /// Locked only with the GIL held, so never during a fork.
 static SESSIONS: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
@@ -20,8 +18,6 @@ pub struct Session {
     closed: AtomicBool,
     /// Those who wait for requests.
     pub servers: Arc<Waiters>,
-    /// By address, so that an array over one is known for what it is. Locked only with the GIL held.
-    pub allocations: Mutex<BTreeMap<usize, Weak<Allocation>>>,
     /// Dropped after `member`, which may add to it.
     returned: Arc<Returned>,
 }
@@ -53,8 +49,12 @@ impl<T: Send> Drop for Held<T> {
 
 impl Session {
     pub fn new(member: laneway::Member) -> Arc<Self> {
-        let (closed, servers, allocations, returned) = Default::default();
-        let session = Arc::new(Self { member, closed, servers, allocations, returned });
+        let session = Arc::new(Self {
+            member,
+            closed: AtomicBool::new(false),
+            servers: Arc::default(),
+            returned: Arc::default(),
+        });
         let mut sessions = lock(&SESSIONS);
         sessions.retain(|other| other.strong_count() > 0);
         sessions.push(Arc::downgrade(&session));
@@ -74,9 +74,10 @@ impl Session {
         if self.is_forked() {
             return self.check_open(py);
         }
-        blocking::stop_if_exiting(py);
+        gil::stop_if_exiting(py);
         let returned = std::mem::take(&mut *lock(&self.returned));
         drop(returned);
+        logging::flush(py);
         Ok(())
     }
 
@@ -102,7 +103,7 @@ impl Session {
     pub fn close(&self, py: Python<'_>) {
         if !self.is_forked() {
             self.closed.store(true, Ordering::Relaxed);
-            blocking::without_gil(py, || self.member.close());
+            gil::without_gil(py, || self.member.close());
             let _ = self.enter(py);
         }
     }
@@ -119,7 +120,7 @@ impl Drop for Session {
 /// Leaves every transport while the interpreter is still whole.
 #[pyfunction]
 pub fn at_exit(py: Python<'_>) {
-    blocking::begin_exit(py);
+    gil::begin_exit(py);
     let sessions = std::mem::take(&mut *lock(&SESSIONS));
     sessions.iter().filter_map(Weak::upgrade).for_each(|session| session.close(py));
 }

@@ -13,7 +13,7 @@ use crate::lock;
 
 /// All who wait for one thing. The library keeps one waker for it, and that is this.
 #[derive(Default)]
-pub struct Waiters(Mutex<(Vec<Waker>, Vec<Arc<Chime>>)>);
+pub struct Waiters(Mutex<(Vec<Waker>, Vec<Arc<DoorbellState>>)>);
 
 impl Waiters {
     /// Adds a thread, and gives the waker to poll with.
@@ -28,11 +28,11 @@ impl Waiters {
         Cow::Owned(self.clone().into())
     }
 
-    /// Adds an event loop, and gives the number that its bell will report.
-    pub fn listen(&self, bell: &Bell) -> usize {
+    /// Adds an event loop, and gives the number that its doorbell will report.
+    pub fn listen(&self, doorbell: &Doorbell) -> usize {
         let (_, loops) = &mut *lock(&self.0);
-        if !loops.iter().any(|known| Arc::ptr_eq(known, &bell.0)) {
-            loops.push(bell.0.clone());
+        if !loops.iter().any(|known| Arc::ptr_eq(known, &doorbell.0)) {
+            loops.push(doorbell.0.clone());
         }
         self.number()
     }
@@ -45,32 +45,34 @@ impl Waiters {
 impl Wake for Waiters {
     fn wake(self: Arc<Self>) {
         let (threads, loops) = std::mem::take(&mut *lock(&self.0));
-        threads.into_iter().for_each(Waker::wake);
-        for chime in loops {
-            let mut rung = lock(&chime.rung);
+        for thread in threads {
+            thread.wake();
+        }
+        for doorbell in loops {
+            let mut rung = lock(&doorbell.rung);
             rung.push(self.number());
             if rung.len() == 1 {
-                let _ = rustix::io::write(&chime.fd, &1u64.to_ne_bytes());
+                let _ = rustix::io::write(&doorbell.fd, &1u64.to_ne_bytes());
             }
         }
     }
 }
 
-struct Chime {
+struct DoorbellState {
     fd: OwnedFd,
     rung: Mutex<Vec<usize>>,
 }
 
 /// A file descriptor that an event loop watches.
 #[pyclass(frozen, module = "laneway._native")]
-pub struct Bell(Arc<Chime>);
+pub struct Doorbell(Arc<DoorbellState>);
 
 #[pymethods]
-impl Bell {
+impl Doorbell {
     #[new]
     fn new() -> std::io::Result<Self> {
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self(Arc::new(Chime { fd, rung: Mutex::default() })))
+        Ok(Self(Arc::new(DoorbellState { fd, rung: Mutex::default() })))
     }
 
     fn fileno(&self) -> RawFd {

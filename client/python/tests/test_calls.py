@@ -188,3 +188,28 @@ def test_requests_raise_when_the_transport_is_deleted(ps, tmp_path):
     manifest.write_text(manifest.read_text().replace("embeddings", "other"))
     with pytest.raises(laneway.Denied, match="deleted"):
         next(ps.requests())
+
+
+def test_a_full_receiver_is_warned_tells_its_sender_why_and_can_discard_a_gone_peers_messages(
+    ps, trainer, to_ps, caplog
+):
+    events = ps.events()
+    for send in [to_ps.send(1, bytes(2000)) for _ in range(1024)]:
+        send.result()
+    held_back = to_ps.send(1, b"")
+    until(lambda: ps.peers("trainer") and "the sends of trainer-0 are waiting" in caplog.text)
+    assert [record.name for record in caplog.records] == ["laneway"]
+
+    def sender_is_told():
+        with pytest.raises(laneway.Timeout) as timeout:
+            to_ps.send(1, b"", timeout=SHORT).result()
+        return "ps-0 takes no more messages from this member" in str(timeout.value)
+
+    until(sender_is_told)
+    assert not held_back.done()
+    assert ps.discard_gone_messages() == 0
+    trainer.close()
+    assert any(event.kind == "gone" for event in events)
+    assert ps.discard_gone_messages() > 1024
+    with pytest.raises(laneway.Timeout):
+        ps.recv(1, timeout=SHORT).result()

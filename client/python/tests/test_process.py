@@ -1,4 +1,4 @@
-"""Ctrl-C, forks and the interpreter's exit, each in a process of its own."""
+"""Signals, threads, forks and the interpreter's exit, each in a process of its own."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rig import echo, succeed
+from rig import MANIFEST, Dev, echo, succeed
 
 
 def await_gone(events):
@@ -134,3 +134,31 @@ def test_an_exit_handler_from_before_the_import_can_close_a_member_and_join_its_
         server.start()
     """
     assert succeed(dev.run("ps-0", sys.executable, "-c", code)) == "joined\n"
+
+
+def test_a_signal_that_is_blocked_after_the_join_waits_for_sigwait(dev):
+    code = """
+        import signal
+        buffer = me.alloc(256 << 20)  # A helper thread is at work on it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        os.kill(os.getpid(), signal.SIGTERM)
+        me.recv(1, timeout=0.01).cancel()
+        print(signal.sigwait([signal.SIGTERM]).name)
+    """
+    assert succeed(dev.script("ps-0", code)) == "SIGTERM\n"
+
+
+def test_the_thread_that_keeps_deadlines_allocates_none_of_a_peers_slots(tmp_path):
+    code = """
+        import contextlib
+        me.peer("ps", 0)
+        for task in os.listdir("/proc/self/task"):
+            with contextlib.suppress(OSError):  # A helper may end meanwhile.
+                fields = open(f"/proc/self/task/{task}/stat").read().split()
+                if fields[1] == "(laneway)":
+                    print(fields[9])
+    """
+    with Dev(tmp_path, MANIFEST + "  requestSlotSize: 4Mi\n  responseSlotSize: 4Mi\n") as dev:
+        dev.join("ps-0")
+        page_faults = int(succeed(dev.script("trainer-0", code)))
+    assert page_faults < 1000, "the slots have 65,536 pages"

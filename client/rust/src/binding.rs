@@ -5,24 +5,24 @@ use std::os::fd::BorrowedFd;
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use laneway_protocol::memory::{HeapMemory, LocalMemory};
+
 use crate::buffer::sealed::Sealed;
-use crate::state::{Heap, Local};
 use crate::{DeviceBuffer, Error, Export, Member, Memory, Operation, Registered};
 
 /// Cheaper than [`Member::closed`], and takes no lock that a fork may have left held.
 pub fn is_forked(member: &Member) -> bool {
-    member.shared().fork_guard.is_forked()
+    member.shared().threads.is_forked()
 }
 
 /// Tells whether the operation succeeded, and leaves its result where it is.
 pub fn poll_ended<T>(operation: &Operation<T>, waker: &Waker) -> Poll<bool> {
-    operation.shared.poll(waker, |state, _| state.poll_ended(operation.ticket, waker))
+    operation.poll_ended(waker)
 }
 
 /// Lets an operation run to its end with nobody waiting for it.
-pub fn detach<T>(mut operation: Operation<T>) {
-    operation.taken = true;
-    operation.shared.with(|state, now| state.detach(operation.ticket, now));
+pub fn detach<T>(operation: Operation<T>) {
+    operation.detach();
 }
 
 /// Leaves an export in place until its `ttl` has passed.
@@ -48,16 +48,16 @@ pub fn register(
 }
 
 /// Ordinary memory that is not a `Vec`. It may be dropped on any thread, under the member's lock.
-pub struct Foreign(pub Box<dyn Heap>);
+pub struct Foreign(pub Box<dyn HeapMemory>);
 
 impl Memory for Foreign {}
 
 impl Sealed for Foreign {
-    fn into_local(self) -> Local {
-        Local::Heap(self.0)
+    fn into_local(self) -> LocalMemory {
+        LocalMemory::Heap(self.0)
     }
 
-    fn from_local(local: Local) -> Option<Self> {
-        if let Local::Heap(heap) = local { Some(Self(heap)) } else { None }
+    fn from_local(local: LocalMemory) -> Option<Self> {
+        if let LocalMemory::Heap(heap) = local { Some(Self(heap)) } else { None }
     }
 }

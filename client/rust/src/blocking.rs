@@ -38,7 +38,8 @@ pub(crate) fn block_on<T>(mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
 
 /// For what a poll has just found pending. `None` if `limit` passes first.
 pub fn block_for<T>(limit: Duration, mut poll: impl FnMut(&Waker) -> Poll<T>) -> Option<T> {
-    let (spin, start) = (Spin { limit: SPIN.limit.min(limit), ..*SPIN }, Instant::now());
+    let spin = Spin { limit: SPIN.limit.min(limit), ..*SPIN };
+    let start = Instant::now();
     while spin.goes_on(start, Instant::now()) {
         spin.relax();
         if let Poll::Ready(value) = poll(NOBODY) {

@@ -3,10 +3,8 @@
 use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, Range};
-use std::sync::Arc;
 
-use crate::bulk::pool::Extent;
-use crate::state::Local;
+use laneway_protocol::memory::{Extent, LocalMemory};
 
 /// What a read or write can use: a [`Buffer`] or a [`DeviceBuffer`] with no copy,
 /// or a `Vec<u8>` with one, which overlaps with the transfer.
@@ -16,19 +14,26 @@ pub trait Memory: sealed::Sealed + Send + 'static {}
 pub trait Registered: Memory + Clone {}
 
 pub(crate) mod sealed {
-    use crate::state::Local;
+    use laneway_protocol::memory::LocalMemory;
 
     pub trait Sealed: Sized {
-        fn into_local(self) -> Local;
-        fn from_local(local: Local) -> Option<Self>;
+        fn into_local(self) -> LocalMemory;
+        fn from_local(local: LocalMemory) -> Option<Self>;
     }
 }
 
 /// A handle to memory that lanes reach with no copy, from [`Member::alloc`](crate::Member::alloc).
 ///
 /// Clones and slices are handles to the same bytes, and so is every operation or export
-/// that has one. The memory goes back to the pool when the last is dropped. Bytes that
-/// a read is filling, or that a peer may write, can change while you look at them.
+/// that has one. The memory goes back to the pool when the last is dropped.
+///
+/// # Bytes that can change
+///
+/// A `Buffer` dereferences to `[u8]`, and Rust takes the bytes behind a `&[u8]` not to change while it lives. The type
+/// cannot enforce that here: a read can be filling them, a peer can be writing to an export of them, and any handle can
+/// [`write_at`](Self::write_at) them. Holding a `&[u8]` over bytes that change in one of these ways is undefined
+/// behaviour, although it needs no `unsafe`. So look at such bytes with [`read_at`](Self::read_at), and take a `&[u8]`
+/// only once the operation has ended, the notify has come or the export is revoked.
 #[derive(Clone)]
 pub struct Buffer(pub(crate) Extent);
 
@@ -44,16 +49,25 @@ impl Buffer {
 
     /// The bytes, if this is the only handle to its allocation. Then no device or peer can reach them.
     pub fn get_mut(&mut self) -> Option<&mut [u8]> {
-        Arc::get_mut(&mut self.0.lease)?;
-        Some(self.0.bytes_mut())
+        if self.0.is_unique() { Some(self.0.bytes_mut()) } else { None }
     }
 
-    /// Copies `bytes` in at `offset`, whatever other handles there are. Nothing else may be using that range.
+    /// Copies `bytes` in at `offset`, whatever other handles there are. They may overlap the place that they go to.
+    /// See [above](#bytes-that-can-change) on other slices of that place.
     ///
     /// # Panics
     /// If they do not fit.
     pub fn write_at(&self, offset: usize, bytes: &[u8]) {
-        self.0.slice(offset..offset.saturating_add(bytes.len())).bytes_mut().copy_from_slice(bytes);
+        self.0.write_at(offset, bytes);
+    }
+
+    /// Fills `bytes` from `offset` on. It borrows none of the buffer's memory, so it suits bytes that a read or a peer
+    /// may be changing. Each byte then has its old value or its new one.
+    ///
+    /// # Panics
+    /// If the buffer ends before that many.
+    pub fn read_at(&self, offset: usize, bytes: &mut [u8]) {
+        self.0.read_at(offset, bytes);
     }
 }
 
@@ -114,15 +128,13 @@ macro_rules! registered {
         impl Registered for $name {}
 
         impl sealed::Sealed for $name {
-            fn into_local(self) -> Local {
-                Local::Pooled(self.0)
+            fn into_local(self) -> LocalMemory {
+                LocalMemory::Pooled(self.0)
             }
 
-            fn from_local(local: Local) -> Option<Self> {
+            fn from_local(local: LocalMemory) -> Option<Self> {
                 match local {
-                    Local::Pooled(extent) if extent.lease.owned.block.shared().is_some() == $mapped => {
-                        Some(Self(extent))
-                    }
+                    LocalMemory::Pooled(extent) if extent.is_mapped() == $mapped => Some(Self(extent)),
                     _ => None,
                 }
             }
@@ -136,12 +148,12 @@ registered!(DeviceBuffer, mapped: false);
 impl Memory for Vec<u8> {}
 
 impl sealed::Sealed for Vec<u8> {
-    fn into_local(self) -> Local {
-        Local::Heap(Box::new(self))
+    fn into_local(self) -> LocalMemory {
+        LocalMemory::Heap(Box::new(self))
     }
 
-    fn from_local(local: Local) -> Option<Self> {
-        let Local::Heap(heap) = local else { return None };
+    fn from_local(local: LocalMemory) -> Option<Self> {
+        let LocalMemory::Heap(heap) = local else { return None };
         (heap as Box<dyn Any>).downcast().ok().map(|bytes| *bytes)
     }
 }

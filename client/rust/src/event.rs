@@ -5,10 +5,12 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
+use laneway_protocol::roster::PeerEvent;
+
 use crate::Peer;
 use crate::blocking::block_on;
 use crate::shared::Shared;
-use crate::state::{Change, Subscription};
+use crate::subscribers::Subscription;
 
 /// Something that happened to a peer.
 #[derive(Clone, Debug)]
@@ -35,19 +37,23 @@ pub struct Events {
 
 impl Events {
     pub(crate) fn new(shared: Arc<Shared>) -> Self {
-        Self { subscription: shared.with(|state, _| state.subscribe()), shared }
+        let subscription = shared.lock(|locked, _| locked.subscribers.add(locked.endpoint.roster()));
+        Self { shared, subscription }
     }
 
     fn poll(&self, waker: &Waker) -> Poll<Option<Event>> {
-        let next = ready!(self.shared.poll(waker, |state, _| state.poll_change(self.subscription, waker)));
-        Poll::Ready(next.map(|(change, key, identity)| {
-            let peer = Peer::new(self.shared.clone(), key, identity);
-            match change {
-                Change::Ready => Event::Ready(peer),
-                Change::Draining => Event::Draining(peer),
-                Change::Gone => Event::Gone(peer),
-                Change::Down => Event::Down(peer),
-                Change::Up => Event::Up(peer),
+        let next = ready!(self.shared.poll(waker, |locked, _| {
+            let closed = locked.is_closed();
+            locked.subscribers.poll(self.subscription, closed, waker)
+        }));
+        Poll::Ready(next.map(|(event, peer)| {
+            let peer = Peer::new(self.shared.clone(), peer);
+            match event {
+                PeerEvent::Ready => Event::Ready(peer),
+                PeerEvent::Draining => Event::Draining(peer),
+                PeerEvent::Gone => Event::Gone(peer),
+                PeerEvent::Down => Event::Down(peer),
+                PeerEvent::Up => Event::Up(peer),
             }
         }))
     }
@@ -68,7 +74,7 @@ impl Iterator for Events {
 
 impl Drop for Events {
     fn drop(&mut self) {
-        self.shared.with(|state, _| state.unsubscribe(self.subscription));
+        self.shared.lock(|locked, _| locked.subscribers.remove(self.subscription));
     }
 }
 

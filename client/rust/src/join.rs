@@ -6,13 +6,13 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use laneway_ipc::message::{Incarnation, Phase};
+use laneway_ipc::message::{self, Incarnation, Phase};
+use laneway_protocol::ops::Condition;
 
 use crate::driver::Driver;
-use crate::member::Presence;
+use crate::presence::Presence;
 use crate::shared::{Shared, random};
-use crate::state::Goal;
-use crate::{Error, ErrorKind, Member, Operation};
+use crate::{Error, ErrorKind, Member, Operation, operation, threads};
 
 /// Joins the transport of that name in the pod's namespace, once awaited or waited for.
 pub fn join(transport: impl Into<String>) -> Join {
@@ -92,18 +92,14 @@ impl Join {
         let system = |error: std::io::Error| Error::new(ErrorKind::LimitExceeded, format!("cannot join: {error}"));
         let incarnation = Incarnation(random().map_err(system)?);
 
-        let shared = Arc::new(Shared::new(if self.ready { Phase::Ready } else { Phase::Joining }).map_err(system)?);
-        let joined = Operation::start(&shared, Goal::Joined, Some(self.timeout), |_, _| Some(()));
-        let driver = Driver {
-            shared: shared.clone(),
-            path,
-            transport: self.transport,
-            incarnation,
-            local_rank,
-            near,
-            agent: None,
-        };
-        let thread = std::thread::Builder::new().name("laneway".into()).spawn(|| driver.run()).map_err(system)?;
+        let phase = if self.ready { Phase::Ready } else { Phase::Joining };
+        let shared = Arc::new(Shared::new(phase).map_err(system)?);
+        let joined = Operation::start(&shared, Some(self.timeout), operation::NOTHING, |endpoint, params, now| {
+            endpoint.wait_until(params, Condition::Joined, now)
+        });
+        let join = message::Join { transport: self.transport, incarnation, local_rank, near, phase, granted: None };
+        let driver = Driver::new(shared.clone(), path, join);
+        let thread = threads::spawn("laneway", || driver.run()).map_err(system)?;
         Ok((Presence::new(shared, incarnation, thread), joined))
     }
 }

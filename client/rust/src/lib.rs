@@ -28,47 +28,43 @@
 
 mod binding;
 mod blocking;
+mod blocks;
 mod buffer;
-#[allow(missing_docs, reason = "reachable only through `internal`")]
-mod bulk;
-#[allow(missing_docs, reason = "reachable only through `internal`")]
-mod calls;
+mod completions;
 mod driver;
 mod error;
 mod event;
 mod export;
+mod id;
 mod join;
+mod locked;
 mod member;
 mod message;
 mod operation;
 mod peer;
+mod presence;
 mod request;
 mod shared;
-#[allow(missing_docs, reason = "reachable only through `internal`")]
-mod state;
-mod transfer;
+mod subscribers;
+mod threads;
 
 pub use buffer::{Buffer, DeviceBuffer, Memory, Registered};
-pub use calls::body::MAX_BODY;
-pub use error::{Error, ErrorKind};
+pub use error::Error;
 pub use event::{Event, Events};
 pub use export::{Access, Export};
+pub use id::MemberId;
 pub use join::{Join, join};
-pub use member::{Member, MemberId};
+#[doc(inline)]
+pub use laneway_protocol::{ErrorKind, memory::MAX_BODY};
+pub use member::Member;
 pub use message::Message;
 pub use operation::Operation;
 pub use peer::{Peer, Reply};
 pub use request::{Request, Requests};
 
-/// The parts without I/O, for Laneway's simulator, and the hooks of its Python package. They may change in any release.
+/// The hooks of Laneway's Python package. They may change in any release.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::binding::{Foreign, detach, is_forked, leave_to_expire, poll_ended, register, revoke};
     pub use crate::blocking::{NOBODY, block_for, is_nobody};
-    pub use crate::bulk::exports::{Guard, Rights};
-    pub use crate::bulk::handle::Handle;
-    pub use crate::bulk::pool::{Extent, Pool};
-    pub use crate::bulk::transfers::Target;
-    pub use crate::calls::{Answer, Body, Incoming, NEVER, Purpose, Source};
-    pub use crate::state::{Heap, Local, Motion, Pattern, PeerKey, State, Ticket, Value};
 }

@@ -1,87 +1,41 @@
 //! This process, as one member of a transport.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread::JoinHandle;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
-use laneway_ipc::message::{Incarnation, Phase, RankGrant};
+use laneway_ipc::bulk::Direction;
+use laneway_ipc::message::{Phase, RankGrant};
+use laneway_protocol::memory::{Body, LocalMemory};
+use laneway_protocol::ops::{Condition, Output};
+use laneway_protocol::rma::{self, Handle, Target, TransferSpec};
+use laneway_protocol::tagged::Pattern;
+use laneway_protocol::{self as protocol, Endpoint, PeerQuery};
 
+use crate::operation::{self, Convert};
+use crate::presence::Presence;
 use crate::shared::Shared;
-use crate::state::{Goal, Value, closed_by_the_program};
-use crate::{Error, ErrorKind, Events, Operation, Peer, Requests};
+use crate::{
+    Access, Buffer, DeviceBuffer, Error, ErrorKind, Events, Export, MemberId, Memory, Message, Operation, Peer,
+    Registered, Requests, blocks,
+};
 
-/// Names one incarnation of a member. Send it to others as a `u64`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct MemberId(pub(crate) Incarnation);
-
-impl From<u64> for MemberId {
-    fn from(id: u64) -> Self {
-        Self(Incarnation(id))
-    }
-}
-
-impl From<MemberId> for u64 {
-    fn from(id: MemberId) -> Self {
-        id.0.0
-    }
-}
-
-impl fmt::Display for MemberId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
-
-/// How long a member that closes waits for its memory, and for its large replies to be fetched.
-const RELEASE: Duration = Duration::from_secs(5);
-
-/// Leaves the transport when it is dropped.
-pub(crate) struct Presence {
-    shared: Arc<Shared>,
-    incarnation: Incarnation,
-    driver: Mutex<Option<JoinHandle<()>>>,
-}
-
-impl Presence {
-    pub fn new(shared: Arc<Shared>, incarnation: Incarnation, driver: JoinHandle<()>) -> Self {
-        Self { shared, incarnation, driver: Mutex::new(Some(driver)) }
-    }
-
-    fn close(&self) {
-        if self.shared.fork_guard.is_forked() {
-            // The thread is the parent's, so it can be neither joined nor detached.
-            return std::mem::forget(self.driver.try_lock().map(|mut driver| driver.take()));
-        }
-        let driver = self.driver.lock().unwrap_or_else(PoisonError::into_inner).take();
-        // A waker that the driver calls may drop the last handle.
-        let driver = driver.filter(|driver| driver.thread().id() != std::thread::current().id());
-        if driver.is_some() {
-            self.shared.with(|state, now| state.recall(now));
-            let _ = Operation::start(&self.shared, Goal::Released, Some(RELEASE), |_, _| Some(())).wait();
-        }
-        self.shared.with(|state, now| state.close(closed_by_the_program(), now));
-        driver.into_iter().for_each(|driver| drop(driver.join()));
-    }
-}
-
-impl Drop for Presence {
-    fn drop(&mut self) {
-        self.close();
-    }
-}
+/// A tag and a body, to send to the export's owner.
+type Notify<'a> = Option<(u64, &'a [u8])>;
 
 /// A process that has [`join`](crate::join)ed a transport. It leaves when the last clone is dropped.
 #[derive(Clone)]
 pub struct Member {
     presence: Arc<Presence>,
-    pub(crate) grant: Arc<RankGrant>,
-    pub(crate) timeout: Option<Duration>,
+    grant: Arc<RankGrant>,
+    timeout: Option<Duration>,
 }
 
 impl Member {
     pub(crate) fn new(presence: Presence) -> Result<Self, Error> {
-        let grant = presence.shared.with(|state, _| state.grant.clone());
+        let grant = presence.shared.with(|endpoint, _| endpoint.membership().grant.clone());
         let grant = grant.ok_or_else(|| Error::new(ErrorKind::Denied, "the agent granted no rank"))?;
         Ok(Self { presence: Arc::new(presence), grant: Arc::new(grant), timeout: None })
     }
@@ -115,29 +69,29 @@ impl Member {
     /// Waits until the member of that role and rank is ready. The [`Peer`] is
     /// bound to the incarnation that holds the rank then.
     pub fn peer(&self, role: &str, rank: u32) -> Operation<Peer> {
-        self.find(Goal::Rank { role: role.into(), rank })
+        self.find(PeerQuery::Rank { role: role.into(), rank })
     }
 
     /// Waits until that incarnation is ready.
     pub fn peer_by_id(&self, id: MemberId) -> Operation<Peer> {
-        self.find(Goal::Incarnation(id.0))
+        self.find(PeerQuery::Incarnation(id.0))
     }
 
-    fn find(&self, goal: Goal) -> Operation<Peer> {
-        Operation::start(self.shared(), goal, self.timeout, |shared, value| match value {
-            Value::Peer(key, identity) => Some(Peer::new(shared.clone(), key, identity)),
+    fn find(&self, query: PeerQuery) -> Operation<Peer> {
+        let convert: Convert<Peer> = |shared, output, _| match output {
+            Output::Peer(peer) => Some(Peer::new(shared.clone(), peer)),
             _ => None,
+        };
+        Operation::start(self.shared(), self.timeout, convert, |endpoint, params, now| {
+            endpoint.find_peer(params, query, now)
         })
     }
 
     /// The peers of a role that are ready now, in order of rank.
     pub fn peers(&self, role: &str) -> Vec<Peer> {
-        let mut peers: Vec<_> = self.shared().with(|state, _| {
-            let of_role = state.ready_peers().filter(|(_, identity)| identity.role == role);
-            of_role.map(|(key, identity)| Peer::new(self.shared().clone(), key, identity.clone())).collect()
-        });
-        peers.sort_by_key(Peer::rank);
-        peers
+        self.shared().with(|endpoint, _| {
+            endpoint.roster().ready_peers_of(role).map(|peer| Peer::new(self.shared().clone(), peer)).collect()
+        })
     }
 
     /// The requests that peers make. Several threads or tasks may take from it at once.
@@ -152,14 +106,16 @@ impl Member {
 
     /// Lets peers find a member that joined with [`ready(false)`](crate::Join::ready).
     pub fn ready(&self) {
-        self.shared().with(|state, _| state.advance(Phase::Ready));
+        self.shared().with(|endpoint, _| endpoint.advance(Phase::Ready));
     }
 
     /// Refuses new calls with [`ErrorKind::Draining`], for good. The operation ends
     /// when every request that had arrived is answered, and large replies are fetched. This member may still call others.
     pub fn drain(&self) -> Operation<()> {
-        self.shared().with(|state, _| state.advance(Phase::Draining));
-        Operation::start(self.shared(), Goal::Drained, self.timeout, |_, _| Some(()))
+        Operation::start(self.shared(), self.timeout, operation::NOTHING, |endpoint, params, now| {
+            endpoint.advance(Phase::Draining);
+            endpoint.wait_until(params, Condition::Drained, now)
+        })
     }
 
     /// Leaves the transport. Replies already given are still delivered while a
@@ -173,7 +129,157 @@ impl Member {
     /// the transport was deleted or the rank was given to another process. In a forked child it is
     /// [`ErrorKind::Forked`].
     pub fn closed(&self) -> Option<Error> {
-        self.shared().with(|state, _| state.closed.clone())
+        self.shared().with(|endpoint, _| endpoint.membership().closed.clone()).map(Error::of)
+    }
+}
+
+/// Tagged messages.
+impl Member {
+    /// Waits for a message with this tag, from any peer. Dropping the operation loses none.
+    pub fn recv(&self, tag: u64) -> Operation<Message> {
+        self.recv_matching(tag, u64::MAX, None)
+    }
+
+    /// Waits for a message whose tag agrees with `tag` in the bits of `mask`, from `peer` if one is given.
+    /// One peer's messages are matched in the order that it sent them, and receives in the order that they were made.
+    pub fn recv_matching(&self, tag: u64, mask: u64, peer: Option<&Peer>) -> Operation<Message> {
+        let pattern = Pattern { tag, mask, peer: peer.map(Peer::key) };
+        let convert: Convert<Message> = |shared, output, _| match output {
+            Output::Message(message) => {
+                Some(Message { peer: Peer::new(shared.clone(), message.sender), tag: message.tag, body: message.body })
+            }
+            _ => None,
+        };
+        Operation::start(self.shared(), self.timeout, convert, |endpoint, params, now| {
+            endpoint.receive(params, pattern, now)
+        })
+    }
+
+    /// Drops the messages that nobody has received from peers that have gone, and tells how many there were.
+    ///
+    /// They are kept until this is called. Once there are 16,384 of them, or 256 MiB, the sends of live peers wait.
+    pub fn discard_gone_messages(&self) -> usize {
+        self.shared().with(Endpoint::discard_gone_messages)
+    }
+}
+
+/// Memory and exports.
+impl Member {
+    /// Takes `len` bytes from this member's pool. They hold whatever it last had there.
+    pub fn alloc(&self, len: usize) -> Result<Buffer, Error> {
+        self.shared().pool.alloc(len).map(Buffer).map_err(Error::of)
+    }
+
+    /// Takes a range of GPU memory, given as a dma-buf. That needs the `Verbs` provider.
+    /// The descriptor is duplicated, and the memory stays pinned for a while after its last use.
+    ///
+    /// This has not yet run on hardware.
+    pub fn register(&self, dma_buf: impl AsFd, range: Range<usize>) -> Result<DeviceBuffer, Error> {
+        self.adopt(dma_buf.as_fd(), range, None)
+    }
+
+    pub(crate) fn adopt(
+        &self,
+        dma_buf: BorrowedFd<'_>,
+        range: Range<usize>,
+        owner: Option<Box<dyn Send + Sync>>,
+    ) -> Result<DeviceBuffer, Error> {
+        let shared = self.shared();
+        let supported = shared.with(|endpoint, _| {
+            endpoint.membership().check_open()?;
+            Ok(endpoint.membership().config.dma_bufs)
+        });
+        if !supported.map_err(Error::of)? {
+            let message = "cannot register a dma-buf: Tcp and Local cannot reach one, and the Transport does not list Verbs in \
+                           fabric.providers. List it, or copy the data to memory from `alloc`";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        blocks::adopt_dma_buf(&shared.pool, &shared.threads, dma_buf, range, owner).map(DeviceBuffer).map_err(Error::of)
+    }
+
+    /// Lets peers reach `memory`, until the export is revoked, expires, or this member leaves.
+    pub fn export<M: Registered>(&self, memory: M, access: Access) -> Result<Export<M>, Error> {
+        Export::new(self.shared(), self.id(), &self.grant.transport_uid, memory, access, self.timeout)
+    }
+}
+
+/// One-sided reads and writes.
+///
+/// Each of these takes its memory and hands it back: as its result, or in
+/// [`Error::into_memory`]. The owner's program takes no part. A transfer that is
+/// refused, for its handle, its ranges or its rights, has touched no memory.
+impl Member {
+    /// Fills `memory` from the export, starting at `offset` in the export.
+    pub fn read<M: Memory>(&self, handle: &[u8], memory: M, offset: u64) -> Operation<M> {
+        let memory = memory.into_local();
+        self.transfer(Direction::Read, handle, &[(offset, 0, memory.size() as u64)], memory, None)
+    }
+
+    /// Writes all of `memory` to the export, at `offset` in the export.
+    ///
+    /// `notify` is sent to the owner as a tagged message, once, after all the data is in
+    /// place. A write that fails may have landed in part, and more of it may land until
+    /// the export is revoked.
+    pub fn write<M: Memory>(&self, handle: &[u8], memory: M, offset: u64, notify: Notify<'_>) -> Operation<M> {
+        let memory = memory.into_local();
+        self.transfer(Direction::Write, handle, &[(offset, 0, memory.size() as u64)], memory, notify)
+    }
+
+    /// Like [`read`](Self::read), for ranges of (remote offset, local offset, length). They move in no particular order.
+    pub fn read_many<M: Memory>(&self, handle: &[u8], memory: M, ranges: &[(u64, u64, u64)]) -> Operation<M> {
+        self.transfer(Direction::Read, handle, ranges, memory.into_local(), None)
+    }
+
+    /// Like [`write`](Self::write), for ranges of (remote offset, local offset, length). They move in no particular order.
+    pub fn write_many<M: Memory>(
+        &self,
+        handle: &[u8],
+        memory: M,
+        ranges: &[(u64, u64, u64)],
+        notify: Notify<'_>,
+    ) -> Operation<M> {
+        self.transfer(Direction::Write, handle, ranges, memory.into_local(), notify)
+    }
+
+    fn transfer<M: Memory>(
+        &self,
+        direction: Direction,
+        handle: &[u8],
+        ranges: &[(u64, u64, u64)],
+        memory: LocalMemory,
+        notify: Notify<'_>,
+    ) -> Operation<M> {
+        let spec = self.transfer_spec(direction, handle, ranges, &memory, notify);
+        Operation::start(self.shared(), self.timeout, operation::memory, |endpoint, params, now| match spec {
+            Ok(spec) => endpoint.transfer(params, spec, memory, now),
+            Err(error) => endpoint.refuse(params, error, Some(memory), now),
+        })
+    }
+
+    /// Does what needs no lock: the checks, and the copy of the notify.
+    fn transfer_spec(
+        &self,
+        direction: Direction,
+        handle: &[u8],
+        ranges: &[(u64, u64, u64)],
+        memory: &LocalMemory,
+        notify: Notify<'_>,
+    ) -> Result<TransferSpec, protocol::Error> {
+        let (peer, token) = Handle::parse(handle, &self.grant.transport_uid)?;
+        if peer == self.id().0 {
+            let message = "that export is this member's own: use its memory directly";
+            return Err(protocol::Error::new(ErrorKind::Unsupported, message));
+        }
+        if let LocalMemory::Pooled(extent) = memory {
+            self.shared().check_owner(extent)?;
+        }
+        let mut spec = TransferSpec::new(Target { peer, token, direction, overflow: false }, ranges, memory.size())?;
+        if let Some((tag, body)) = notify {
+            let body =
+                if body.len() <= 4096 { Body::Owned(body.into()) } else { Body::pooled(&self.shared().pool, &[body])? };
+            spec.notify = Some(rma::Notify { tag, body });
+        }
+        Ok(spec)
     }
 }
 

@@ -6,77 +6,128 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use laneway_protocol::memory::LocalMemory;
+use laneway_protocol::ops::{Completion, OpParams, Output};
+use laneway_protocol::{self as protocol, Endpoint, ErrorKind, Micros, OpId};
+
 use crate::blocking::{NOBODY, block_on};
+use crate::completions::CompletionKey;
+use crate::locked::Locked;
 use crate::shared::Shared;
-use crate::state::{Goal, Ticket, Value};
 use crate::{Error, Memory};
 
-type Convert<T> = fn(&Arc<Shared>, Value) -> Option<T>;
+/// Makes the result of an operation that has succeeded.
+pub(crate) type Convert<T> = fn(&Arc<Shared>, Output, Option<LocalMemory>) -> Option<T>;
+
+pub(crate) const NOTHING: Convert<()> = |_, _, _| Some(());
+
+/// For an operation whose result is the memory that it was given.
+pub(crate) fn memory<M: Memory>(_: &Arc<Shared>, _: Output, memory: Option<LocalMemory>) -> Option<M> {
+    M::from_local(memory?)
+}
 
 /// An operation that has started. It goes on whether or not it is polled, and
 /// ends by its deadline. Dropping it cancels it.
 #[must_use = "dropping an operation cancels it"]
 pub struct Operation<T> {
-    pub(crate) shared: Arc<Shared>,
-    pub(crate) ticket: Ticket,
+    shared: Arc<Shared>,
+    key: CompletionKey,
     convert: Convert<T>,
-    pub(crate) taken: bool,
+    /// Its completion has been taken, or never will be.
+    done_with: bool,
 }
 
 impl<T> Operation<T> {
-    pub(crate) fn new(shared: &Arc<Shared>, ticket: Ticket, convert: Convert<T>) -> Self {
-        Self { shared: shared.clone(), ticket, convert, taken: false }
-    }
-
-    pub(crate) fn start(shared: &Arc<Shared>, goal: Goal, timeout: Option<Duration>, convert: Convert<T>) -> Self {
-        Self::new(shared, shared.with(|state, now| state.start(goal, timeout, None, now)), convert)
+    pub(crate) fn start(
+        shared: &Arc<Shared>,
+        timeout: Option<Duration>,
+        convert: Convert<T>,
+        start: impl FnOnce(&mut Endpoint, OpParams, Micros) -> OpId,
+    ) -> Self {
+        let key = shared.lock(|locked, now| {
+            let Locked { completions, endpoint, .. } = locked;
+            completions.start(timeout, |params| start(endpoint, params, now))
+        });
+        Self { shared: shared.clone(), key, convert, done_with: false }
     }
 
     /// Blocks this thread until the operation ends.
     pub fn wait(mut self) -> Result<T, Error> {
-        block_on(|waker| self.poll_with(waker))
+        block_on(|waker| self.poll_result(waker))
     }
 
     /// Whether it has ended.
     pub fn is_done(&self) -> bool {
-        self.shared.poll(NOBODY, |state, _| state.poll_ended(self.ticket, NOBODY)).is_ready()
+        self.poll_ended(NOBODY).is_ready()
     }
 
     /// Ends it with [`Cancelled`](crate::ErrorKind::Cancelled), unless it has ended.
     /// A call that has been sent may still run. One that has memory ends when that is free again.
     pub fn cancel(&self) {
-        self.shared.with(|state, now| state.cancel(self.ticket, now));
+        self.shared.lock(|locked, now| cancel(locked, self.key, now));
     }
 
-    fn poll_with(&mut self, waker: &Waker) -> Poll<Result<T, Error>> {
-        let result = ready!(self.shared.poll_result(self.ticket, waker));
-        self.taken = true;
-        Poll::Ready(result.map(|value| (self.convert)(&self.shared, value).expect("each goal gives one kind of value")))
+    /// Tells whether it succeeded, and leaves its result where it is.
+    pub(crate) fn poll_ended(&self, waker: &Waker) -> Poll<bool> {
+        self.shared.poll(waker, |locked, _| locked.completions.poll(self.key, waker))
+    }
+
+    /// Lets it run to its end with nobody waiting for it.
+    pub(crate) fn detach(mut self) {
+        self.done_with = true;
+        self.shared.lock(|locked, now| detach(locked, self.key, now));
+    }
+
+    fn poll_result(&mut self, waker: &Waker) -> Poll<Result<T, Error>> {
+        let Completion { result, memory, .. } = ready!(self.shared.poll(waker, |locked, _| {
+            ready!(locked.completions.poll(self.key, waker));
+            Poll::Ready(locked.completions.take(self.key).unwrap_or_else(|| missing_completion(locked)))
+        }));
+        self.done_with = true;
+        Poll::Ready(match result {
+            Ok(output) => {
+                Ok((self.convert)(&self.shared, output, memory).expect("each operation has one kind of result"))
+            }
+            Err(error) => Err(Error::with_memory(error, memory)),
+        })
     }
 }
 
-impl<M: Memory> Operation<M> {
-    pub(crate) fn of_memory(shared: &Arc<Shared>, ticket: Ticket) -> Self {
-        Self::new(
-            shared,
-            ticket,
-            |_, value| if let Value::Memory(memory) = value { M::from_local(memory) } else { None },
-        )
+fn cancel(locked: &mut Locked, key: CompletionKey, now: Micros) {
+    if let Some(op) = locked.completions.op(key) {
+        locked.endpoint.cancel(op, now);
     }
+}
+
+fn detach(locked: &mut Locked, key: CompletionKey, now: Micros) {
+    if let Some(completion) = locked.completions.take(key) {
+        locked.discard(completion, now);
+    }
+}
+
+/// For a future that is polled after its end, or in a forked child.
+#[cold]
+fn missing_completion(locked: &Locked) -> Completion {
+    let closed = locked.endpoint.membership().closed.clone();
+    let error = closed.unwrap_or_else(|| protocol::Error::new(ErrorKind::Cancelled, "the result was taken"));
+    Completion { user_data: 0, result: Err(error.ran(true)), memory: None }
 }
 
 impl<T> Future for Operation<T> {
     type Output = Result<T, Error>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.get_mut().poll_with(context.waker())
+        self.get_mut().poll_result(context.waker())
     }
 }
 
 impl<T> Drop for Operation<T> {
     fn drop(&mut self) {
-        if !self.taken {
-            self.shared.with(|state, now| state.discard(self.ticket, now));
+        if !self.done_with {
+            self.shared.lock(|locked, now| {
+                cancel(locked, self.key, now);
+                detach(locked, self.key, now);
+            });
         }
     }
 }

@@ -5,13 +5,14 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use laneway_ipc::message::Identity;
-use laneway_ipc::{SlotIndex, SlotSizes};
+use laneway_ipc::SlotSizes;
+use laneway_protocol::memory::{Body, Extent, LocalMemory, total_len};
+use laneway_protocol::ops::{LentSlot, Output};
+use laneway_protocol::rpc::{CallSpec, Payload, Purpose};
+use laneway_protocol::{Error, PeerKey, PeerRef};
 
-use crate::calls::body::total_len;
-use crate::calls::{Body, Purpose, Source};
+use crate::operation::{self, Convert};
 use crate::shared::Shared;
-use crate::state::{Local, PeerKey, Ticket, Value};
 use crate::{Buffer, MemberId, Operation};
 
 /// One incarnation of another member. Once that is gone, every call fails with
@@ -19,29 +20,32 @@ use crate::{Buffer, MemberId, Operation};
 #[derive(Clone)]
 pub struct Peer {
     pub(crate) shared: Arc<Shared>,
-    pub(crate) key: PeerKey,
-    identity: Arc<Identity>,
+    peer: PeerRef,
     timeout: Option<Duration>,
 }
 
 impl Peer {
-    pub(crate) fn new(shared: Arc<Shared>, key: PeerKey, identity: Arc<Identity>) -> Self {
-        Self { shared, key, identity, timeout: None }
+    pub(crate) fn new(shared: Arc<Shared>, peer: PeerRef) -> Self {
+        Self { shared, peer, timeout: None }
+    }
+
+    pub(crate) fn key(&self) -> PeerKey {
+        self.peer.key
     }
 
     /// This incarnation's id.
     pub fn id(&self) -> MemberId {
-        MemberId(self.identity.incarnation)
+        MemberId(self.peer.identity.incarnation)
     }
 
     /// Its role.
     pub fn role(&self) -> &str {
-        &self.identity.role
+        &self.peer.identity.role
     }
 
     /// Its rank within the role.
     pub fn rank(&self) -> u32 {
-        self.identity.rank
+        self.peer.identity.rank
     }
 
     /// A handle whose calls take this timeout in place of the transport's
@@ -52,8 +56,8 @@ impl Peer {
     }
 
     fn slot_sizes(&self) -> SlotSizes {
-        self.shared.with(|state, _| {
-            let role = state.config.roles.iter().find(|role| role.name == self.identity.role);
+        self.shared.with(|endpoint, _| {
+            let role = endpoint.membership().config.roles.iter().find(|role| role.name == self.peer.identity.role);
             role.map_or(SlotSizes { request: 0, response: 0 }, |role| role.slot_sizes)
         })
     }
@@ -79,8 +83,8 @@ impl Peer {
 
     /// Like [`call`](Self::call), for a body given in parts.
     pub fn call_parts(&self, op: u32, parts: &[&[u8]]) -> Operation<Reply> {
-        Operation::new(&self.shared, self.start(Purpose::Request { op }, parts, None), |shared, value| match value {
-            Value::Reply(body, loan) => Some(Reply { body, loan: loan.map(|loan| (shared.clone(), loan)) }),
+        self.start(Purpose::Request { op }, parts, None, |shared, output, _| match output {
+            Output::Reply(body, slot) => Some(Reply { body, lent: slot.map(|slot| (shared.clone(), slot)) }),
             _ => None,
         })
     }
@@ -88,7 +92,7 @@ impl Peer {
     /// Like [`call_parts`](Self::call_parts), with the reply put at the start of `into`: with no copy, if it
     /// does not fit a slot. The result is that part of `into`. A longer reply gives [`OutOfRange`](crate::ErrorKind::OutOfRange).
     pub fn call_into(&self, op: u32, parts: &[&[u8]], into: Buffer) -> Operation<Buffer> {
-        Operation::of_memory(&self.shared, self.start(Purpose::Request { op }, parts, Some(into)))
+        self.start(Purpose::Request { op }, parts, Some(into.0), operation::memory)
     }
 
     /// Sends a tagged message, for [`Member::recv`](crate::Member::recv). `body` is copied before this returns.
@@ -96,28 +100,33 @@ impl Peer {
     /// Messages to one peer arrive once and in order. The operation ends when the peer's library
     /// has the message, which waits while that holds too many that nobody has asked for.
     pub fn send(&self, tag: u64, body: &[u8]) -> Operation<()> {
-        Operation::new(&self.shared, self.start(Purpose::Message { tag }, &[body], None), |_, _| Some(()))
+        self.start(Purpose::Message { tag }, &[body], None, operation::NOTHING)
     }
 
-    fn start(&self, purpose: Purpose, parts: &[&[u8]], into: Option<Buffer>) -> Ticket {
-        let (len, into) = (total_len(parts), into.map(|into| into.0));
-        let prepare = || {
-            into.iter().try_for_each(|into| self.shared.check_owner(&Local::Pooled(into.clone())))?;
-            // A large body is copied here, and not under the lock.
-            let large = len > 4096 && len > self.request_slot_size();
-            if large { Body::pooled(&self.shared.pool, parts).map(Source::Whole) } else { Ok(Source::Parts(parts)) }
-        };
-        let body = prepare();
-        self.shared.with(|state, now| match body {
-            Ok(body) => state.call((self.key, &self.identity), (purpose, body), into, self.timeout, now),
-            Err(error) => state.refuse(error, into.map(Local::Pooled), now),
+    fn start<T>(&self, purpose: Purpose, parts: &[&[u8]], into: Option<Extent>, convert: Convert<T>) -> Operation<T> {
+        let payload = self.payload(parts, into.as_ref());
+        Operation::start(&self.shared, self.timeout, convert, |endpoint, params, now| match payload {
+            Ok(payload) => endpoint.call(params, &self.peer, CallSpec { purpose, payload }, into, now),
+            Err(error) => endpoint.refuse(params, error, into.map(LocalMemory::Pooled), now),
         })
+    }
+
+    /// Does what needs no lock: the checks, and the copy of a body that is too large for its slot.
+    fn payload<'a>(&self, parts: &'a [&'a [u8]], into: Option<&Extent>) -> Result<Payload<'a>, Error> {
+        if let Some(into) = into {
+            self.shared.check_owner(into)?;
+        }
+        let len = total_len(parts);
+        if len > 4096 && len > self.request_slot_size() {
+            return Body::pooled(&self.shared.pool, parts).map(Payload::Whole);
+        }
+        Ok(Payload::Parts(parts))
     }
 }
 
 impl fmt::Display for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.identity.fmt(f)
+        self.peer.fmt(f)
     }
 }
 
@@ -133,7 +142,7 @@ impl fmt::Debug for Peer {
 /// as you like: before half the slots are lent, further replies are copied out.
 pub struct Reply {
     body: Body,
-    loan: Option<(Arc<Shared>, (PeerKey, SlotIndex))>,
+    lent: Option<(Arc<Shared>, LentSlot)>,
 }
 
 impl Deref for Reply {
@@ -152,8 +161,8 @@ impl AsRef<[u8]> for Reply {
 
 impl Drop for Reply {
     fn drop(&mut self) {
-        if let Some((shared, loan)) = &self.loan {
-            shared.with(|state, now| state.release(&self.body, *loan, now));
+        if let Some((shared, slot)) = &self.lent {
+            shared.with(|endpoint, now| endpoint.release(&self.body, *slot, now));
         }
     }
 }

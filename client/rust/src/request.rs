@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 use std::time::Instant;
 
+use laneway_protocol::NEVER;
+use laneway_protocol::memory::{Body, gather, total_len};
+use laneway_protocol::rpc::{Answer, Incoming};
+
 use crate::blocking::block_on;
-use crate::calls::body::{join_into, total_len};
-use crate::calls::{Answer, Body, Incoming, NEVER};
 use crate::shared::Shared;
 use crate::{Error, Peer};
 
@@ -26,9 +28,9 @@ impl Requests {
     }
 
     fn poll(&self, waker: &Waker) -> Poll<Option<Request>> {
-        let next = ready!(self.shared.poll(waker, |state, now| state.poll_request(waker, now)));
-        Poll::Ready(next.map(|(key, identity, incoming)| Request {
-            peer: Peer::new(self.shared.clone(), key, identity),
+        let next = ready!(self.shared.poll(waker, |locked, now| locked.poll_request(waker, now)));
+        Poll::Ready(next.map(|(peer, incoming)| Request {
+            peer: Peer::new(self.shared.clone(), peer),
             incoming,
             answered: false,
         }))
@@ -91,7 +93,7 @@ impl Request {
 
     /// Like [`reply`](Self::reply), for a body given in parts.
     pub fn reply_parts(self, parts: &[&[u8]]) -> Result<(), Error> {
-        self.reply_with(total_len(parts), |_, reply| join_into(parts, reply))
+        self.reply_with(total_len(parts), |_, reply| gather(parts, reply))
     }
 
     /// Answers with `len` bytes written straight to where they are sent from. `write` gets the
@@ -109,13 +111,16 @@ impl Request {
     }
 
     fn reserve(&mut self, len: usize) -> Result<Body, Error> {
-        let body = self.peer.shared.with(|state, _| state.reserve(self.peer.key, self.incoming.id, len));
-        body.inspect_err(|_| self.answer(Answer::TooLarge))
+        let body = self.peer.shared.with(|endpoint, _| endpoint.reserve(self.peer.key(), self.incoming.id, len));
+        if body.is_err() {
+            self.answer(Answer::TooLarge);
+        }
+        body.map_err(Error::of)
     }
 
     fn answer(&mut self, answer: Answer) {
         self.answered = true;
-        self.peer.shared.with(|state, _| state.answer(self.peer.key, self.incoming.id, answer));
+        self.peer.shared.with(|endpoint, now| endpoint.answer(self.peer.key(), self.incoming.id, answer, now));
     }
 }
 

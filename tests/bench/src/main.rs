@@ -69,6 +69,8 @@ enum Name {
     Store,
     /// A call with 512 idle peers and with none
     IdlePeers,
+    /// Ten times the calls in flight, buffers, posted receives and peers
+    Growth,
     /// The Python package beside the Rust library
     Python,
     /// The longest gap in replies when a lane is reset
@@ -166,6 +168,7 @@ async fn measure(
         Name::LocalCalls => speed::streams::local_calls().await,
         Name::Store => speed::store::gets().await,
         Name::IdlePeers => speed::idle_peers::measure().await,
+        Name::Growth => speed::growth::measure().await,
         Name::Python => speed::python::measure(&args.python).await,
         Name::Reset => failover::measure(started(cluster).await?, network, Fault::Reset, args.faults).await,
         Name::Silence => failover::measure(started(cluster).await?, network, Fault::Silence, args.faults).await,

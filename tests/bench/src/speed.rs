@@ -2,6 +2,7 @@
 
 pub mod chart;
 pub mod counted;
+pub mod growth;
 pub mod grpc;
 pub mod guest;
 pub mod idle_peers;

@@ -1,34 +1,42 @@
 //! A member's library, whose peer writes anything in its cells. The agents between them keep only the order of turns.
 
 use std::os::fd::AsFd;
-use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use laneway::MAX_BODY;
-use laneway::internal::{Answer, Pattern, Pool, Purpose, Source, State};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
-use laneway_ipc::message::{Identity, Incarnation, Phase};
+use laneway_ipc::message::{Identity, Incarnation, MemberConfig, Phase, RankGrant, ToMember};
 use laneway_ipc::{Cell, Region, SlotIndex};
+use laneway_protocol::memory::MAX_BODY;
+use laneway_protocol::ops::OpParams;
+use laneway_protocol::rpc::{Answer, CallSpec, Payload, Purpose};
+use laneway_protocol::tagged::Pattern;
+use laneway_protocol::{Endpoint, testing};
 
 use crate::input::{GEOMETRY, Input};
 
 const LANE_SET: LaneSetId = LaneSetId(0);
-const TIMEOUT: Option<Duration> = Some(Duration::from_secs(1));
+const PARAMS: OpParams = OpParams { user_data: 0, timeout: None };
 const SECOND: u64 = 1_000_000;
 
 pub fn run(bytes: &[u8]) {
-    let (mut input, mut now, mut up_seq, mut tokens) = (Input(bytes), 0, UpSeq(1), 0..);
-    let peer = Identity { role: "peer".into(), rank: 0, incarnation: Incarnation(1) };
-    let mut state = State::new(Phase::Ready, Pool::new(None), Box::new(move || tokens.next().unwrap()));
-    let (region, fd) = Region::create(GEOMETRY).unwrap();
-    let cells = Region::adopt(fd.as_fd(), GEOMETRY).unwrap();
-    state.on_agent_found();
-    state.on_present(peer.clone(), Phase::Ready, false, now);
-    state.on_attach(LANE_SET, &peer, Ok((region, fd)));
-    state.on_descriptor(Descriptor::Up { lane_set: LANE_SET, up_seq }, now);
-    let key = state.ready_peers().next().unwrap().0;
+    let mut input = Input(bytes);
+    let mut now = 0;
+    let mut up_seq = UpSeq(1);
+    let identity = Identity { role: "peer".into(), rank: 0, incarnation: Incarnation(1) };
+    let mut endpoint = Endpoint::new(Phase::Ready, testing::pool(), testing::counted_tokens());
+    let (region, memfd) = testing::region(GEOMETRY).unwrap();
+    let cells = Region::adopt(memfd.as_fd(), GEOMETRY).unwrap();
+    let grant = RankGrant { transport_uid: "uid".into(), role: "me".into(), rank: 0 };
+    let config = MemberConfig { request_timeout: Duration::from_secs(1), roles: Vec::new(), dma_bufs: false };
+    endpoint.on_agent_connected(1, grant, config);
+    endpoint.on_message(ToMember::Present { peer: identity.clone(), phase: Phase::Ready, on_demand: false }, now);
+    endpoint.attach(LANE_SET, &identity, Ok((region, memfd)), now);
+    endpoint.on_descriptor(Descriptor::Up { lane_set: LANE_SET, up_seq }, now);
+    let peer = endpoint.roster().ready_peers().next().unwrap();
 
-    let (mut tickets, mut requests, mut transfers) = (Vec::new(), Vec::new(), Vec::new());
+    let mut started = Vec::new();
+    let mut requests = Vec::new();
+    let mut transfers = Vec::new();
     // Whether the member's, and the peer's, call on each slot is unanswered.
     let mut called = [[false; GEOMETRY.slots as usize]; 2];
     while !input.0.is_empty() {
@@ -49,40 +57,42 @@ pub fn run(bytes: &[u8]) {
                 };
                 let is_response = matches!(turn, Turn::Response { .. });
                 called[usize::from(!is_response)][slot.index()] = !is_response;
-                state.on_descriptor(Descriptor::Turn { lane_set: LANE_SET, up_seq, slot, turn }, now);
+                endpoint.on_descriptor(Descriptor::Turn { lane_set: LANE_SET, up_seq, slot, turn }, now);
             }
             5 | 6 => {
                 let purpose = if input.flag() { Purpose::Message { tag: 0 } } else { Purpose::Request { op: 0 } };
                 let body = &[0; 2048][..usize::from(input.byte()) * 8];
-                tickets.push(state.call((key, &peer), (purpose, Source::Parts(&[body])), None, TIMEOUT, now));
+                let spec = CallSpec { purpose, payload: Payload::Parts(&[body]) };
+                started.push(endpoint.call(PARAMS, &peer, spec, None, now));
             }
-            7 => tickets.push(state.receive(Pattern { tag: 0, mask: input.u64(), peer: None }, TIMEOUT, now)),
+            7 => started.push(endpoint.receive(PARAMS, Pattern { tag: 0, mask: input.u64(), peer: None }, now)),
             8 => {
                 if let Some(id) = requests.pop() {
-                    let reply = state.reserve(key, id, usize::from(input.byte()) * 8);
-                    state.answer(key, id, reply.map_or(Answer::Dropped, Answer::Reply));
+                    let reply = endpoint.reserve(peer.key, id, usize::from(input.byte()) * 8);
+                    endpoint.answer(peer.key, id, reply.map_or(Answer::Dropped, Answer::Reply), now);
                 }
             }
             9 => {
                 if let Some(id) = transfers.pop() {
-                    state.on_descriptor(
+                    endpoint.on_descriptor(
                         Descriptor::Ended { lane_set: LANE_SET, id, status: input.status(), touched: true },
                         now,
                     );
                 }
             }
             10 => {
-                (up_seq, called) = (UpSeq(up_seq.0 + 1), Default::default());
-                state.on_descriptor(Descriptor::Down { lane_set: LANE_SET }, now);
-                state.on_descriptor(Descriptor::Up { lane_set: LANE_SET, up_seq }, now);
+                up_seq.0 += 1;
+                called = Default::default();
+                endpoint.on_descriptor(Descriptor::Down { lane_set: LANE_SET }, now);
+                endpoint.on_descriptor(Descriptor::Up { lane_set: LANE_SET, up_seq }, now);
             }
             _ => now += u64::from(input.byte()) * SECOND / 100,
         }
-        state.tick(now);
-        if let Poll::Ready(Some((_, _, request))) = state.poll_request(Waker::noop(), now) {
+        endpoint.tick(now);
+        if let Some((_, request)) = endpoint.next_request(now) {
             requests.push(request.id);
         }
-        for descriptor in state.descriptors() {
+        for descriptor in endpoint.agent().descriptors.drain(..) {
             // A turn out of order would have the member's own agent cut it off.
             match descriptor {
                 Descriptor::Transfer(transfer) => transfers.push(transfer.id),
@@ -96,11 +106,10 @@ pub fn run(bytes: &[u8]) {
             }
         }
     }
-    [10, 20].into_iter().for_each(|seconds| state.tick(now + seconds * SECOND));
-    assert!(
-        tickets.into_iter().all(|ticket| state.poll(ticket, Waker::noop()).is_ready()),
-        "an operation outlived its deadline"
-    );
+    endpoint.tick(now + 10 * SECOND);
+    endpoint.tick(now + 20 * SECOND);
+    let ended = std::iter::from_fn(|| endpoint.poll_completion()).count();
+    assert_eq!(ended, started.len(), "an operation outlived its deadline, or ended twice");
 }
 
 /// Writes a header and the start of a body, and gives a length that fits the cell.
@@ -108,7 +117,7 @@ fn fill(region: &Region, cell: Cell, len: u32, input: &mut Input) -> u32 {
     let place = GEOMETRY.received(cell).unwrap();
     let mut words: [u64; 11] = std::array::from_fn(|_| input.u64());
     // The kind and the code.
-    words[1] = (words[1] % 16) | (input.u64() << 32);
+    words[1] = (words[1] % 18) | (input.u64() << 32);
     // The length of a body to fetch: large ones would only use up the machine's memory.
     words[7] = if input.flag() || (1 << 16..=MAX_BODY as u64).contains(&words[7]) { 0 } else { words[7] };
     region.memory.write(place.start, words.map(u64::to_le_bytes).as_flattened());

@@ -3,12 +3,12 @@
 use std::fmt::Debug;
 use std::os::fd::AsFd;
 
-use laneway::internal::Handle;
 use laneway_crds::{Policy, Quantity, RebuildRequest, manifest, parse_duration, resolve};
 use laneway_engine::frame::Frame;
 use laneway_ipc::message::{ToAgent, ToMember, Versions};
 use laneway_ipc::ring::Rings;
 use laneway_ipc::{Near, SharedMemory};
+use laneway_protocol::rma::Handle;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -4,10 +4,9 @@ use serde::{Deserialize, Serialize};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::BlockId;
-use crate::descriptor::{LaneSetId, UpSeq};
-use crate::message::Incarnation;
+use crate::ids::{Incarnation, LaneSetId, UpSeq};
 
-/// The most transfers that a member may have given to one link.
+/// The most transfers that a member may have given to one lane set.
 pub const MAX_TRANSFERS: usize = 4096;
 /// The most exports, those being revoked included, and the most blocks of one member.
 pub const MAX_EXPORTS: usize = 1 << 17;
@@ -60,7 +59,7 @@ impl Segment {
 pub enum Segments {
     /// It may be empty, which only checks the export.
     One(Segment),
-    /// `count` rows in a block, none of them empty. None ends beyond `reach` in the
+    /// `count` segments in a block, none of them empty. None ends beyond `reach` in the
     /// export, so that a transfer which does not fit is refused before anything moves.
     Table { block: BlockId, offset: u64, count: u64, reach: u64 },
 }
@@ -68,7 +67,8 @@ pub enum Segments {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Transfer {
     pub lane_set: LaneSetId,
-    /// Any span of this link's. A transfer outlives them; this only tells the link from an earlier one of its id.
+    /// That of any Up of this lane set. A transfer outlives them, so this only tells the lane set from an earlier one
+    /// with the same id.
     pub up_seq: UpSeq,
     pub id: TransferId,
     pub direction: Direction,
@@ -79,7 +79,7 @@ pub struct Transfer {
     pub segments: Segments,
 }
 
-/// Why a lane cannot reach a block.
+/// Why a block could not be registered for a lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RegistrationError {
     /// Its provider or device takes no dma-buf.

@@ -5,30 +5,12 @@
 //! takes its turn with a response. The agents enforce this order, which bounds
 //! every queue on the way and keeps a cell still while its reader has it.
 //!
-//! Turns belong to a [`UpSeq`]: the time from one Up to the next Down. At each Up
-//! all slots are idle again, and a turn of an earlier span is dropped.
-
-mod words;
-
-use serde::{Deserialize, Serialize};
+//! Each turn carries the [`UpSeq`] of the last Up. At each Up all slots are idle
+//! again, and a turn with an earlier number is dropped.
 
 use crate::SlotIndex;
 use crate::bulk::{Export, Status, Token, Transfer, TransferId};
-
-/// Names a member's end of a lane set between the member and its agent.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct LaneSetId(pub u32);
-
-impl LaneSetId {
-    #[inline]
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
-
-/// Counts the times that a link has come up.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct UpSeq(pub u32);
+pub use crate::ids::{LaneSetId, UpSeq};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
@@ -53,7 +35,7 @@ pub enum Descriptor {
     /// From the agent: the peer has left, and all that it sent has been delivered.
     Left { lane_set: LaneSetId },
 
-    /// From the member. The agent ends it with [`Self::Ended`], unless the link is detached first.
+    /// From the member. The agent ends it with [`Self::Ended`], unless the lane set is detached first.
     Transfer(Transfer),
     /// From the member: end a transfer early, by force if need be.
     Stop { lane_set: LaneSetId, id: TransferId },
@@ -70,7 +52,7 @@ pub enum Descriptor {
 }
 
 impl Descriptor {
-    /// The link that it is about, if any.
+    /// The lane set that it is about, if any.
     #[inline]
     pub fn lane_set(&self) -> Option<LaneSetId> {
         match *self {

@@ -19,7 +19,8 @@ fn pid() -> i32 {
 }
 
 fn wiped_at_fork() -> Option<&'static AtomicI32> {
-    let (size, access) = (rustix::param::page_size(), ProtFlags::READ | ProtFlags::WRITE);
+    let size = rustix::param::page_size();
+    let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the kernel picks the address. The page is aligned, starts as zeros and is never unmapped.
     unsafe {
         let page = mm::mmap_anonymous(std::ptr::null_mut(), size, access, MapFlags::PRIVATE).ok()?;
@@ -31,9 +32,11 @@ fn wiped_at_fork() -> Option<&'static AtomicI32> {
 impl ForkGuard {
     pub fn here() -> Self {
         static CACHED: OnceLock<Option<&'static AtomicI32>> = OnceLock::new();
-        let fork_guard = Self { pid: pid(), cached: *CACHED.get_or_init(wiped_at_fork) };
-        fork_guard.cached.inspect(|cached| cached.store(fork_guard.pid, Ordering::Relaxed));
-        fork_guard
+        let guard = Self { pid: pid(), cached: *CACHED.get_or_init(wiped_at_fork) };
+        if let Some(cached) = guard.cached {
+            cached.store(guard.pid, Ordering::Relaxed);
+        }
+        guard
     }
 
     /// Whether this process is a fork of that one.

@@ -8,8 +8,10 @@
 mod block;
 pub mod bulk;
 pub mod descriptor;
+mod encoding;
 mod fork;
 mod geometry;
+mod ids;
 mod memory;
 pub mod message;
 mod near;

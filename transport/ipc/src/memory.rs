@@ -47,13 +47,17 @@ impl SharedMemory {
 
     /// Allocates the pages, and leaves alone any that have been written.
     pub fn populate(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
-        // Only faults through the mapping heed its wish for huge pages. Small steps leave
-        // the address space free for other threads. Old kernels lack the advice.
-        let mut steps = (0..self.len).step_by(8 * HUGE_PAGE).map(|start| start..self.len.min(start + 8 * HUGE_PAGE));
-        if self.len >= HUGE_PAGE && steps.all(|step| self.advise(&step, Advice::LinuxPopulateWrite).is_ok()) {
+        // Only faults through the mapping heed its wish for huge pages. Old kernels lack the advice.
+        if self.len >= HUGE_PAGE && self.steps().all(|step| self.advise(&step, Advice::LinuxPopulateWrite).is_ok()) {
             return Ok(());
         }
         Ok(rustix::io::retry_on_intr(|| fs::fallocate(fd, FallocateFlags::empty(), 0, self.len as u64))?)
+    }
+
+    /// Work on a mapping holds the lock of the whole address space, which any other thread needs to map memory.
+    /// So long work is done in these small steps.
+    fn steps(&self) -> impl Iterator<Item = Range<usize>> {
+        (0..self.len).step_by(HUGE_PAGE).map(|start| start..self.len.min(start + HUGE_PAGE))
     }
 
     /// A forked child gets no mapping of it, and must neither use nor drop this.
@@ -62,7 +66,7 @@ impl SharedMemory {
     }
 
     fn advise(&self, range: &Range<usize>, advice: Advice) -> rustix::io::Result<()> {
-        // SAFETY: the range is within the mapping, and no advice that is given here changes any byte.
+        // SAFETY: the range is within the mapping, and no advice that is given here changes any byte of a shared one.
         unsafe { mm::madvise(self.address(range).cast(), range.len(), advice) }
     }
 
@@ -133,9 +137,20 @@ impl SharedMemory {
         unsafe { std::slice::from_raw_parts_mut(self.address(&range), range.len()) }
     }
 
+    /// `bytes` may lie in this memory, even where they are written to.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) {
-        self.fill(offset..offset + bytes.len(), |place| place.copy_from_slice(bytes));
+        let to = self.address(&(offset..offset + bytes.len()));
+        // SAFETY: the range is mapped, as just checked, no reference to it is made, and this copy allows an overlap.
+        unsafe { std::ptr::copy(bytes.as_ptr(), to, bytes.len()) };
+    }
+
+    /// Copies bytes out, which another process or a device may be changing.
+    #[inline]
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) {
+        let from = self.address(&(offset..offset + bytes.len()));
+        // SAFETY: the range is mapped, as just checked, no reference to it is made, and any byte is a valid `u8`.
+        unsafe { std::ptr::copy(from, bytes.as_mut_ptr(), bytes.len()) };
     }
 
     /// A member may have given one memfd twice, so the two can be the same bytes.
@@ -159,6 +174,12 @@ const TMPFS_MAGIC: fs::FsWord = 0x0102_1994;
 
 impl Drop for SharedMemory {
     fn drop(&mut self) {
+        if self.len > HUGE_PAGE {
+            // This only empties the page tables, which is the slow part of unmapping.
+            for step in self.steps() {
+                let _ = self.advise(&step, Advice::LinuxDontNeed);
+            }
+        }
         // SAFETY: this is the mapping that `map` made, and every borrow of it has ended.
         let _ = unsafe { mm::munmap(self.base.as_ptr().cast(), self.len) };
     }

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::descriptor::LaneSetId;
+pub use crate::ids::Incarnation;
+use crate::ids::LaneSetId;
 use crate::{BlockId, BlockKind, Geometry, Near, SlotSizes};
 
 /// The range of protocol versions that a program speaks.
@@ -33,24 +34,6 @@ impl Versions {
 impl fmt::Display for Versions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} to {}", self.oldest, self.newest)
-    }
-}
-
-/// Tells one run of a member from every other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Incarnation(pub u64);
-
-impl fmt::Display for Incarnation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}", self.0)
-    }
-}
-
-impl std::str::FromStr for Incarnation {
-    type Err = std::num::ParseIntError;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        u64::from_str_radix(text, 16).map(Self)
     }
 }
 
@@ -186,7 +169,7 @@ pub enum ToMember {
         peer: Identity,
         geometry: Geometry,
     },
-    /// No lane touches that link's region any more.
+    /// No lane touches that lane set's region any more.
     Detach {
         lane_set: LaneSetId,
     },

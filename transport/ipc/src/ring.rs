@@ -9,38 +9,17 @@
 //! A side that is about to sleep raises a flag and looks once more. The other
 //! looks at the flag after it has pushed, and rings the [`Doorbell`] if it is up.
 
+mod memory;
 #[cfg(test)]
 mod model;
 mod pair;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, fence};
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-use self::pair::RING_WORDS;
 pub use self::pair::{Corrupt, Rings};
-use crate::SharedMemory as Memory;
-
-const ENTRIES: usize = 1024;
-/// The consumer publishes its position this rarely, to leave that line alone.
-const PUBLISH_EVERY: u64 = 64;
-const SIZE: usize = (2 * RING_WORDS * size_of::<u64>()).next_multiple_of(4096);
-
-impl Rings {
-    /// The member's side, and the memfd to send to the agent.
-    pub fn create() -> io::Result<(Self, OwnedFd)> {
-        let (memory, fd) = Memory::create("laneway-rings", SIZE)?;
-        memory.withhold_from_forks()?;
-        Ok((Self::new(memory, true), fd))
-    }
-
-    /// The agent's side.
-    pub fn adopt(fd: BorrowedFd<'_>) -> io::Result<Self> {
-        Ok(Self::new(Memory::adopt(fd, SIZE)?, false))
-    }
-}
 
 /// Wakes the other side. It is a socket, not an eventfd, because the other side
 /// cannot make a send with `MSG_DONTWAIT` block.
@@ -86,9 +65,12 @@ mod tests {
 
     use rustix::event::{PollFd, PollFlags, poll};
 
+    use super::memory::RingMemory;
     use super::*;
-    use crate::SlotIndex;
     use crate::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
+    use crate::{SharedMemory, SlotIndex};
+
+    const ENTRIES: usize = SharedMemory::ENTRIES;
 
     fn pair() -> (Rings, Rings) {
         let (member, fd) = Rings::create().unwrap();
@@ -125,7 +107,7 @@ mod tests {
     }
 
     #[test]
-    fn only_a_dozing_consumer_is_woken_and_only_once() {
+    fn only_an_armed_consumer_is_woken_and_only_once() {
         let (mut member, mut agent) = pair();
         member.push(numbered(0));
         assert_eq!(member.flush(), Ok(false));
@@ -155,7 +137,7 @@ mod tests {
         assert_eq!(agent.pop(), Err(Corrupt::Entry));
 
         (0..=ENTRIES as u64).for_each(|call| agent.push(numbered(call)));
-        member.word(RING_WORDS).store(u64::MAX, Relaxed);
+        member.word(<Rings>::RING_WORDS).store(u64::MAX, Relaxed);
         assert_eq!(agent.flush(), Err(Corrupt::Position));
     }
 }

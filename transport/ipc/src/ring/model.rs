@@ -1,26 +1,30 @@
 //! The rings under loom, which tries the orders in which two threads' loads and stores may be seen.
 
-#[path = "pair.rs"]
-#[allow(dead_code, clippy::duplicate_mod, reason = "the same code again, over loom's atomics")]
-mod pair;
-
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use loom::sync::atomic::{AtomicU64, fence};
 use loom::thread;
 
-use self::pair::{RING_WORDS, Rings};
+use super::memory::RingMemory;
 use crate::bulk::Token;
 use crate::descriptor::Descriptor;
 
-/// So that the second entry takes the place of the first.
-const ENTRIES: usize = 1;
-const PUBLISH_EVERY: u64 = 1;
+type Rings = super::Rings<Memory>;
 
 #[derive(Clone, Debug)]
 struct Memory(Arc<[AtomicU64]>);
 
-impl Memory {
+impl RingMemory for Memory {
+    type Word = AtomicU64;
+    /// So that the second entry takes the place of the first.
+    const ENTRIES: usize = 1;
+    const PUBLISH_EVERY: u64 = 1;
+
+    fn fence(order: Ordering) {
+        fence(order);
+    }
+
     fn words(&self) -> &[AtomicU64] {
         &self.0
     }
@@ -30,7 +34,7 @@ fn model(check: fn(Rings, Rings)) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
     model.check(move || {
-        let memory = Memory((0..2 * RING_WORDS).map(|_| AtomicU64::new(0)).collect());
+        let memory = Memory((0..2 * Rings::RING_WORDS).map(|_| AtomicU64::new(0)).collect());
         check(Rings::new(memory.clone(), true), Rings::new(memory, false));
     });
 }
@@ -53,7 +57,8 @@ fn a_consumer_that_goes_to_sleep_is_woken() {
 fn an_entry_is_seen_whole_and_is_not_overwritten_until_it_has_been_read() {
     model(|mut member, mut agent| {
         let producer = thread::spawn(move || {
-            [1, 2].into_iter().for_each(|number| member.push(entry(number)));
+            member.push(entry(1));
+            member.push(entry(2));
             member.flush().unwrap();
             member
         });

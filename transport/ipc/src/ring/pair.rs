@@ -1,13 +1,16 @@
-//! The rings' protocol. Its memory, atomics and sizes come from the parent module, so that loom can check this very file.
+//! The protocol of the two rings.
 
 use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{AtomicU64, ENTRIES, Memory, PUBLISH_EVERY, fence};
+use super::memory::{RingMemory, Word};
 use crate::descriptor::Descriptor;
+use crate::{SharedMemory, encoding};
 
 const ENTRY_WORDS: usize = 8;
 // Two cache lines apart, because processors fetch lines in pairs.
@@ -18,7 +21,6 @@ const STAMPS: usize = 17;
 /// The consumer is busy for long, and wants the producer to sleep where it would spin.
 const REST: usize = 18;
 pub(super) const FIRST_ENTRY: usize = 32;
-pub(super) const RING_WORDS: usize = FIRST_ENTRY + ENTRIES * ENTRY_WORDS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Corrupt {
@@ -30,8 +32,8 @@ pub enum Corrupt {
 
 /// One side's use of the pair: it produces into one ring and consumes the other.
 #[derive(Debug)]
-pub struct Rings {
-    memory: Memory,
+pub struct Rings<M = SharedMemory> {
+    memory: M,
     /// The first word of each ring.
     outgoing: usize,
     incoming: usize,
@@ -54,47 +56,64 @@ fn monotonic_nanos() -> u64 {
 }
 
 impl Rings {
-    pub(super) fn new(memory: Memory, is_member: bool) -> Self {
-        let (outgoing, incoming) = if is_member { (0, RING_WORDS) } else { (RING_WORDS, 0) };
-        let (limit, backlog) = (ENTRIES as u64, VecDeque::new());
+    const SIZE: usize = (2 * Self::RING_WORDS * size_of::<u64>()).next_multiple_of(4096);
+
+    /// The member's side, and the memfd to send to the agent.
+    pub fn create() -> io::Result<(Self, OwnedFd)> {
+        let (memory, fd) = SharedMemory::create("laneway-rings", Self::SIZE)?;
+        memory.withhold_from_forks()?;
+        Ok((Self::new(memory, true), fd))
+    }
+
+    /// The agent's side.
+    pub fn adopt(fd: BorrowedFd<'_>) -> io::Result<Self> {
+        Ok(Self::new(SharedMemory::adopt(fd, Self::SIZE)?, false))
+    }
+}
+
+impl<M: RingMemory> Rings<M> {
+    pub(super) const RING_WORDS: usize = FIRST_ENTRY + M::ENTRIES * ENTRY_WORDS;
+
+    pub(super) fn new(memory: M, is_member: bool) -> Self {
+        let (outgoing, incoming) = if is_member { (0, Self::RING_WORDS) } else { (Self::RING_WORDS, 0) };
         Self {
             memory,
             outgoing,
             incoming,
             produced: 0,
-            limit,
+            limit: M::ENTRIES as u64,
             announced: 0,
             consumed: 0,
-            backlog,
+            backlog: VecDeque::new(),
             stamping: false,
             stamp: 0,
         }
     }
 
     #[inline]
-    pub(super) fn word(&self, index: usize) -> &AtomicU64 {
+    pub(super) fn word(&self, index: usize) -> &M::Word {
         &self.memory.words()[index]
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
-    #[allow(clippy::modulo_one, reason = "the model has a ring of one entry")]
     #[inline]
-    fn entry(&self, ring: usize, position: u64) -> &[AtomicU64] {
-        &self.memory.words()[ring + FIRST_ENTRY + position as usize % ENTRIES * ENTRY_WORDS..][..ENTRY_WORDS]
+    fn entry(&self, ring: usize, position: u64) -> &[M::Word] {
+        &self.memory.words()[ring + FIRST_ENTRY + position as usize % M::ENTRIES * ENTRY_WORDS..][..ENTRY_WORDS]
     }
 
     /// Queues a descriptor. Follow a batch of these with [`Self::flush`].
     #[inline]
     pub fn push(&mut self, descriptor: Descriptor) {
         if self.backlog.is_empty() && self.produced < self.limit {
-            self.place(descriptor);
+            self.write_entry(descriptor);
         } else {
             self.backlog.push_back(descriptor);
         }
     }
 
-    fn place(&mut self, descriptor: Descriptor) {
-        let (entry, mut words) = (self.entry(self.outgoing, self.produced), descriptor.encode());
+    fn write_entry(&mut self, descriptor: Descriptor) {
+        let entry = self.entry(self.outgoing, self.produced);
+        let mut words = encoding::encode(descriptor);
         if self.stamping && matches!(descriptor, Descriptor::Turn { .. }) {
             words[ENTRY_WORDS - 2] = monotonic_nanos();
         }
@@ -112,18 +131,18 @@ impl Rings {
             if consumed > self.produced {
                 return Err(Corrupt::Position);
             }
-            self.limit = consumed + ENTRIES as u64;
+            self.limit = consumed + M::ENTRIES as u64;
             while self.produced < self.limit
                 && let Some(descriptor) = self.backlog.pop_front()
             {
-                self.place(descriptor);
+                self.write_entry(descriptor);
             }
         }
         if std::mem::replace(&mut self.announced, self.produced) == self.produced {
             return Ok(false);
         }
         // Pairs with the fence in `arm`: either we see the flag, or they see the entry.
-        fence(SeqCst);
+        M::fence(SeqCst);
         self.stamping = self.word(self.outgoing + STAMPS).load(Relaxed) != 0;
         let asleep = self.word(self.outgoing + ASLEEP);
         Ok(asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0)
@@ -156,11 +175,12 @@ impl Rings {
         }
         let entry = self.entry(self.incoming, self.consumed);
         let words: [u64; ENTRY_WORDS - 1] = std::array::from_fn(|index| entry[1 + index].load(Relaxed));
-        (self.consumed, self.stamp) = (self.consumed + 1, words[ENTRY_WORDS - 2]);
-        if self.consumed.is_multiple_of(PUBLISH_EVERY) {
+        self.consumed += 1;
+        self.stamp = words[ENTRY_WORDS - 2];
+        if self.consumed.is_multiple_of(M::PUBLISH_EVERY) {
             self.word(self.incoming + CONSUMED).store(self.consumed, Release);
         }
-        Descriptor::decode(words).map(Some).ok_or(Corrupt::Entry)
+        encoding::decode(words).map(Some).ok_or(Corrupt::Entry)
     }
 
     /// Has the other side stamp its turns, from its second push on.
@@ -187,7 +207,7 @@ impl Rings {
     /// Asks to be woken by the next entry. False if one is there already.
     pub fn arm(&self) -> bool {
         self.word(self.incoming + ASLEEP).store(1, Relaxed);
-        fence(SeqCst);
+        M::fence(SeqCst);
         self.is_empty()
     }
 

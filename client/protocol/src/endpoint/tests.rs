@@ -1,0 +1,224 @@
+//! Two endpoints, with a stand-in for their agents that carries turns and refuses every transfer.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use laneway_ipc::bulk::{RegistrationError, Status};
+use laneway_ipc::descriptor::{Turn, UpSeq};
+use laneway_ipc::{Cell, Geometry, SlotSizes};
+
+use super::*;
+use crate::testing;
+
+const SIZES: SlotSizes = SlotSizes { request: 2048, response: 64 };
+const GEOMETRY: Geometry = Geometry { slots: 8, outgoing: SIZES, incoming: SIZES };
+const LANE_SET: LaneSetId = LaneSetId(0);
+const SECOND: Micros = 1_000_000;
+const PARAMS: OpParams = OpParams { user_data: 0, timeout: None };
+const ANY: Pattern = Pattern { tag: 0, mask: 0, peer: None };
+
+fn endpoint() -> Endpoint {
+    let mut endpoint = Endpoint::new(Phase::Ready, testing::pool(), testing::counted_tokens());
+    let grant = RankGrant { transport_uid: "uid".into(), role: "node".into(), rank: 0 };
+    let config = MemberConfig { request_timeout: Duration::from_secs(5), roles: Vec::new(), dma_bufs: false };
+    endpoint.on_agent_connected(1, grant, config);
+    endpoint
+}
+
+/// Gives an endpoint a peer that is Up, and gives the agent's mapping of their slots.
+fn connect(endpoint: &mut Endpoint, role: &str, incarnation: u64) -> Region {
+    let peer = Identity { role: role.into(), rank: 0, incarnation: Incarnation(incarnation) };
+    endpoint.on_message(ToMember::Present { peer: peer.clone(), phase: Phase::Ready, on_demand: false }, 0);
+    let (region, memfd) = testing::region(GEOMETRY).unwrap();
+    let mapped = Region::adopt(memfd.as_fd(), GEOMETRY).unwrap();
+    endpoint.attach(LANE_SET, &peer, Ok((region, memfd)), 0);
+    endpoint.on_descriptor(Descriptor::Up { lane_set: LANE_SET, up_seq: UpSeq(1) }, 0);
+    mapped
+}
+
+/// False if there was nothing to carry.
+fn carry(from: &mut (Endpoint, Region), to: &mut (Endpoint, Region), now: Micros) -> bool {
+    from.0.tick(now);
+    let descriptors = std::mem::take(&mut from.0.agent().descriptors);
+    for &descriptor in &descriptors {
+        let (cell, len) = match descriptor {
+            Descriptor::Turn { slot, turn: Turn::Request { len }, .. } => (Cell::Request(slot), len),
+            Descriptor::Turn { slot, turn: Turn::Response { len }, .. } => (Cell::Response(slot), len),
+            Descriptor::Transfer(transfer) => {
+                let status = Status::LocalMemory(RegistrationError::Errno(12));
+                let ended = Descriptor::Ended { lane_set: LANE_SET, id: transfer.id, status, touched: false };
+                from.0.on_descriptor(ended, now);
+                continue;
+            }
+            _ => continue,
+        };
+        let start = GEOMETRY.sent(cell).unwrap().start;
+        to.1.memory.write(GEOMETRY.received(cell).unwrap().start, from.1.memory.view(start..start + len as usize));
+        to.0.on_descriptor(descriptor, now);
+    }
+    !descriptors.is_empty()
+}
+
+struct Pair {
+    sender: (Endpoint, Region),
+    receiver: (Endpoint, Region),
+    lives: u64,
+    now: Micros,
+}
+
+impl Pair {
+    fn new() -> Self {
+        let connected = |peer| {
+            let mut endpoint = endpoint();
+            let region = connect(&mut endpoint, peer, 1);
+            (endpoint, region)
+        };
+        Self { sender: connected("receiver"), receiver: connected("sender"), lives: 1, now: 0 }
+    }
+
+    fn replace_sender(&mut self) {
+        self.lives += 1;
+        self.sender = Self::new().sender;
+        self.receiver.1 = connect(&mut self.receiver.0, "sender", self.lives);
+    }
+
+    fn send(&mut self, tag: u64, len: usize) {
+        let peer = self.sender.0.roster().ready_peers().next().unwrap();
+        let body = vec![0; len];
+        let spec = CallSpec { purpose: Purpose::Message { tag }, payload: Payload::Parts(&[&body]) };
+        self.sender.0.call(PARAMS, &peer, spec, None, self.now);
+    }
+
+    /// Lets time pass, and gives the results of the sends that have ended.
+    fn run_for(&mut self, time: Micros) -> Vec<Result<Output, Error>> {
+        for step in [0, time / 2, time / 2] {
+            self.now += step;
+            while carry(&mut self.sender, &mut self.receiver, self.now)
+                | carry(&mut self.receiver, &mut self.sender, self.now)
+            {}
+        }
+        std::iter::from_fn(|| self.sender.0.poll_completion()).map(|completion| completion.result).collect()
+    }
+
+    /// Sends until the receiver takes no more, and tells how many it took.
+    fn fill(&mut self) -> usize {
+        let taken = |_: &usize| {
+            self.send(1, 8);
+            !self.run_for(0).is_empty()
+        };
+        (0..100_000).take_while(taken).count()
+    }
+
+    /// The error of the one send that waits.
+    fn timeout(&mut self) -> String {
+        let error = self.run_for(6 * SECOND).pop().unwrap().unwrap_err();
+        assert_eq!(error.kind, ErrorKind::Timeout);
+        error.message
+    }
+
+    fn warnings(&mut self) -> Vec<String> {
+        std::iter::from_fn(|| self.receiver.0.poll_warning()).collect()
+    }
+}
+
+#[test]
+fn the_version_of_the_socket_is_kept_for_as_long_as_its_agent() {
+    let mut endpoint = endpoint();
+    assert_eq!(endpoint.agent().state, AgentState::Connected { version: 1 });
+    endpoint.on_agent_lost(0);
+    let Membership { grant, config, .. } = endpoint.membership();
+    endpoint.on_agent_connected(2, grant.clone().unwrap(), config.clone());
+    assert_eq!(endpoint.agent().state, AgentState::Connected { version: 2 });
+}
+
+#[test]
+fn slots_that_are_let_go_are_not_freed_in_place() {
+    let (sender, disposed) = std::sync::mpsc::channel();
+    let mut endpoint = endpoint();
+    let peer = Identity { role: "peer".into(), rank: 0, incarnation: Incarnation(1) };
+    endpoint.on_message(ToMember::Present { peer: peer.clone(), phase: Phase::Ready, on_demand: false }, 0);
+    let (region, memfd) = Region::create(GEOMETRY).unwrap();
+    let region = Deferred::new(region, Some(Arc::new(move |value| sender.send(value).unwrap())));
+    endpoint.attach(LANE_SET, &peer, Ok((region, memfd)), 0);
+    assert!(disposed.try_recv().is_err());
+    endpoint.on_agent_lost(0);
+    assert!(disposed.try_recv().is_ok());
+}
+
+#[test]
+fn messages_that_overtake_a_body_that_cannot_be_fetched_count_against_the_bound() {
+    let mut pair = Pair::new();
+    let mut taken = 0;
+    for _ in 0..1000 {
+        pair.send(0, 5000);
+        for _ in 0..3 {
+            pair.send(1, 2000);
+        }
+        taken += pair.run_for(0).iter().flatten().count();
+    }
+    assert!((1024..=1024 + 8).contains(&taken), "{taken} were taken in");
+}
+
+#[test]
+fn a_sender_that_is_held_back_is_told_why_and_the_receiver_is_warned_once() {
+    let mut pair = Pair::new();
+    assert_eq!(pair.fill(), 1024);
+    assert!(pair.timeout().contains("receiver-0 takes no more messages from this member"));
+    pair.run_for(60 * SECOND);
+    let warnings = pair.warnings();
+    assert!(matches!(&warnings[..], [only] if only.contains("the sends of sender-0 are waiting")), "{warnings:?}");
+
+    pair.receiver.0.receive(PARAMS, ANY, pair.now);
+    pair.run_for(0);
+    let receiver = pair.sender.0.roster().ready_peers().next().unwrap();
+    assert_eq!(pair.sender.0.rpc.backpressure_from(receiver.key), None);
+}
+
+#[test]
+fn a_receiver_that_keeps_taking_messages_is_not_warned() {
+    let mut pair = Pair::new();
+    pair.fill();
+    for _ in 0..20 {
+        pair.send(1, 2000);
+        pair.receiver.0.receive(PARAMS, ANY, pair.now);
+        assert!(pair.run_for(SECOND / 2).iter().all(Result::is_ok));
+    }
+    assert_eq!(pair.warnings(), Vec::<String>::new());
+}
+
+#[test]
+fn a_receive_that_matches_the_message_that_is_held_back_takes_it() {
+    let mut pair = Pair::new();
+    for _ in 0..1024 {
+        pair.send(1, 2000);
+    }
+    pair.send(2, 2000);
+    assert_eq!(pair.run_for(0).len(), 1024);
+    pair.receiver.0.receive(PARAMS, Pattern { tag: 2, mask: u64::MAX, peer: None }, 0);
+    assert!(
+        matches!(pair.receiver.0.poll_completion().unwrap().result, Ok(Output::Message(message)) if message.tag == 2)
+    );
+    assert!(matches!(pair.run_for(0)[..], [Ok(_)]));
+}
+
+#[test]
+fn what_gone_peers_have_left_holds_live_ones_back_until_it_is_discarded() {
+    let mut pair = Pair::new();
+    let mut left = 0;
+    while let taken @ 1.. = pair.fill() {
+        // The message that was held back has arrived too.
+        left += taken + 1;
+        pair.replace_sender();
+    }
+    assert!(pair.timeout().contains("peers that have gone"));
+    assert!(pair.warnings()[0].contains("discard_gone_messages"));
+
+    pair.send(2, 8);
+    assert_eq!(pair.receiver.0.discard_gone_messages(pair.now), left);
+    assert!(matches!(pair.run_for(0)[..], [Ok(_)]));
+    for tag in [1, 2] {
+        pair.receiver.0.receive(PARAMS, ANY, pair.now);
+        let result = pair.receiver.0.poll_completion().unwrap().result;
+        assert!(matches!(result, Ok(Output::Message(message)) if message.tag == tag));
+    }
+}

@@ -1,0 +1,88 @@
+//! The bytes of a request, a reply or a message, wherever they lie.
+
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+
+use laneway_ipc::Region;
+
+use super::deferred::Deferred;
+use super::pool::{Extent, Pool};
+use crate::{Error, ErrorKind};
+
+/// The largest body of a request, a reply or a message: 1 GiB.
+pub const MAX_BODY: usize = 1 << 30;
+
+/// Holding a body keeps its memory mapped.
+#[derive(Debug)]
+pub enum Body {
+    Owned(Vec<u8>),
+    InCell(Arc<Deferred<Region>>, Range<usize>),
+    /// Where one that is too large for its slot is sent from, and fetched to.
+    Pooled(Extent),
+}
+
+impl Default for Body {
+    fn default() -> Self {
+        Self::Owned(Vec::new())
+    }
+}
+
+impl Deref for Body {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Owned(bytes) => bytes,
+            Self::InCell(region, range) => region.memory.view(range.clone()),
+            Self::Pooled(extent) => extent.bytes(),
+        }
+    }
+}
+
+#[inline]
+pub fn total_len(parts: &[&[u8]]) -> usize {
+    parts.iter().fold(0, |sum, part| part.len().saturating_add(sum))
+}
+
+/// Copies the parts end to end.
+#[inline]
+pub fn gather(parts: &[&[u8]], mut into: &mut [u8]) {
+    for part in parts {
+        into.split_off_mut(..part.len()).unwrap_or_default().copy_from_slice(part);
+    }
+}
+
+/// Room in the pool for a body.
+pub fn alloc_body(pool: &Pool, len: usize) -> Result<Extent, Error> {
+    if len > MAX_BODY {
+        let message =
+            format!("a body of {len} bytes is over the limit of 1 GiB: export the memory, and send its handle");
+        return Err(Error::new(ErrorKind::LimitExceeded, message));
+    }
+    pool.alloc(len)
+}
+
+impl Body {
+    pub fn pooled(pool: &Pool, parts: &[&[u8]]) -> Result<Self, Error> {
+        let mut extent = alloc_body(pool, total_len(parts))?;
+        gather(parts, extent.bytes_mut());
+        Ok(Self::Pooled(extent))
+    }
+
+    /// Copies the bytes out, if they lie in a slot.
+    pub(crate) fn leave_cell(&mut self) {
+        if let Self::InCell(..) = self {
+            *self = Self::Owned(self.to_vec());
+        }
+    }
+
+    /// Writes the bytes, in place.
+    pub fn fill(&mut self, write: impl FnOnce(&mut [u8])) {
+        match self {
+            Self::Owned(bytes) => write(bytes),
+            Self::InCell(region, range) => region.memory.fill(range.clone(), write),
+            Self::Pooled(extent) => write(extent.bytes_mut()),
+        }
+    }
+}

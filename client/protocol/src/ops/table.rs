@@ -1,0 +1,219 @@
+//! The table of operations in progress. An operation leaves it by [`Ops::complete`], into the completion queue.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use laneway_ipc::bulk::TransferId;
+use laneway_ipc::message::Incarnation;
+use slotmap::DenseSlotMap;
+
+use super::completion::{Completion, Output};
+use super::deadlines::Deadlines;
+use crate::memory::LocalMemory;
+use crate::seq_queue::Seq;
+use crate::{CallId, Error, ErrorKind, Micros, NEVER, OpId, PeerKey, PeerQuery, micros};
+
+/// How long the agent has to give memory back. It uses force well before this.
+const FENCE_TIMEOUT: Micros = 2_000_000;
+
+/// What every operation is started with.
+#[derive(Clone, Copy, Debug)]
+pub struct OpParams {
+    /// Comes back in the [`Completion`].
+    pub user_data: u64,
+    /// The default is the transport's.
+    pub timeout: Option<Duration>,
+}
+
+/// A state of the whole member that can be waited for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Condition {
+    Joined,
+    /// The agent has none of our memory.
+    Released,
+    /// Every request that had arrived is answered, and every large reply is fetched.
+    Drained,
+}
+
+/// Which layer has an operation now, and its name for it.
+#[derive(Clone, Debug)]
+pub enum OpKind {
+    /// No layer has it yet.
+    New,
+    Wait(Condition),
+    FindPeer(PeerQuery),
+    Transfer {
+        owner: Incarnation,
+    },
+    Revoke,
+    Call(PeerKey, CallId),
+    /// A message of the program's, or the notify of a write.
+    Send(PeerKey, CallId),
+    /// The call has run, and its reply is being read from the callee's pool.
+    FetchReply(PeerKey, TransferId),
+    Receive(Seq),
+}
+
+pub struct Op {
+    user_data: u64,
+    pub kind: OpKind,
+    pub timeout: Duration,
+    pub deadline: Micros,
+    /// When it is next looked at, which may be before or after its deadline.
+    timer: Micros,
+    /// The program's, which goes back with the result.
+    pub memory: Option<LocalMemory>,
+    /// Set when it has been aborted: the error that it ends with once the agent has given the memory back.
+    pub pending_error: Option<Error>,
+    /// Part of it has had its effect.
+    pub may_have_run: bool,
+}
+
+#[derive(Default)]
+pub struct Ops {
+    /// Dense, so that going through it costs by what is in progress, and not by the most that ever was.
+    table: DenseSlotMap<OpId, Op>,
+    deadlines: Deadlines<OpId>,
+    completion_queue: VecDeque<Completion>,
+}
+
+impl Ops {
+    pub fn start(&mut self, user_data: u64, timeout: Duration, memory: Option<LocalMemory>, now: Micros) -> OpId {
+        let deadline = now.saturating_add(micros(timeout));
+        let id = self.table.insert(Op {
+            user_data,
+            kind: OpKind::New,
+            timeout,
+            deadline,
+            timer: deadline,
+            memory,
+            pending_error: None,
+            may_have_run: false,
+        });
+        self.deadlines.set(id, NEVER, deadline);
+        id
+    }
+
+    pub fn get(&self, id: OpId) -> Option<&Op> {
+        self.table.get(id)
+    }
+
+    pub fn get_mut(&mut self, id: OpId) -> Option<&mut Op> {
+        self.table.get_mut(id)
+    }
+
+    pub fn ids(&self) -> Vec<OpId> {
+        self.table.keys().collect()
+    }
+
+    pub fn assign(&mut self, id: OpId, kind: OpKind) {
+        if let Some(op) = self.table.get_mut(id) {
+            op.kind = kind;
+        }
+    }
+
+    /// Has the operation looked at by `time`, and at its deadline if that is earlier.
+    pub fn check_at(&mut self, id: OpId, time: Micros) {
+        if let Some(op) = self.table.get(id) {
+            self.set_timer(id, time.min(op.deadline));
+        }
+    }
+
+    fn set_timer(&mut self, id: OpId, time: Micros) {
+        if let Some(op) = self.table.get_mut(id) {
+            self.deadlines.set(id, op.timer, time);
+            op.timer = time;
+        }
+    }
+
+    /// No timer is due before this.
+    pub fn next_timeout(&self) -> Micros {
+        self.deadlines.next()
+    }
+
+    /// The next operation whose timer is due. That timer is cleared.
+    pub fn pop_due(&mut self, now: Micros) -> Option<OpId> {
+        let id = self.deadlines.due(now, self.table.iter().map(|(id, op)| (id, op.timer)))?;
+        self.set_timer(id, NEVER);
+        Some(id)
+    }
+
+    pub fn complete(&mut self, id: OpId, mut result: Result<Output, Error>) {
+        let Some(op) = self.table.remove(id) else { return };
+        self.deadlines.set(id, op.timer, NEVER);
+        if let Err(error) = &mut result {
+            error.may_have_run |= op.may_have_run;
+        }
+        self.completion_queue.push_back(Completion { user_data: op.user_data, result, memory: op.memory });
+    }
+
+    /// Fails an operation: at once, or if the agent has its memory (`lent`), when a layer sees that come back.
+    pub fn abort(&mut self, id: OpId, error: Error, lent: bool, now: Micros) {
+        let Some(op) = self.table.get_mut(id) else { return };
+        if lent {
+            op.pending_error = Some(error);
+            self.set_timer(id, now + FENCE_TIMEOUT);
+        } else {
+            self.complete(id, Err(error));
+        }
+    }
+
+    /// Ends an operation without waiting any longer for the agent.
+    pub fn complete_unfenced(&mut self, id: OpId, cause: &Error) {
+        let Some(op) = self.table.get_mut(id) else { return };
+        // Ordinary memory is only ever copied, so the agent never had it.
+        let error = match op.memory.take_if(|memory| matches!(memory, LocalMemory::Pooled(_))) {
+            Some(_) => {
+                let message =
+                    format!("the agent has not confirmed that the memory is free, so it stays lent ({cause})");
+                Error::new(ErrorKind::Unfenced, message)
+            }
+            None => cause.clone(),
+        };
+        self.complete(id, Err(error.ran(true)));
+    }
+
+    #[inline]
+    pub fn poll_completion(&mut self) -> Option<Completion> {
+        self.completion_queue.pop_front()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn with_buffer(ops: &mut Ops) -> OpId {
+        ops.start(7, SECOND, Some(LocalMemory::Pooled(testing::pool().alloc(64).unwrap())), 0)
+    }
+
+    #[test]
+    fn an_operation_completes_once_and_is_not_due_afterwards() {
+        let mut ops = Ops::default();
+        let op = with_buffer(&mut ops);
+        ops.complete(op, Ok(Output::Nothing));
+        ops.complete(op, Err(Error::cancelled()));
+        let completion = ops.poll_completion().unwrap();
+        assert!(completion.user_data == 7 && completion.result.is_ok() && completion.memory.is_some());
+        assert!(ops.poll_completion().is_none());
+        assert_eq!(ops.pop_due(NEVER - 1), None);
+    }
+
+    #[test]
+    fn an_aborted_operation_whose_memory_is_lent_waits_and_then_ends_unfenced_without_it() {
+        let mut ops = Ops::default();
+        let op = with_buffer(&mut ops);
+        ops.abort(op, Error::cancelled(), true, 10);
+        assert!(ops.poll_completion().is_none());
+        assert_eq!(ops.pop_due(FENCE_TIMEOUT), None);
+        assert_eq!(ops.pop_due(FENCE_TIMEOUT + 10), Some(op));
+
+        ops.complete_unfenced(op, &Error::cancelled());
+        let completion = ops.poll_completion().unwrap();
+        assert_eq!(completion.result.unwrap_err().kind, ErrorKind::Unfenced);
+        assert!(completion.memory.is_none());
+    }
+}

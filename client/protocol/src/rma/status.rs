@@ -1,0 +1,49 @@
+//! The status that the agent ends a transfer with, as an error for the program.
+
+use laneway_ipc::bulk::{RegistrationError, Status};
+use laneway_ipc::message::Incarnation;
+
+use crate::roster::Roster;
+use crate::{Error, ErrorKind};
+
+pub(super) fn to_result(status: Status, peer: Incarnation, roster: &Roster) -> Result<(), Error> {
+    let owner = || match roster.key_of(peer).and_then(|key| roster.get(key)) {
+        Some(known) => known.identity.to_string(),
+        None => format!("member {peer}"),
+    };
+    let (kind, message) = match status {
+        Status::Done => return Ok(()),
+        Status::Stopped if roster.is_gone(peer) => return Err(Error::peer_gone(owner())),
+        Status::Stopped => (ErrorKind::Cancelled, "the transfer was stopped".into()),
+        Status::Revoked => (ErrorKind::Revoked, format!("{} has revoked that export, or it has expired", owner())),
+        Status::OutOfRange => (ErrorKind::OutOfRange, format!("a range goes beyond the end of {}'s export", owner())),
+        Status::ReadOnly => (ErrorKind::Denied, format!("{}'s export is read-only", owner())),
+        Status::NotForUs => (ErrorKind::Denied, format!("{}'s export is for another member", owner())),
+        Status::LocalMemory(why) => not_registered("our", why),
+        Status::RemoteMemory(why) => not_registered(&format!("{}'s", owner()), why),
+    };
+    Err(Error::new(kind, message))
+}
+
+fn not_registered(whose: &str, why: RegistrationError) -> (ErrorKind, String) {
+    match why {
+        RegistrationError::DmaBuf => (
+            ErrorKind::Unsupported,
+            format!(
+                "the lanes cannot reach {whose} dma-buf: that needs the Verbs provider, listed before Tcp and Local, \
+                 and a device and kernel that register dma-bufs. Or copy it to memory from `alloc`"
+            ),
+        ),
+        RegistrationError::Errno(errno) if errno == rustix::io::Errno::DQUOT.raw_os_error() => (
+            ErrorKind::LimitExceeded,
+            format!(
+                "{whose} agent cannot pin the memory: the namespace is at its limit on that node, which `laneway \
+                 status` shows. Free this buffer and some others, and allocate again"
+            ),
+        ),
+        RegistrationError::Errno(errno) => {
+            let error = std::io::Error::from_raw_os_error(errno);
+            (ErrorKind::LimitExceeded, format!("{whose} agent cannot pin the memory: {error}; its log says more"))
+        }
+    }
+}

@@ -1,0 +1,410 @@
+//! Calls, and the order of each peer's tagged messages. There is one [`RpcChannel`] for each peer.
+//!
+//! At every Up the caller resumes each call that it has sent, by id. The callee answers from what it holds, or says
+//! that the call is missing, and only then is the request sent again. So no call reaches a handler twice.
+//!
+//! A response is kept until the caller acknowledges it, which it does by using the slot again or by sending a floor
+//! above the call's id. A tagged message is a call that is answered when the member takes it in, and small ones that
+//! must wait share a call. A body that does not fit its slot is fetched with a read of the layer below.
+
+mod batch;
+mod callee;
+mod caller;
+mod channel;
+mod failure;
+mod header;
+mod reorder;
+mod skew;
+mod slots;
+mod types;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use laneway_ipc::Region;
+use laneway_ipc::bulk::TransferId;
+use laneway_ipc::descriptor::{Descriptor, LaneSetId};
+use laneway_ipc::message::Identity;
+use slotmap::SecondaryMap;
+
+use self::channel::RpcChannel;
+use self::slots::Effects;
+pub use self::types::{Answer, CallSpec, Incoming, Payload, Purpose};
+pub(crate) use self::types::{Backpressure, InboundMessage};
+use self::types::{RemoteBody, Reply};
+use crate::base::Base;
+use crate::memory::{Body, Deferred, Extent, LocalMemory, Pool, alloc_body};
+use crate::ops::{LentSlot, OpKind, Output};
+use crate::rma::Rma;
+use crate::{CallId, Error, ErrorKind, Micros, OpId, PeerKey, PeerRef};
+
+/// The layers below this one, and the time.
+pub(crate) struct Below<'a> {
+    pub base: &'a mut Base,
+    pub rma: &'a mut Rma,
+    pub now: Micros,
+}
+
+/// What a body is being fetched for.
+enum Fetch {
+    Request(PeerKey, CallId),
+    Reply(PeerKey, CallId, OpId),
+}
+
+struct Entry {
+    channel: RpcChannel,
+    /// It is in [`Rpc::with_requests`].
+    in_rotation: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Rpc {
+    channels: SecondaryMap<PeerKey, Entry>,
+    by_lane_set: BTreeMap<LaneSetId, PeerKey>,
+    /// The peers with requests waiting, which are served in turn.
+    with_requests: VecDeque<PeerKey>,
+    /// The peers that may have a message for the layer above.
+    with_messages: VecDeque<PeerKey>,
+    /// How many channels are serving, and how many have requests that lack their body.
+    serving: usize,
+    awaiting_bodies: usize,
+    fetches: BTreeMap<TransferId, Fetch>,
+    /// Empty between steps. It is a field so that its memory is reused.
+    finished: VecDeque<(OpId, Result<Reply, Error>)>,
+    /// The program is closing the member. No more bodies are fetched, and their senders will hear that it has gone.
+    closing: bool,
+}
+
+impl Rpc {
+    pub fn peer_of(&self, lane_set: LaneSetId) -> Option<PeerKey> {
+        self.by_lane_set.get(&lane_set).copied()
+    }
+
+    pub fn has_requests(&self) -> bool {
+        !self.with_requests.is_empty()
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.serving > 0
+    }
+
+    pub fn awaits_bodies(&self) -> bool {
+        self.awaiting_bodies > 0
+    }
+
+    pub fn is_calling(&self, peer: PeerKey) -> bool {
+        self.channels.get(peer).is_some_and(|entry| entry.channel.caller.is_calling())
+    }
+
+    /// Why a peer has said that it takes no more of our messages.
+    pub fn backpressure_from(&self, peer: PeerKey) -> Option<Backpressure> {
+        self.channels.get(peer)?.channel.callee.backpressure()
+    }
+
+    /// Runs a step on a peer's channel, and follows up all that it has set off. `None` if the peer has gone.
+    fn step<T>(
+        &mut self,
+        peer: PeerKey,
+        below: &mut Below,
+        step: impl FnOnce(&mut RpcChannel, &mut Effects) -> T,
+    ) -> Option<T> {
+        let Entry { channel, in_rotation } = self.channels.get_mut(peer)?;
+        self.serving -= usize::from(channel.callee.is_serving());
+        self.awaiting_bodies -= usize::from(channel.callee.awaits_bodies());
+
+        let result = step(channel, &mut effects(below, &mut self.finished));
+        while !self.closing
+            && let Some((call, remote)) = channel.callee.next_fetch()
+        {
+            if let Ok(into) = alloc_body(&below.base.pool, remote.len) {
+                let transfer = below.rma.fetch(channel.peer, remote.token, into, below.base);
+                self.fetches.insert(transfer, Fetch::Request(peer, call));
+            } else {
+                channel.callee.on_fetched(channel.slots.as_ref(), call, None, &mut effects(below, &mut self.finished));
+            }
+        }
+
+        self.serving += usize::from(channel.callee.is_serving());
+        self.awaiting_bodies += usize::from(channel.callee.awaits_bodies());
+        if channel.callee.has_requests() && !*in_rotation {
+            *in_rotation = true;
+            self.with_requests.push_back(peer);
+        }
+        if channel.callee.peek_message().is_some() && self.with_messages.back() != Some(&peer) {
+            self.with_messages.push_back(peer);
+        }
+        self.complete_finished(below);
+        Some(result)
+    }
+
+    pub fn add_peer(&mut self, peer: PeerKey, identity: &Identity, draining: bool) {
+        let mut channel = RpcChannel::new(identity);
+        if draining {
+            channel.callee.drain();
+        }
+        self.channels.insert(peer, Entry { channel, in_rotation: false });
+    }
+
+    /// Fails every call to a peer that has gone, and gives its messages that had arrived.
+    pub fn remove_peer(&mut self, peer: &PeerRef, below: &mut Below) -> VecDeque<InboundMessage> {
+        let Some(Entry { channel, .. }) = self.channels.remove(peer.key) else { return VecDeque::new() };
+        if let Some(lane_set) = channel.lane_set() {
+            self.by_lane_set.remove(&lane_set);
+        }
+        self.serving -= usize::from(channel.callee.is_serving());
+        self.awaiting_bodies -= usize::from(channel.callee.awaits_bodies());
+        channel.caller.end(&Error::peer_gone(peer), &mut effects(below, &mut self.finished));
+        self.complete_finished(below);
+        channel.callee.into_messages()
+    }
+
+    /// Refuses every request that arrives from now on.
+    pub fn drain(&mut self) {
+        for entry in self.channels.values_mut() {
+            entry.channel.callee.drain();
+        }
+    }
+
+    pub fn begin_close(&mut self) {
+        self.closing = true;
+    }
+
+    pub fn attach(&mut self, peer: PeerKey, lane_set: LaneSetId, region: Deferred<Region>, below: &mut Below) {
+        if let Some(before) = self.channels.get(peer).and_then(|entry| entry.channel.lane_set()) {
+            self.detach(before, below);
+        }
+        self.by_lane_set.insert(lane_set, peer);
+        self.step(peer, below, |channel, _| channel.attach(lane_set, Arc::new(region)));
+    }
+
+    pub fn detach(&mut self, lane_set: LaneSetId, below: &mut Below) {
+        if let Some(peer) = self.by_lane_set.remove(&lane_set) {
+            self.step(peer, below, |channel, _| channel.detach());
+            below.base.roster.set_up(peer, false, &mut below.base.ops);
+        }
+    }
+
+    pub fn detach_all(&mut self, below: &mut Below) {
+        while let Some((&lane_set, _)) = self.by_lane_set.first_key_value() {
+            self.detach(lane_set, below);
+        }
+    }
+
+    /// Takes a descriptor of the peer's lane set.
+    pub fn on_descriptor(&mut self, peer: PeerKey, descriptor: Descriptor, below: &mut Below) {
+        let now = below.now;
+        let is_up = self.step(peer, below, |channel, effects| {
+            channel.on_descriptor(descriptor, now, effects);
+            channel.is_up()
+        });
+        if let (Some(is_up), Descriptor::Up { .. } | Descriptor::Down { .. }) = (is_up, descriptor) {
+            below.base.roster.set_up(peer, is_up, &mut below.base.ops);
+        }
+    }
+
+    /// Makes `op` a call or a message. False if the peer has gone.
+    pub fn call(&mut self, op: OpId, peer: PeerKey, spec: CallSpec, below: &mut Below) -> bool {
+        let now = below.now;
+        below.base.roster.note_use(peer, now, &mut below.base.agent);
+        let Some(deadline) = below.base.ops.get(op).map(|state| state.deadline) else { return false };
+        let kind = match spec.purpose {
+            Purpose::Request { .. } => OpKind::Call,
+            Purpose::Message { .. } => OpKind::Send,
+        };
+        let Some(call) = self.step(peer, below, |channel, effects| {
+            channel.caller.call(channel.slots.as_ref(), op, spec, deadline, now, effects)
+        }) else {
+            return false;
+        };
+        below.base.ops.assign(op, kind(peer, call));
+        true
+    }
+
+    pub fn abort_call(&mut self, op: OpId, peer: PeerKey, call: CallId, mut error: Error, below: &mut Below) {
+        let may_have_run =
+            self.step(peer, below, |channel, effects| channel.caller.abort(channel.slots.as_ref(), call, op, effects));
+        error.may_have_run |= may_have_run.unwrap_or(true);
+        below.base.ops.complete(op, Err(error));
+    }
+
+    /// Only a fetch into the program's own buffer has to wait for the agent.
+    pub fn abort_fetch(op: OpId, transfer: TransferId, error: Error, below: &mut Below) {
+        below.rma.queue.stop(transfer, &mut below.base.agent);
+        let lent = below.base.ops.get(op).is_some_and(|state| state.memory.is_some());
+        below.base.ops.abort(op, error, lent, below.now);
+    }
+
+    fn complete_finished(&mut self, below: &mut Below) {
+        while let Some((op, result)) = self.finished.pop_front() {
+            match result {
+                Ok(reply) => self.on_reply(op, reply, below),
+                Err(error) => below.base.ops.complete(op, Err(error)),
+            }
+        }
+    }
+
+    fn on_reply(&mut self, op: OpId, reply: Reply, below: &mut Below) {
+        let Some(state) = below.base.ops.get_mut(op) else { return };
+        // A notify holds the memory that was written, which is no place for a reply.
+        let (peer, into) = match (&state.kind, &mut state.memory) {
+            (&OpKind::Call(peer, _), Some(LocalMemory::Pooled(into))) => (peer, Some(into)),
+            (&OpKind::Call(peer, _) | &OpKind::Send(peer, _), _) => (peer, None),
+            _ => return,
+        };
+        match (reply, into) {
+            (Reply::Local(body, slot), None) => {
+                below.base.ops.complete(op, Ok(Output::Reply(body, slot.map(|slot| LentSlot { peer, slot }))));
+            }
+            (Reply::Local(body, slot), Some(into)) => {
+                let result = prefix_for(body.len(), into).map(|filled| {
+                    filled.write_at(0, &body);
+                    *into = filled;
+                    Output::Nothing
+                });
+                below.base.ops.complete(op, result);
+                if let Some(slot) = slot {
+                    self.release(&body, LentSlot { peer, slot }, below);
+                }
+            }
+            (Reply::Remote(call, remote), into) => {
+                let room = match into {
+                    Some(into) => prefix_for(remote.len, into),
+                    None => alloc_body(&below.base.pool, remote.len),
+                };
+                state.may_have_run = true;
+                match room {
+                    Ok(into) => self.fetch_reply(op, peer, call, remote, into, below),
+                    Err(error) => {
+                        below.base.ops.complete(op, Err(error));
+                        self.send_receipt(peer, call, below);
+                    }
+                }
+            }
+        }
+    }
+
+    fn fetch_reply(
+        &mut self,
+        op: OpId,
+        peer: PeerKey,
+        call: CallId,
+        body: RemoteBody,
+        into: Extent,
+        below: &mut Below,
+    ) {
+        let Some(entry) = self.channels.get(peer) else {
+            return below.base.ops.complete(op, Err(Error::peer_gone("the callee")));
+        };
+        let transfer = below.rma.fetch(entry.channel.peer, body.token, into, below.base);
+        self.fetches.insert(transfer, Fetch::Reply(peer, call, op));
+        below.base.ops.assign(op, OpKind::FetchReply(peer, transfer));
+    }
+
+    pub fn on_fetched(&mut self, transfer: TransferId, result: Result<Extent, Error>, below: &mut Below) {
+        match self.fetches.remove(&transfer) {
+            Some(Fetch::Request(peer, call)) if !self.closing => {
+                let body = result.ok().map(Body::Pooled);
+                self.step(peer, below, |channel, effects| {
+                    channel.callee.on_fetched(channel.slots.as_ref(), call, body, effects);
+                });
+            }
+            Some(Fetch::Reply(peer, call, op)) => {
+                self.send_receipt(peer, call, below);
+                let Some(state) = below.base.ops.get_mut(op) else { return };
+                let result = match (result, &mut state.memory) {
+                    // The callee frees a reply that has not been fetched only when it closes.
+                    (Err(error), _) if error.kind == ErrorKind::Revoked => Err(Error::peer_gone("the callee")),
+                    (Err(error), _) => Err(state.pending_error.take().unwrap_or(error)),
+                    (Ok(filled), Some(into)) => {
+                        *into = LocalMemory::Pooled(filled);
+                        Ok(Output::Nothing)
+                    }
+                    (Ok(filled), None) => Ok(Output::Reply(Body::Pooled(filled), None)),
+                };
+                below.base.ops.complete(op, result);
+            }
+            _ => {}
+        }
+    }
+
+    fn send_receipt(&mut self, peer: PeerKey, call: CallId, below: &mut Below) {
+        let now = below.now;
+        self.step(peer, below, |channel, effects| {
+            channel.caller.send_receipt(channel.slots.as_ref(), call, now, effects)
+        });
+    }
+
+    /// Gives back the slot that a reply's body lies in, unless its region has been replaced since.
+    pub fn release(&mut self, body: &Body, lent: LentSlot, below: &mut Below) {
+        let now = below.now;
+        self.step(lent.peer, below, |channel, effects| {
+            if let Some(slots) = channel.slots.as_ref().filter(|slots| slots.holds(body)) {
+                channel.caller.release(slots, lent.slot, now, effects);
+            }
+        });
+    }
+
+    /// The next request of any peer. [`Self::answer`] must follow.
+    pub fn next_request(&mut self, below: &mut Below) -> Option<(PeerKey, Incoming)> {
+        let now = below.now;
+        loop {
+            let peer = self.with_requests.pop_front()?;
+            let Some(entry) = self.channels.get_mut(peer) else { continue };
+            entry.in_rotation = false;
+            let request = self.step(peer, below, |channel, effects| {
+                channel.callee.next_request(channel.slots.as_ref(), now, effects)
+            });
+            if let Some(request) = request.flatten() {
+                return Some((peer, request));
+            }
+        }
+    }
+
+    /// Room for a reply of `len` bytes, to fill and pass to [`Self::answer`].
+    pub fn reserve(&mut self, peer: PeerKey, call: CallId, len: usize, pool: &Pool) -> Result<Body, Error> {
+        match self.channels.get_mut(peer) {
+            Some(Entry { channel, .. }) => channel.callee.reserve(channel.slots.as_ref(), call, len, pool),
+            None => alloc_body(pool, len).map(Body::Pooled),
+        }
+    }
+
+    pub fn answer(&mut self, peer: PeerKey, call: CallId, answer: Answer, below: &mut Below) {
+        self.step(peer, below, |channel, effects| channel.callee.answer(channel.slots.as_ref(), call, answer, effects));
+    }
+
+    pub fn pop_peer_with_messages(&mut self) -> Option<PeerKey> {
+        self.with_messages.pop_front()
+    }
+
+    /// The peer's next message in order.
+    pub fn peek_message(&self, peer: PeerKey) -> Option<&InboundMessage> {
+        self.channels.get(peer)?.channel.callee.peek_message()
+    }
+
+    /// Taking a message in acknowledges it. That can set off nothing else, so this needs no [`Self::step`].
+    pub fn take_message(&mut self, peer: PeerKey, below: &mut Below) -> Option<InboundMessage> {
+        let channel = &mut self.channels.get_mut(peer)?.channel;
+        channel.callee.take_message(channel.slots.as_ref(), &mut effects(below, &mut self.finished))
+    }
+
+    /// Tells a peer why we take no more of its messages or, with `None`, that we take them again.
+    pub fn send_backpressure(&mut self, peer: PeerKey, cause: Option<Backpressure>, below: &mut Below) {
+        let now = below.now;
+        self.step(peer, below, |channel, effects| {
+            channel.caller.send_backpressure(channel.slots.as_ref(), cause, now, effects);
+        });
+    }
+}
+
+fn effects<'a>(below: &'a mut Below, finished: &'a mut VecDeque<(OpId, Result<Reply, Error>)>) -> Effects<'a> {
+    Effects { agent: &mut below.base.agent, pool: &below.base.pool, exports: &mut below.rma.exports, finished }
+}
+
+/// The part of the program's buffer that a reply of `len` bytes fills.
+fn prefix_for(len: usize, into: &Extent) -> Result<Extent, Error> {
+    if len > into.size() {
+        let message = format!("the reply has {len} bytes, and the buffer for it {}", into.size());
+        return Err(Error::new(ErrorKind::OutOfRange, message).ran(true));
+    }
+    Ok(into.slice(0..len))
+}

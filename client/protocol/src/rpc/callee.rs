@@ -1,0 +1,439 @@
+//! The calls that one peer makes to this member.
+//!
+//! A call is remembered, with its response, until the caller acknowledges that. So a call that is resumed after a
+//! fault is answered from here ([`Callee::on_resume`]), and never runs again.
+//!
+//! Answering hands the slot back to the caller, so a request whose bytes are lent to a handler is never answered on
+//! that handler's behalf.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use laneway_ipc::descriptor::Turn;
+use laneway_ipc::{Cell, SlotIndex};
+
+use super::header::{Header, Kind};
+use super::reorder::{Numbered, ReorderBuffer};
+use super::skew::Skew;
+use super::slots::{Effects, OutgoingBody, Slots};
+use super::types::{Answer, Backpressure, InboundMessage, Incoming, RemoteBody};
+use crate::memory::{Body, Pool, alloc_body};
+use crate::seq_queue::{Seq, SeqQueue};
+use crate::{CallId, Error, Micros};
+
+/// How many large requests are fetched ahead of the handlers.
+const FETCH_AHEAD: u32 = 4;
+
+/// All of a call but its body.
+#[derive(Clone, Copy, Debug)]
+enum Envelope {
+    Request {
+        op: u32,
+        deadline: Micros,
+    },
+    /// A batch has no tag of its own.
+    Message {
+        tag: Option<u64>,
+        number: u64,
+    },
+}
+
+#[derive(Debug)]
+enum State {
+    /// Its body is still with the caller. It has this place in one of the queues of fetches.
+    Unfetched(Envelope, Seq),
+    Fetching(Envelope),
+    /// With its place in the queue of requests.
+    Queued(Incoming, Seq),
+    /// The handler may be using the request's cell (`reading`) or the response's (`writing`).
+    Running {
+        reading: bool,
+        writing: bool,
+    },
+    /// A message or a skip, which gets this answer when the member has taken the messages up to it.
+    Undelivered(Kind),
+    Answered {
+        kind: Kind,
+        code: u32,
+        outgoing: OutgoingBody,
+    },
+}
+
+impl State {
+    /// Answered with no body.
+    fn answered(kind: Kind) -> Self {
+        Self::Answered { kind, code: 0, outgoing: OutgoingBody::default() }
+    }
+}
+
+#[derive(Debug)]
+struct Call {
+    state: State,
+    /// `None` after a change of region, until the caller resumes it.
+    slot: Option<SlotIndex>,
+    /// The caller has taken its turn since the last Up, and we have not.
+    our_turn: bool,
+}
+
+/// How many calls are in the states that are asked about, so that no question needs a scan.
+#[derive(Debug, Default)]
+struct Counts {
+    /// They wait for their body, a handler or an answer, or their reply waits to be fetched.
+    unfinished: u32,
+    requests_without_body: u32,
+    /// Large requests that have room in the pool, and that no handler has yet.
+    fetched_ahead: u32,
+    /// Requests that a handler reads in their cell.
+    lent: u32,
+}
+
+impl Counts {
+    /// `change` is 1 for a call that enters `state`, and -1 for one that leaves it.
+    #[inline]
+    fn add(&mut self, state: &State, change: i32) {
+        let apply = |count: &mut u32| *count = count.wrapping_add_signed(change);
+        match state {
+            State::Answered { outgoing, .. } if !matches!(outgoing.body, Body::Pooled(_)) => return,
+            State::Undelivered(_) => return,
+            State::Unfetched(Envelope::Request { .. }, _) => apply(&mut self.requests_without_body),
+            State::Fetching(Envelope::Request { .. }) => {
+                apply(&mut self.requests_without_body);
+                apply(&mut self.fetched_ahead);
+            }
+            State::Queued(Incoming { body: Body::Pooled(_), .. }, _) => apply(&mut self.fetched_ahead),
+            State::Running { reading: true, .. } => apply(&mut self.lent),
+            _ => {}
+        }
+        apply(&mut self.unfinished);
+    }
+
+    #[inline]
+    fn replace(&mut self, state: &mut State, next: State) -> State {
+        self.add(state, -1);
+        self.add(&next, 1);
+        std::mem::replace(state, next)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Callee {
+    calls: BTreeMap<CallId, Call>,
+    counts: Counts,
+    /// The last call on each slot.
+    by_slot: Vec<Option<CallId>>,
+    requests: SeqQueue<CallId>,
+    /// The bodies to fetch. Those of messages must not wait behind requests that nobody takes.
+    message_fetches: SeqQueue<(CallId, RemoteBody)>,
+    request_fetches: SeqQueue<(CallId, RemoteBody)>,
+    messages: ReorderBuffer,
+    skew: Skew,
+    draining: bool,
+    /// What the peer last said of our messages to it, and in which call, since those can overtake each other.
+    backpressure: Option<(CallId, Option<Backpressure>)>,
+}
+
+impl Callee {
+    pub fn has_requests(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    /// Whether any request that has arrived still lacks its body.
+    pub fn awaits_bodies(&self) -> bool {
+        self.counts.requests_without_body > 0
+    }
+
+    /// Whether any request waits for a handler, for its answer, or for that to be fetched.
+    pub fn is_serving(&self) -> bool {
+        self.counts.unfinished > 0
+    }
+
+    pub fn backpressure(&self) -> Option<Backpressure> {
+        self.backpressure?.1
+    }
+
+    /// Refuses every request that arrives from now on.
+    pub fn drain(&mut self) {
+        self.draining = true;
+    }
+
+    pub fn attach(&mut self, slots: u32) {
+        self.by_slot = vec![None; slots as usize];
+    }
+
+    pub fn detach(&mut self) {
+        self.by_slot.clear();
+        for call in self.calls.values_mut() {
+            call.slot = None;
+            call.our_turn = false;
+            match &mut call.state {
+                State::Queued(incoming, _) => incoming.body.leave_cell(),
+                State::Answered { outgoing, .. } => outgoing.body.leave_cell(),
+                State::Running { .. } => {
+                    self.counts.replace(&mut call.state, State::Running { reading: false, writing: false });
+                }
+                State::Unfetched(..) | State::Fetching(_) | State::Undelivered(_) => {}
+            }
+        }
+    }
+
+    /// At an Up every slot is idle, until the caller resumes its call.
+    pub fn on_up(&mut self) {
+        for call in self.calls.values_mut() {
+            call.our_turn = false;
+        }
+    }
+
+    fn forget(&mut self, id: CallId) {
+        let Some(call) = self.calls.remove(&id) else { return };
+        if let Some(slot) = call.slot {
+            self.by_slot[slot.index()] = None;
+        }
+        self.counts.add(&call.state, -1);
+        self.dequeue(id, &call.state);
+    }
+
+    /// Takes a call that will not run out of its queue. A message becomes a skip, and then this tells whether its
+    /// answer must wait.
+    fn dequeue(&mut self, id: CallId, state: &State) -> bool {
+        match *state {
+            State::Queued(_, seq) => _ = self.requests.remove(seq),
+            State::Unfetched(Envelope::Request { .. }, seq) => _ = self.request_fetches.remove(seq),
+            State::Unfetched(Envelope::Message { .. }, seq) => _ = self.message_fetches.remove(seq),
+            _ => {}
+        }
+        match *state {
+            State::Unfetched(Envelope::Message { number, .. }, _)
+            | State::Fetching(Envelope::Message { number, .. }) => self.messages.insert(number, Numbered::Skip, id),
+            _ => false,
+        }
+    }
+
+    /// A turn on a slot acknowledges whichever other call last had it. A reply that is being fetched needs its receipt.
+    fn acknowledge_previous(&mut self, slot: SlotIndex, current: CallId) {
+        let Some(id) = self.by_slot[slot.index()].filter(|&id| id != current) else { return };
+        match self.calls.get_mut(&id) {
+            Some(call) if matches!(&call.state, State::Answered { outgoing, .. } if outgoing.export.is_some()) => {
+                call.slot = None;
+                self.by_slot[slot.index()] = None;
+            }
+            _ => self.forget(id),
+        }
+    }
+
+    pub fn on_request(&mut self, slots: &Slots, slot: SlotIndex, len: u32, now: Micros, effects: &mut Effects) {
+        if slot.index() >= self.by_slot.len() {
+            return;
+        }
+        let (header, body) = slots.read(Cell::Request(slot), len).unwrap_or_default();
+        let id = CallId(header.call.get());
+        while let Some((&first, _)) = self.calls.first_key_value()
+            && first.0 < header.floor.get()
+        {
+            self.forget(first);
+        }
+        // A caller that keeps to the protocol never sends a request that we hold.
+        if !self.calls.contains_key(&id) {
+            let state = self.admit(id, &header, body, now);
+            self.counts.add(&state, 1);
+            self.calls.insert(id, Call { state, slot: None, our_turn: false });
+        }
+        self.on_resume(slots, slot, id, effects);
+    }
+
+    /// The first state of a call that has just arrived.
+    fn admit(&mut self, id: CallId, header: &Header, body: Body, now: Micros) -> State {
+        let code = header.code.get();
+        let envelope = match header.kind() {
+            Some(Kind::Request) if self.draining => return State::answered(Kind::Draining),
+            Some(Kind::Request) => Envelope::Request { op: code, deadline: self.skew.deadline(header, now) },
+            Some(Kind::Message) => {
+                Envelope::Message { tag: Some(header.word.get()), number: self.messages.widen(code) }
+            }
+            Some(Kind::Batch) => Envelope::Message { tag: None, number: self.messages.widen(code) },
+            Some(Kind::Skip) => return self.deliver(id, self.messages.widen(code), Numbered::Skip),
+            Some(Kind::Receipt) => {
+                self.forget(CallId(header.word.get()));
+                return State::answered(Kind::Reply);
+            }
+            Some(Kind::Backpressure) => {
+                if self.backpressure.is_none_or(|(last, _)| last < id) {
+                    self.backpressure = Some((id, Backpressure::from_code(code)));
+                }
+                return State::answered(Kind::Reply);
+            }
+            _ => return State::answered(Kind::Unreadable),
+        };
+        let Some(remote) = header.remote_body() else { return self.accept(id, envelope, body) };
+        let fetches = match envelope {
+            Envelope::Message { .. } => &mut self.message_fetches,
+            Envelope::Request { .. } => &mut self.request_fetches,
+        };
+        State::Unfetched(envelope, fetches.push((id, remote)))
+    }
+
+    /// The state of a call that has its body.
+    fn accept(&mut self, id: CallId, envelope: Envelope, body: Body) -> State {
+        match envelope {
+            Envelope::Request { op, deadline } => {
+                State::Queued(Incoming { id, op, body, deadline }, self.requests.push(id))
+            }
+            Envelope::Message { tag: Some(tag), number } => self.deliver(id, number, Numbered::One(tag, body)),
+            Envelope::Message { tag: None, number } => self.deliver(id, number, Numbered::Batch(body)),
+        }
+    }
+
+    fn deliver(&mut self, id: CallId, number: u64, content: Numbered) -> State {
+        let deferred = self.messages.insert(number, content, id);
+        if deferred { State::Undelivered(Kind::Reply) } else { State::answered(Kind::Reply) }
+    }
+
+    /// The next body to fetch, if it is time for one. [`Self::on_fetched`] must follow.
+    pub fn next_fetch(&mut self) -> Option<(CallId, RemoteBody)> {
+        let (id, remote) = match self.message_fetches.pop() {
+            Some(message) => message,
+            None if self.counts.fetched_ahead < FETCH_AHEAD => self.request_fetches.pop()?,
+            None => return None,
+        };
+        let state = &mut self.calls.get_mut(&id)?.state;
+        if let State::Unfetched(envelope, _) = *state {
+            self.counts.replace(state, State::Fetching(envelope));
+        }
+        Some((id, remote))
+    }
+
+    /// `body` is `None` if it could not be fetched.
+    pub fn on_fetched(&mut self, slots: Option<&Slots>, id: CallId, body: Option<Body>, effects: &mut Effects) {
+        let Some(&Call { state: State::Fetching(envelope), .. }) = self.calls.get(&id) else { return };
+        match body {
+            Some(body) => {
+                let state = self.accept(id, envelope, body);
+                self.set_state(slots, id, state, effects);
+            }
+            None => self.refuse(slots, id, Kind::Unfetched, effects),
+        }
+    }
+
+    fn set_state(&mut self, slots: Option<&Slots>, id: CallId, state: State, effects: &mut Effects) {
+        if let Some(call) = self.calls.get_mut(&id) {
+            self.counts.replace(&mut call.state, state);
+            respond(slots, id, call, &mut self.counts, effects);
+        }
+    }
+
+    /// Answers a call on its handler's behalf.
+    fn refuse(&mut self, slots: Option<&Slots>, id: CallId, kind: Kind, effects: &mut Effects) {
+        let Some(call) = self.calls.get_mut(&id) else { return };
+        let before = self.counts.replace(&mut call.state, State::Undelivered(kind));
+        if !self.dequeue(id, &before) {
+            self.set_state(slots, id, State::answered(kind), effects);
+        }
+    }
+
+    /// Notes the slot of a call, and answers it if we can: with the response that we kept, or with `Missing`.
+    pub fn on_resume(&mut self, slots: &Slots, slot: SlotIndex, id: CallId, effects: &mut Effects) {
+        if slot.index() >= self.by_slot.len() {
+            return;
+        }
+        self.acknowledge_previous(slot, id);
+        let Some(call) = self.calls.get_mut(&id) else {
+            let mut missing = Call { state: State::answered(Kind::Missing), slot: Some(slot), our_turn: true };
+            return respond(Some(slots), id, &mut missing, &mut self.counts, effects);
+        };
+        if let Some(before) = call.slot.replace(slot) {
+            self.by_slot[before.index()] = None;
+        }
+        self.by_slot[slot.index()] = Some(id);
+        call.our_turn = true;
+        respond(Some(slots), id, call, &mut self.counts, effects);
+    }
+
+    pub fn on_cancel(&mut self, slots: &Slots, id: CallId, effects: &mut Effects) {
+        let kind = match self.calls.get(&id).map(|call| &call.state) {
+            Some(State::Unfetched(..) | State::Fetching(_) | State::Queued(..)) => Kind::Expired,
+            Some(State::Running { reading: false, writing: false }) => Kind::Abandoned,
+            _ => return,
+        };
+        self.refuse(Some(slots), id, kind, effects);
+    }
+
+    pub fn peek_message(&self) -> Option<&InboundMessage> {
+        self.messages.peek()
+    }
+
+    pub fn take_message(&mut self, slots: Option<&Slots>, effects: &mut Effects) -> Option<InboundMessage> {
+        let message = self.messages.take()?;
+        while let Some(id) = self.messages.pop_answerable() {
+            if let Some(&Call { state: State::Undelivered(kind), .. }) = self.calls.get(&id) {
+                self.set_state(slots, id, State::answered(kind), effects);
+            }
+        }
+        Some(message)
+    }
+
+    /// The messages that have arrived, for when the peer has gone.
+    pub fn into_messages(self) -> VecDeque<InboundMessage> {
+        self.messages.into_rest()
+    }
+
+    /// The next request that has not expired. [`Self::answer`] must follow.
+    pub fn next_request(&mut self, slots: Option<&Slots>, now: Micros, effects: &mut Effects) -> Option<Incoming> {
+        loop {
+            let id = self.requests.pop()?;
+            let call = self.calls.get_mut(&id)?;
+            match self.counts.replace(&mut call.state, State::answered(Kind::Expired)) {
+                State::Queued(mut incoming, _) if now < incoming.deadline => {
+                    let reading = slots.is_some_and(|slots| slots.may_lend(&incoming.body, self.counts.lent));
+                    if !reading {
+                        incoming.body.leave_cell();
+                    }
+                    self.counts.replace(&mut call.state, State::Running { reading, writing: false });
+                    return Some(incoming);
+                }
+                _ => respond(slots, id, call, &mut self.counts, effects),
+            }
+        }
+    }
+
+    /// Room for a reply of `len` bytes, in its slot if it can be, to fill and pass to [`Self::answer`].
+    pub fn reserve(&mut self, slots: Option<&Slots>, id: CallId, len: usize, pool: &Pool) -> Result<Body, Error> {
+        if let Some(slots) = slots
+            && let Some(Call { state: State::Running { writing, .. }, slot: Some(slot), .. }) = self.calls.get_mut(&id)
+            && let Some(body) = slots.body_in(Cell::Response(*slot), len)
+        {
+            *writing = true;
+            return Ok(body);
+        }
+        if len <= 4096 { Ok(Body::Owned(vec![0; len])) } else { alloc_body(pool, len).map(Body::Pooled) }
+    }
+
+    pub fn answer(&mut self, slots: Option<&Slots>, id: CallId, answer: Answer, effects: &mut Effects) {
+        let Some(call @ Call { state: State::Running { .. }, .. }) = self.calls.get_mut(&id) else { return };
+        let (kind, code, body) = match answer {
+            Answer::Reply(body) => (Kind::Reply, 0, body),
+            Answer::Failed { code, text } => (Kind::Failed, code, Body::Owned(text.into_bytes())),
+            Answer::TooLarge => (Kind::TooLarge, 0, Body::default()),
+            Answer::Dropped => (Kind::Dropped, 0, Body::default()),
+        };
+        self.counts.replace(&mut call.state, State::Answered { kind, code, outgoing: body.into() });
+        respond(slots, id, call, &mut self.counts, effects);
+    }
+}
+
+/// Takes our turn, if the call is answered and the turn is ours.
+fn respond(slots: Option<&Slots>, id: CallId, call: &mut Call, counts: &mut Counts, effects: &mut Effects) {
+    let (Some(slots), Some(slot), true) = (slots, call.slot, call.our_turn) else { return };
+    // Writing may move the body between the pool and the cell, which the counts depend on.
+    counts.add(&call.state, -1);
+    while let State::Answered { kind, code, outgoing } = &mut call.state {
+        let limit = slots.region.geometry.incoming.response as usize;
+        if *kind == Kind::Failed && outgoing.body.len() > limit {
+            outgoing.body = Body::Owned(outgoing.body[..limit].to_vec());
+        }
+        if let Ok(len) = slots.write(Cell::Response(slot), Header::new(id, *kind, *code), outgoing, effects) {
+            call.our_turn = false;
+            slots.take_turn(slot, Turn::Response { len }, effects);
+            break;
+        }
+        call.state = State::answered(Kind::TooLarge);
+    }
+    counts.add(&call.state, 1);
+}

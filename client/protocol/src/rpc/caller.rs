@@ -1,0 +1,460 @@
+//! The calls that this member makes to one peer.
+//!
+//! After a fault, [`Caller::resume`] resumes each call that has been sent, by its id alone. The request goes again
+//! only if the callee answers that it is missing.
+//!
+//! A call keeps its slot until a response arrives, even after its operation has been aborted: until then the peer may
+//! still be reading the request's cell. It keeps the slot's number in a new region too, because the peer may have kept
+//! its old one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use laneway_ipc::descriptor::Turn;
+use laneway_ipc::{Cell, SlotIndex};
+
+use super::header::{Header, Kind};
+use super::slots::{Effects, OutgoingBody, Slots};
+use super::types::{Backpressure, CallSpec, Payload, Purpose, Reply};
+use super::{batch, failure};
+use crate::memory::{Body, gather, total_len};
+use crate::{CallId, Error, Micros, NEVER, OpId};
+
+#[derive(Clone, Copy, Debug)]
+enum CallKind {
+    Request {
+        op: u32,
+    },
+    /// It gets its number when there is a credit for it. A batch has no tag of its own.
+    Message {
+        tag: Option<u64>,
+        number: Option<u64>,
+    },
+    /// A message that was given up, whose number must still arrive.
+    Skip {
+        number: u64,
+    },
+    /// Says that a reply has been fetched, or never will be.
+    Receipt {
+        call: CallId,
+    },
+    /// Says why we take no more of the peer's messages, or that we take them again.
+    Backpressure(Option<Backpressure>),
+}
+
+#[derive(Debug)]
+struct Call {
+    /// `None` once it is aborted, and for the library's own calls.
+    op: Option<OpId>,
+    /// Those of a batch's messages, in order.
+    batched: Vec<OpId>,
+    kind: CallKind,
+    deadline: Micros,
+    outgoing: OutgoingBody,
+    /// The peer may hold it.
+    sent: bool,
+    /// What the peer may hold is no longer wanted.
+    cancelled: bool,
+    slot: Option<SlotIndex>,
+}
+
+impl Call {
+    fn must_arrive(&self) -> bool {
+        self.op.is_some() || !matches!(self.kind, CallKind::Request { .. })
+    }
+
+    fn number(&self) -> Option<u64> {
+        match self.kind {
+            CallKind::Message { number, .. } => number,
+            CallKind::Skip { number } => Some(number),
+            _ => None,
+        }
+    }
+
+    /// Drops its body, and gives its operations. A message that has a number becomes a skip.
+    fn give_up(&mut self) -> impl Iterator<Item = OpId> + use<> {
+        if let Some(number) = self.number() {
+            self.kind = CallKind::Skip { number };
+        }
+        self.outgoing = OutgoingBody::default();
+        self.op.take().into_iter().chain(std::mem::take(&mut self.batched))
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "a message carries the low bits of its number")]
+    fn header(&self, id: CallId, floor: CallId, now: Micros) -> Header {
+        let (kind, code, word) = match self.kind {
+            CallKind::Request { op } => (Kind::Request, op, 0),
+            CallKind::Message { tag: Some(tag), number } => (Kind::Message, number.unwrap_or(0) as u32, tag),
+            CallKind::Message { tag: None, number } => (Kind::Batch, number.unwrap_or(0) as u32, 0),
+            CallKind::Skip { number } => (Kind::Skip, number as u32, 0),
+            CallKind::Receipt { call } => (Kind::Receipt, 0, call.0),
+            CallKind::Backpressure(cause) => (Kind::Backpressure, cause.map_or(0, |cause| cause as u32), 0),
+        };
+        Header {
+            floor: floor.0.into(),
+            sent_at: now.into(),
+            deadline: self.deadline.into(),
+            word: word.into(),
+            ..Header::new(id, kind, code)
+        }
+    }
+}
+
+fn batch_room(slots: Option<&Slots>) -> usize {
+    slots.map_or(usize::MAX, |slots| slots.region.geometry.outgoing.request as usize).min(batch::MOST_BYTES)
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Caller {
+    /// For errors.
+    peer: String,
+    last_id: u64,
+    calls: BTreeMap<CallId, Call>,
+    /// The calls that wait for a slot, oldest first.
+    waiting: BTreeSet<CallId>,
+    /// The library's own calls go ahead of those, since a receipt frees the peer's memory.
+    urgent: BTreeSet<CallId>,
+    by_slot: Vec<Option<CallId>>,
+    /// A stack, so that a light load stays on warm cache lines.
+    free: Vec<SlotIndex>,
+    /// The slots whose replies the program reads in place.
+    lent: u32,
+    /// The calls whose replies are being fetched. The slots bound these too, and so what the peer keeps for us.
+    fetching: BTreeSet<CallId>,
+    /// The messages that wait for a credit.
+    without_credit: BTreeSet<CallId>,
+    /// The numbers of the messages that have not been acknowledged.
+    unacknowledged: BTreeSet<u64>,
+    next_number: u64,
+}
+
+impl Caller {
+    pub fn new(peer: String) -> Self {
+        Self { peer, ..Self::default() }
+    }
+
+    /// Whether any call waits for a response, even one that was aborted.
+    pub fn is_calling(&self) -> bool {
+        !self.calls.is_empty()
+    }
+
+    pub fn detach(&mut self) {
+        for id in self.by_slot.iter().flatten() {
+            if let Some(call) = self.calls.get_mut(id) {
+                call.outgoing.body.leave_cell();
+            }
+        }
+    }
+
+    pub fn attach(&mut self, slots: u32) {
+        if (slots as usize) < self.by_slot.len() {
+            self.shrink(slots as usize);
+        }
+        self.by_slot.resize(slots as usize, None);
+        self.free = (0..slots).rev().map(SlotIndex).filter(|slot| self.by_slot[slot.index()].is_none()).collect();
+        self.lent = 0;
+    }
+
+    /// Takes the slots from the calls beyond `slots`, and from every message, since there are fewer credits too.
+    fn shrink(&mut self, slots: usize) {
+        for (&id, call) in self.calls.iter_mut().filter(|(_, call)| call.number().is_some()) {
+            if let Some(slot) = call.slot.take() {
+                self.by_slot[slot.index()] = None;
+            }
+            self.waiting.remove(&id);
+            self.without_credit.insert(id);
+        }
+        for id in self.by_slot.split_off(slots).into_iter().flatten() {
+            match self.calls.get_mut(&id) {
+                Some(call) if call.must_arrive() => {
+                    call.slot = None;
+                    let kind = call.kind;
+                    self.queue_for(kind).insert(id);
+                }
+                _ => self.withdraw(id),
+            }
+        }
+    }
+
+    /// Forgets a call that has no slot. No response will come, so only a receipt frees what the peer holds for it.
+    fn withdraw(&mut self, id: CallId) {
+        self.waiting.remove(&id);
+        self.without_credit.remove(&id);
+        if self.calls.remove(&id).is_some_and(|call| call.sent) {
+            self.add(None, CallKind::Receipt { call: id }, NEVER, Body::default());
+        }
+    }
+
+    /// Starts a call. It ends in [`Effects::finished`].
+    pub fn call(
+        &mut self,
+        slots: Option<&Slots>,
+        op: OpId,
+        spec: CallSpec,
+        deadline: Micros,
+        now: Micros,
+        effects: &mut Effects,
+    ) -> CallId {
+        if let (Purpose::Message { tag }, Payload::Parts(parts)) = (spec.purpose, &spec.payload)
+            && self.messages_must_wait()
+            && total_len(parts) <= batch::LARGEST_MESSAGE
+            && batch::packed_len(total_len(parts)) <= batch_room(slots)
+        {
+            return self.add_to_batch(slots, op, tag, parts);
+        }
+        let kind = match spec.purpose {
+            Purpose::Request { op } => CallKind::Request { op },
+            Purpose::Message { tag } => CallKind::Message { tag: Some(tag), number: None },
+        };
+        let body = match spec.payload {
+            Payload::Whole(body) => body,
+            // With a slot at hand, the one copy goes straight into it.
+            Payload::Parts(parts) => match slots.and_then(|slots| self.cell_at_hand(slots, kind, total_len(parts))) {
+                Some(mut body) => {
+                    body.fill(|cell| gather(parts, cell));
+                    body
+                }
+                None => Body::Owned(parts.concat()),
+            },
+        };
+        let id = self.add(Some(op), kind, deadline, body);
+        self.assign_slots(slots, now, effects);
+        id
+    }
+
+    fn messages_must_wait(&self) -> bool {
+        !self.without_credit.is_empty() || !self.has_credit(self.next_number)
+    }
+
+    fn add_to_batch(&mut self, slots: Option<&Slots>, op: OpId, tag: u64, parts: &[&[u8]]) -> CallId {
+        let has_room = |call: &Call| {
+            call.number().is_none()
+                && (1..batch::MOST_MESSAGES).contains(&call.batched.len())
+                && call.outgoing.body.len() + batch::packed_len(total_len(parts)) <= batch_room(slots)
+        };
+        let id = match self.without_credit.last() {
+            Some(&last) if self.calls.get(&last).is_some_and(has_room) => last,
+            _ => self.add(None, CallKind::Message { tag: None, number: None }, NEVER, Body::default()),
+        };
+        if let Some(call) = self.calls.get_mut(&id)
+            && let Body::Owned(bytes) = &mut call.outgoing.body
+        {
+            batch::push(bytes, tag, parts);
+            call.batched.push(op);
+        }
+        id
+    }
+
+    /// The cell that a new call would get, if it need not wait for one.
+    fn cell_at_hand(&self, slots: &Slots, kind: CallKind, len: usize) -> Option<Body> {
+        let lacks_credit = matches!(kind, CallKind::Message { .. }) && self.messages_must_wait();
+        let is_next = self.waiting.is_empty() && self.urgent.is_empty() && self.may_call() && !lacks_credit;
+        let slot = self.free.last().filter(|_| slots.is_up() && is_next)?;
+        slots.body_in(Cell::Request(*slot), len)
+    }
+
+    fn add(&mut self, op: Option<OpId>, kind: CallKind, deadline: Micros, body: Body) -> CallId {
+        self.last_id += 1;
+        let id = CallId(self.last_id);
+        let outgoing = body.into();
+        let call =
+            Call { op, batched: Vec::new(), kind, deadline, outgoing, sent: false, cancelled: false, slot: None };
+        self.calls.insert(id, call);
+        self.queue_for(kind).insert(id);
+        id
+    }
+
+    fn queue_for(&mut self, kind: CallKind) -> &mut BTreeSet<CallId> {
+        match kind {
+            CallKind::Request { .. } => &mut self.waiting,
+            CallKind::Message { .. } | CallKind::Skip { .. } => &mut self.without_credit,
+            CallKind::Receipt { .. } | CallKind::Backpressure(_) => &mut self.urgent,
+        }
+    }
+
+    fn may_call(&self) -> bool {
+        self.fetching.len() < self.by_slot.len()
+    }
+
+    /// Messages take at most half the slots, so that a receiver that pushes back stalls no call.
+    fn has_credit(&self, number: u64) -> bool {
+        self.unacknowledged.first().is_none_or(|oldest| number - oldest < (self.by_slot.len() as u64 / 2).max(1))
+    }
+
+    /// At an Up: takes a turn for every call that has a slot, or can get one.
+    pub fn resume(&mut self, slots: &Slots, now: Micros, effects: &mut Effects) {
+        for slot in (0..slots.region.geometry.slots).map(SlotIndex) {
+            if let Some(id) = self.by_slot[slot.index()] {
+                self.take_turn(slots, slot, id, now, effects);
+            }
+        }
+        self.assign_slots(Some(slots), now, effects);
+    }
+
+    /// Numbers the messages that have a credit, and gives the free slots to the calls that wait.
+    fn assign_slots(&mut self, slots: Option<&Slots>, now: Micros, effects: &mut Effects) {
+        let Some(slots) = slots.filter(|slots| slots.is_up()) else { return };
+        while let Some(&id) = self.without_credit.first()
+            && self.has_credit(self.calls.get(&id).and_then(Call::number).unwrap_or(self.next_number))
+        {
+            if let Some(Call { kind: CallKind::Message { number: number @ None, .. }, .. }) = self.calls.get_mut(&id) {
+                *number = Some(self.next_number);
+                self.unacknowledged.insert(self.next_number);
+                self.next_number += 1;
+            }
+            self.without_credit.pop_first();
+            self.waiting.insert(id);
+        }
+        while let Some(&slot) = self.free.last()
+            && let Some(id) = self.next_for_a_slot()
+        {
+            self.free.pop();
+            self.by_slot[slot.index()] = Some(id);
+            self.take_turn(slots, slot, id, now, effects);
+        }
+    }
+
+    fn next_for_a_slot(&mut self) -> Option<CallId> {
+        if self.urgent.is_empty() && self.may_call() { self.waiting.pop_first() } else { self.urgent.pop_first() }
+    }
+
+    /// Sends a call's request or, if the peer may have it already, resumes it.
+    fn take_turn(&mut self, slots: &Slots, slot: SlotIndex, id: CallId, now: Micros, effects: &mut Effects) {
+        let floor = self.calls.keys().next().into_iter().chain(self.fetching.first()).min().map_or(id, |&id| id);
+        let Some(call) = self.calls.get_mut(&id) else { return };
+        call.slot = Some(slot);
+        if call.sent {
+            slots.take_turn(slot, Turn::Resume { call: id.0 }, effects);
+            if call.cancelled {
+                slots.take_turn(slot, Turn::Cancel { call: id.0 }, effects);
+            }
+            return;
+        }
+        let header = call.header(id, floor, now);
+        match slots.write(Cell::Request(slot), header, &mut call.outgoing, effects) {
+            Ok(len) => {
+                call.sent = true;
+                call.cancelled = false;
+                slots.take_turn(slot, Turn::Request { len }, effects);
+            }
+            Err(error) if call.number().is_some() => {
+                effects.finished.extend(call.give_up().map(|op| (op, Err(error.clone()))));
+                self.take_turn(slots, slot, id, now, effects);
+            }
+            Err(error) => self.finish(slot, Err(error), effects),
+        }
+    }
+
+    pub fn on_response(&mut self, slots: &Slots, slot: SlotIndex, len: u32, now: Micros, effects: &mut Effects) {
+        let Some(&Some(id)) = self.by_slot.get(slot.index()) else { return };
+        let Some(call) = self.calls.get_mut(&id) else { return };
+        let (header, mut body) = slots.read(Cell::Response(slot), len).unwrap_or_default();
+        let kind = header.kind().filter(|_| header.call.get() == id.0);
+        let wanted = call.op.is_some();
+
+        match (kind, header.remote_body()) {
+            (Some(Kind::Missing), _) if call.must_arrive() => {
+                call.sent = false;
+                self.take_turn(slots, slot, id, now, effects);
+            }
+            (Some(Kind::Reply), Some(remote)) => {
+                self.fetching.insert(id);
+                self.finish(slot, Ok(Reply::Remote(id, remote)), effects);
+                if !wanted {
+                    self.send_receipt(Some(slots), id, now, effects);
+                }
+            }
+            (Some(Kind::Reply), None) => {
+                let lend = wanted && slots.may_lend(&body, self.lent);
+                if !lend {
+                    body.leave_cell();
+                }
+                self.finish(slot, Ok(Reply::Local(body, lend.then_some(slot))), effects);
+            }
+            _ => self.finish(slot, Err(failure::to_error(&self.peer, kind, header.code.get(), &body)), effects),
+        }
+        self.assign_slots(Some(slots), now, effects);
+    }
+
+    fn finish(&mut self, slot: SlotIndex, result: Result<Reply, Error>, effects: &mut Effects) {
+        if let Ok(Reply::Local(_, Some(_))) = result {
+            self.lent += 1;
+        } else {
+            self.free.push(slot);
+        }
+        let Some(call) = self.by_slot[slot.index()].take().and_then(|id| self.calls.remove(&id)) else { return };
+        if let Some(number) = call.number() {
+            self.unacknowledged.remove(&number);
+        }
+        for op in call.batched {
+            let shared = result.as_ref().map(|_| Reply::Local(Body::default(), None)).map_err(Error::clone);
+            effects.finished.push_back((op, shared));
+        }
+        if let Some(op) = call.op {
+            effects.finished.push_back((op, result));
+        }
+    }
+
+    /// Takes back the slot that a reply was read in.
+    pub fn release(&mut self, slots: &Slots, slot: SlotIndex, now: Micros, effects: &mut Effects) {
+        self.lent -= 1;
+        self.free.push(slot);
+        self.assign_slots(Some(slots), now, effects);
+    }
+
+    /// Lets the peer free a reply that it has kept for us to fetch.
+    pub fn send_receipt(&mut self, slots: Option<&Slots>, call: CallId, now: Micros, effects: &mut Effects) {
+        self.fetching.remove(&call);
+        self.add(None, CallKind::Receipt { call }, NEVER, Body::default());
+        self.assign_slots(slots, now, effects);
+    }
+
+    pub fn send_backpressure(
+        &mut self,
+        slots: Option<&Slots>,
+        cause: Option<Backpressure>,
+        now: Micros,
+        effects: &mut Effects,
+    ) {
+        // While no slot is free, the news replaces what has not left yet, so that these cannot pile up.
+        let is_unsent_news = |call: &&mut Call| matches!(call.kind, CallKind::Backpressure(_)) && !call.sent;
+        match self.urgent.last().and_then(|id| self.calls.get_mut(id)).filter(is_unsent_news) {
+            Some(call) => call.kind = CallKind::Backpressure(cause),
+            None => _ = self.add(None, CallKind::Backpressure(cause), NEVER, Body::default()),
+        }
+        self.assign_slots(slots, now, effects);
+    }
+
+    /// Stops waiting for a call, and asks the peer to drop it. Tells whether it may have run.
+    pub fn abort(&mut self, slots: Option<&Slots>, id: CallId, op: OpId, effects: &mut Effects) -> bool {
+        let Some(call) = self.calls.get_mut(&id) else { return true };
+        let sent = call.sent;
+        if let Some(index) = call.batched.iter().position(|&batched| batched == op) {
+            call.batched.remove(index);
+            let (None, Body::Owned(bytes)) = (call.number(), &mut call.outgoing.body) else { return true };
+            batch::remove(bytes, index);
+            if !call.batched.is_empty() {
+                return false;
+            }
+        }
+        // Were it withdrawn, its credit would come back though the receiver has no room.
+        if sent && call.number().is_some() {
+            call.op = None;
+            return true;
+        }
+        let had_ops = call.give_up().count() > 0;
+        call.cancelled = had_ops && sent;
+        match (slots, call.slot) {
+            (Some(slots), Some(slot)) => slots.take_turn(slot, Turn::Cancel { call: id.0 }, effects),
+            (_, None) if call.number().is_none() => self.withdraw(id),
+            _ => {}
+        }
+        sent
+    }
+
+    /// Ends every call with `error`, for good.
+    pub fn end(self, error: &Error, effects: &mut Effects) {
+        for mut call in self.calls.into_values() {
+            effects.finished.extend(call.give_up().map(|op| (op, Err(error.clone().ran(call.sent)))));
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! A FIFO queue from which any entry can be taken by its sequence number.
+//!
+//! Pushing and popping cost what a `VecDeque`'s do. An entry that is taken from the middle leaves a tombstone, and
+//! the queue is compacted when half of it is tombstones. The first entry is never one.
+
+use std::collections::VecDeque;
+
+/// An entry's place in the order of pushes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Seq(u64);
+
+impl Seq {
+    pub const FIRST: Self = Self(0);
+    pub const LAST: Self = Self(u64::MAX);
+}
+
+#[derive(Debug)]
+pub struct SeqQueue<T> {
+    entries: VecDeque<(Seq, Option<T>)>,
+    len: usize,
+    next: Seq,
+}
+
+impl<T> Default for SeqQueue<T> {
+    fn default() -> Self {
+        Self { entries: VecDeque::new(), len: 0, next: Seq::FIRST }
+    }
+}
+
+impl<T> SeqQueue<T> {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The number that the next push will get.
+    pub fn next_seq(&self) -> Seq {
+        self.next
+    }
+
+    /// Uses up a number, for an entry that may be given to [`Self::insert`] later.
+    pub fn reserve(&mut self) -> Seq {
+        let seq = self.next;
+        self.next.0 += 1;
+        seq
+    }
+
+    pub fn push(&mut self, value: T) -> Seq {
+        let seq = self.reserve();
+        self.entries.push_back((seq, Some(value)));
+        self.len += 1;
+        seq
+    }
+
+    /// Puts an entry in its place, under a number that was reserved or has been taken out.
+    pub fn insert(&mut self, seq: Seq, value: T) {
+        let index = self.index_of(seq);
+        match self.entries.get_mut(index) {
+            Some((found, tombstone)) if *found == seq => *tombstone = Some(value),
+            _ => self.entries.insert(index, (seq, Some(value))),
+        }
+        self.len += 1;
+    }
+
+    pub fn front(&self) -> Option<(Seq, &T)> {
+        let (seq, value) = self.entries.front()?;
+        Some((*seq, value.as_ref()?))
+    }
+
+    pub fn pop(&mut self) -> Option<T> {
+        self.take_at(0)
+    }
+
+    pub fn remove(&mut self, seq: Seq) -> Option<T> {
+        let index = self.index_of(seq);
+        if self.entries.get(index)?.0 == seq { self.take_at(index) } else { None }
+    }
+
+    /// The entries from `first` on, in order.
+    pub fn iter_from(&self, first: Seq) -> impl Iterator<Item = (Seq, &T)> {
+        self.entries.range(self.index_of(first)..).filter_map(|(seq, value)| Some((*seq, value.as_ref()?)))
+    }
+
+    /// Of the first entry whose number is `seq` or higher.
+    fn index_of(&self, seq: Seq) -> usize {
+        match (self.entries.front(), self.entries.back()) {
+            (Some((first, _)), _) if seq <= *first => 0,
+            (_, Some((last, _))) if seq > *last => self.entries.len(),
+            _ => self.entries.partition_point(|(other, _)| *other < seq),
+        }
+    }
+
+    fn take_at(&mut self, index: usize) -> Option<T> {
+        let value = self.entries.get_mut(index)?.1.take()?;
+        self.len -= 1;
+        while self.entries.front().is_some_and(|(_, value)| value.is_none()) {
+            self.entries.pop_front();
+        }
+        if self.entries.len() > 2 * self.len {
+            self.entries.retain(|(_, value)| value.is_some());
+        }
+        Some(value)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_an_ordered_map_and_is_never_mostly_tombstones() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut queue = SeqQueue::default();
+        let mut model = BTreeMap::new();
+        let mut absent = Vec::new();
+        for value in 0..5000 {
+            match random.u8(..6) {
+                0 | 1 => assert_eq!(model.insert(queue.push(value), value), None),
+                2 => assert_eq!(queue.pop(), model.pop_first().map(|(_, value)| value)),
+                3 => absent.push(queue.reserve()),
+                4 if !absent.is_empty() => {
+                    let seq = absent.swap_remove(random.usize(..absent.len()));
+                    assert_eq!(queue.remove(seq), None);
+                    queue.insert(seq, value);
+                    model.insert(seq, value);
+                }
+                _ => {
+                    let Some(&seq) = random.choice(model.keys()) else { continue };
+                    assert_eq!(queue.remove(seq), model.remove(&seq));
+                    absent.push(seq);
+                }
+            }
+            assert!(queue.iter_from(Seq::FIRST).eq(model.iter().map(|(seq, value)| (*seq, value))));
+            assert_eq!(queue.front(), model.first_key_value().map(|(seq, value)| (*seq, value)));
+            assert!(queue.entries.len() <= 2 * model.len());
+        }
+    }
+}
