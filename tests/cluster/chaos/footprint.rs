@@ -9,10 +9,12 @@ use futures::future::join_all;
 use laneway_tests::heap::{self, History};
 use laneway_tests::wait;
 
-use super::rig::{LANE_SETS, LOCAL_LANE_SETS, Rig, Shape};
+use super::rig::{LANE_SETS, LOCAL_LANE_SETS, MOVERS, Rig, Shape};
 
 /// The pool of connections to the API keeps what it needed at its busiest. Each lane set has at most one write in flight.
 const API_ALLOWANCE: usize = LANE_SETS;
+/// A `Tcp` lane keeps a pipe while it sends bulk data, as only the lanes between movers do. This many end on one node.
+const PIPE_ALLOWANCE: usize = ((MOVERS - 1) * Shape::FIRST.lanes) as usize;
 /// A member keeps the block of its pool that its first large body took. It needs a second only if it leaks.
 const POOL: &str = "/memfd:laneway-pool";
 /// Mapped once for each member, by it and by its agent.
@@ -33,16 +35,22 @@ struct Footprint {
     api_connections: usize,
     /// They are no part of `held`.
     pool_blocks: usize,
+    /// Those of which it has both ends. They are no part of `held` either.
+    pipes: usize,
     members: usize,
 }
 
 impl Footprint {
     fn of(pid: u32, api_sockets: &HashSet<String>) -> anyhow::Result<Self> {
         let mut this = Self::default();
+        let mut pipes = HashSet::new();
         for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
             let target = fs::read_link(entry?.path())?.to_string_lossy().into_owned();
             if api_sockets.contains(&target) {
                 this.api_connections += 1;
+            } else if target.starts_with("pipe:") && !pipes.insert(target.clone()) {
+                this.held.fds -= 1;
+                this.pipes += 1;
             } else if !target.starts_with(POOL) {
                 this.held.fds += 1;
                 this.held.sockets += usize::from(target.starts_with("socket:"));
@@ -64,6 +72,7 @@ impl Footprint {
     fn is_back_at(&self, baseline: &Self) -> bool {
         self.held == baseline.held
             && self.pool_blocks <= self.members
+            && self.pipes <= PIPE_ALLOWANCE
             && self.api_connections <= baseline.api_connections + API_ALLOWANCE
     }
 }
@@ -115,14 +124,15 @@ impl Footprints {
     }
 
     fn table(&self, after: &Self) -> String {
-        let cells = |Footprint { held, api_connections, pool_blocks, .. }: &Footprint| {
+        let cells = |Footprint { held, api_connections, pool_blocks, pipes, .. }: &Footprint| {
             let [sockets, fds, regions, api] =
                 [held.sockets, held.fds, held.regions, *api_connections].map(|n| n as u64);
-            [sockets, fds, regions, held.region_kib, *pool_blocks as u64, api]
+            [sockets, fds, regions, held.region_kib, *pool_blocks as u64, *pipes as u64, api]
         };
         let mut table = format!("{:24}", "before, after");
         table.extend(
-            ["sockets", "fds", "regions", "region KiB", "pool blocks", "to the API"].map(|head| format!("{head:>16}")),
+            ["sockets", "fds", "regions", "region KiB", "pool blocks", "pipes", "to the API"]
+                .map(|head| format!("{head:>16}")),
         );
         for ((name, before), (_, after)) in self.0.iter().zip(&after.0) {
             let _ = write!(table, "\n{name:24}");
