@@ -100,9 +100,20 @@ def _size(interface: Mapping[str, Any]) -> int:
     return size
 
 
+def _interface(tensor: Any) -> Mapping[str, Any] | None:
+    """PyTorch refuses to give one for fp8, and for a tensor that requires grad, though their bytes are as good."""
+    if getattr(tensor, "is_cuda", None) is not True:
+        return getattr(tensor, "__cuda_array_interface__", None)
+    if str(tensor.layout) != "torch.strided":
+        raise ValueError("the tensor is not dense: see tensor.to_dense()")
+    item = tensor.element_size()
+    strides = [stride * item for stride in tensor.stride()]
+    return {"data": (tensor.data_ptr(), False), "shape": tensor.shape, "strides": strides, "typestr": f"|V{item}"}
+
+
 def export(tensor: object) -> Exported:
     """A dma-buf of the pages that the tensor lies in, once the work that produces it is done."""
-    interface = getattr(tensor, "__cuda_array_interface__", None)
+    interface = _interface(tensor)
     if interface is None:
         raise TypeError(
             f"register takes GPU memory, and this {type(tensor).__name__} has no __cuda_array_interface__: "
@@ -140,6 +151,6 @@ def export(tensor: object) -> Exported:
             _RANGE_HANDLE_DMA_BUF_FD,
             c_uint64(0),
             what="the driver gives no dma-buf of the tensor: its allocator must ask for memory that GPUDirect RDMA "
-            "can reach, which cudaMallocAsync does not",
+            "can reach",
         )
     return Exported(io.FileIO(fd), start, size, read_only)

@@ -127,3 +127,25 @@ def test_a_real_dma_buf_reaches_the_device_and_its_tensor_lives_while_it_is_lent
 
     with pytest.raises(ValueError, match="read-only"):
         ps.read(export.handle, ps.register(Tensor(0, (4,), data=(BASE, True))))
+
+
+def test_a_pytorch_tensor_that_refuses_the_array_interface_is_taken_by_its_address(stand_in):
+    class Fp8:
+        is_cuda, layout, shape = True, "torch.strided", (3, 5)
+        address = BASE + 512
+
+        def data_ptr(self):
+            return self.address
+
+        def element_size(self):
+            return 1
+
+        def stride(self):
+            return (5, 1)
+
+        @property
+        def __cuda_array_interface__(self):
+            raise KeyError("torch.float8_e4m3fn")
+
+    launch(stand_in, Fp8(), 15, 9)
+    assert contents(Fp8()) == bytes([9]) * 15

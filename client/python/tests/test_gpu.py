@@ -1,0 +1,104 @@
+"""GPU memory on a real GPU, with PyTorch and CuPy. No RDMA device is needed, so no byte of it is transferred."""
+
+import gc
+import mmap
+import os
+import weakref
+
+import pytest
+
+import laneway
+from laneway import _cuda
+from rig import MANIFEST, Dev, succeed, until
+
+pytestmark = pytest.mark.gpu
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def dev(tmp_path):
+    """Verbs is listed so that a dma-buf is taken, but Tcp comes first, so the machine's devices play no part."""
+    with Dev(tmp_path, MANIFEST.replace("[Verbs, Tcp]", "[Tcp, Verbs]")) as dev:
+        yield dev
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    return torch
+
+
+def assert_exported(tensor, address, size):
+    exported = _cuda.export(tensor)
+    with exported.dma_buf as file:
+        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/dmabuf:")
+        assert (exported.start, exported.size) == (address % mmap.PAGESIZE, size)
+        assert 0 <= file.seek(0, os.SEEK_END) - exported.start - size < mmap.PAGESIZE
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "bool", "float32", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_a_tensor_of_any_dtype_gives_a_dma_buf_of_its_pages(torch, dtype):
+    tensor = torch.empty(3 * MIB, dtype=getattr(torch, dtype), device="cuda")[4099:-77]
+    assert_exported(tensor, tensor.data_ptr(), tensor.nbytes)
+
+
+def test_a_parameter_and_a_cupy_array_give_one_too(torch):
+    import cupy
+
+    weight, array = torch.nn.Linear(100, 100, device="cuda").weight, cupy.zeros(1000)
+    assert_exported(weight, weight.data_ptr(), 40_000)
+    assert_exported(array, array.data.ptr, 8000)
+
+
+@pytest.mark.parametrize("allocator", ["", "expandable_segments:True", "backend:cudaMallocAsync"])
+def test_a_pool_of_5_gib_gives_one_with_each_of_pytorchs_allocators(dev, monkeypatch, allocator):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", allocator)
+    code = "import torch; print(len(me.register(torch.empty(5 << 30, dtype=torch.uint8, device='cuda'))))"
+    assert succeed(dev.script("ps-0", code)) == f"{5 << 30}\n"
+
+
+def test_the_work_that_produces_a_tensor_is_waited_for_on_any_stream(torch, ps):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        tensor = torch.ones(8192, 8192, device="cuda")
+        for _ in range(20):
+            tensor = tensor @ tensor
+    assert not stream.query()
+    ps.register(tensor)
+    assert stream.query()
+
+
+def test_what_cannot_be_registered_names_the_cause(torch, ps):
+    import cupy
+
+    square = torch.zeros(4, 4, device="cuda")
+    for tensor, error, words in [
+        (square.T, ValueError, "not contiguous"),
+        (square[:0], ValueError, "empty"),
+        (square.to_sparse(), ValueError, "not dense"),
+        (torch.zeros(9).pin_memory(), TypeError, "use alloc"),
+        (cupy.ndarray(9, "u1", cupy.cuda.malloc_managed(9)), laneway.Unsupported, "managed"),
+    ]:
+        with pytest.raises(error, match=words):
+            ps.register(tensor)
+
+
+def test_the_agent_takes_the_dma_buf_and_its_tensor_lives_while_it_is_lent(torch, ps, trainer):
+    tensor = torch.zeros(MIB, dtype=torch.float8_e4m3fn, device="cuda")
+    alive, export = weakref.ref(tensor), ps.export(ps.register(tensor), writable=True)
+    del tensor
+    with pytest.raises(laneway.Unsupported, match="cannot reach ps-0's dma-buf"):
+        trainer.write(export.handle, b"these lanes are Tcp").result()
+    gc.collect()
+    assert alive() is not None
+    export.revoke().result()
+    until(lambda: ps.peers("trainer") and alive() is None)
+
+
+def test_a_member_joins_near_its_gpu(torch, dev):
+    properties = torch.cuda.get_device_properties(0)
+    address = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
+    assert _cuda.pci_address("cuda:0") == address
+    assert dev.join("ps-0", near=torch.device("cuda:0")).role == "ps"
