@@ -17,7 +17,7 @@ WHEELS := $(or $(CARGO_TARGET_DIR),target)/wheels
 PYTEST := LANEWAY_TEST_BIN=$(abspath $(BIN)) $(VENV)/pytest
 SCRIPTS = $(shell grep -rlE '^.!/.*\b(ba)?sh$$' .ci scripts tests)
 
-.PHONY: build demo wheel install-wheel lint test test-python test-compat test-torch chaos bench image dist
+.PHONY: build demo wheel install-wheel lint test test-python test-compat test-torch test-gpu chaos bench image dist
 .NOTPARALLEL:
 
 build: setup-build
@@ -65,6 +65,9 @@ test-compat: setup-test build install-wheel
 
 test-torch: setup-torch build install-wheel
 	$(PYTEST) -m torch $(PYTEST_ARGS)
+
+test-gpu: setup-gpu build install-wheel
+	$(PYTEST) -m gpu $(PYTEST_ARGS)
 
 # The long form of the chaos runs. LANEWAY_SEED repeats one.
 chaos: export LANEWAY_CHAOS_TCP_FAULTS ?= 1100

@@ -25,8 +25,8 @@ pub struct Row {
     pub target: Option<(String, bool)>,
     /// In a comparison, those of each side.
     pub settings: Vec<String>,
-    /// How many times its peer's speed Laneway has, and should have.
-    pub lead: Option<[f64; 2]>,
+    /// How many times its peer's speed Laneway has.
+    pub lead: Option<f64>,
 }
 
 impl Row {

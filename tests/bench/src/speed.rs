@@ -80,10 +80,10 @@ impl Comparison<'_> {
         });
         let (outcome, target, met, lead) = match self.target {
             Target::AtLeast(least) => {
-                (format!("{ratio:.2}×"), format!("At least {least}×"), ratio >= least, Some([ratio, least]))
+                (format!("{ratio:.2}×"), format!("At least {least}×"), ratio >= least, Some(ratio))
             }
             Target::AtMost(most) => {
-                (format!("{ratio:.2}×"), format!("At most {most}×"), ratio <= most, Some([1.0 / ratio, 1.0 / most]))
+                (format!("{ratio:.2}×"), format!("At most {most}×"), ratio <= most, Some(1.0 / ratio))
             }
             Target::Plus(most) => (format!("{more:+.1} µs"), format!("At most +{most} µs"), more <= most, None),
         };

@@ -19,7 +19,7 @@ pub fn draw(rows: &[Row]) -> String {
     let mut svg = format!(
         r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 1020 {}" font-family="sans-serif" font-size="13">
 <rect width="100%" height="100%" fill="#fff"/>
-<text x="510" y="22" text-anchor="middle" font-weight="bold">Laneway's speed as a multiple of its peer's. The black mark is the target.</text>
+<text x="510" y="22" text-anchor="middle" font-weight="bold">Laneway's speed as a multiple of its peer's.</text>
 "##,
         bottom + LINE
     );
@@ -30,13 +30,12 @@ pub fn draw(rows: &[Row]) -> String {
             r##"<path d="M{x} 40V{bottom}" stroke="#ccc"/><text x="{x}" y="{y}" text-anchor="middle">{ratio}×</text>"##
         );
     }
-    for (line, (what, [ratio, target])) in (2..).zip(bars) {
-        let (y, colour) = (line * LINE, if ratio >= target { "#2b7bba" } else { "#d9730d" });
+    for (line, (what, ratio)) in (2..).zip(bars) {
+        let (y, colour) = (line * LINE, if ratio >= 1.0 { "#2b7bba" } else { "#d9730d" });
         let _ = writeln!(
             svg,
-            r##"<text x="605" y="{text}" text-anchor="end">{what}</text><path d="M{EVEN} {middle}H{:.0}" stroke="{colour}" stroke-width="14"/><path d="M{:.0} {y}v18" stroke="#000" stroke-width="2"/><text x="1012" y="{text}" text-anchor="end">{ratio:.2}×</text>"##,
+            r##"<text x="605" y="{text}" text-anchor="end">{what}</text><path d="M{EVEN} {middle}H{:.0}" stroke="{colour}" stroke-width="14"/><text x="1012" y="{text}" text-anchor="end">{ratio:.2}×</text>"##,
             x(ratio),
-            x(target),
             text = y + 13,
             middle = y + 9,
         );
