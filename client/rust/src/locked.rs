@@ -1,5 +1,6 @@
 //! What is behind a member's one lock: its endpoint, the rings to its agent, and all who wait for something.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 use std::time::Instant;
@@ -18,7 +19,7 @@ use crate::subscribers::Subscribers;
 const FULL_RING_POLL: Micros = 200;
 /// While the program has read the ring this recently, the driver looks at it only this often.
 const PROGRAM_POLLING: Micros = 1000;
-/// Ordinary memory of this size takes long to free.
+/// A `Vec` of this size takes long to free.
 const SLOW_TO_FREE: usize = 4 << 20;
 
 /// The rings to the present agent.
@@ -119,6 +120,7 @@ impl Locked {
         }
         if let Some(LocalMemory::Heap(bytes)) = completion.memory
             && bytes.len() >= SLOW_TO_FREE
+            && (&*bytes as &dyn Any).is::<Vec<u8>>()
         {
             (self.disposer)(Box::new(bytes));
         }

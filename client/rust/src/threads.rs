@@ -100,11 +100,13 @@ impl Threads {
         if queue.threads == MOST_HELPERS {
             return;
         }
-        queue.threads += 1;
-        drop(queue);
         let this = self.clone();
-        if spawn("laneway-helper", move || this.work()).is_err() {
-            self.work();
+        if spawn("laneway-helper", move || this.work()).is_ok() {
+            queue.threads += 1;
+        } else if let Some(task) = queue.tasks.pop_back() {
+            // Only its own task: another might need a lock that the caller holds.
+            drop(queue);
+            task();
         }
     }
 
