@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 from ._errors import Error, Unfenced
-from ._native import Doorbell, Future
+from ._native import Doorbell, Future, flush_log
 
 _T = TypeVar("_T")
 _Item = TypeVar("_Item", covariant=True)
@@ -32,6 +32,7 @@ class _Watch:
             for sleeper in self._sleepers.get(number, ()):
                 if not sleeper.done():
                     sleeper.set_result(None)
+        flush_log()
 
     async def until(self, source: _Source, poll: Callable[[], _T | None]) -> _T:
         while True:

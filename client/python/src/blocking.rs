@@ -27,8 +27,8 @@ pub fn wait_for<T: Send>(
         if let Some(value) = without_gil(py, || laneway::internal::block_for(left.min(SIGNAL_CHECK), &mut poll)) {
             return Ok(Some(value));
         }
-        logging::flush(py);
         py.check_signals()?;
+        logging::flush(py)?;
         left = limit.saturating_sub(start.elapsed());
     }
     Ok(None)

@@ -42,6 +42,7 @@ mod _native {
         export::Export,
         future::{Future, wait},
         gil::after_fork,
+        logging::flush_log,
         member::{Member, join},
         message::Message,
         peer::Peer,

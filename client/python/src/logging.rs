@@ -1,7 +1,7 @@
 //! The library's log lines, for the logger `laneway` of Python's `logging`.
 //!
 //! The library's threads never take the GIL. So a line waits here until a thread of the program's calls into the
-//! package, or wakes during a wait.
+//! package, or wakes during a wait. Event loops are woken for it.
 
 use std::fmt::{Debug, Write};
 use std::sync::Mutex;
@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use tracing::field::Field;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
-use crate::gil;
+use crate::{gil, wakers};
 
 /// For a program that never comes to take them.
 const MOST_WAITING: usize = 1000;
@@ -36,6 +36,7 @@ impl Subscriber for Queue {
             lines.push((*event.metadata().level(), text));
         }
         ANY_WAITING.store(true, Ordering::Release);
+        wakers::ring_every_doorbell();
     }
 
     // No span is enabled.
@@ -54,17 +55,22 @@ pub fn install() {
     let _ = tracing::subscriber::set_global_default(Queue);
 }
 
-/// Passes on the lines that wait. No lock may be held.
-pub fn flush(py: Python<'_>) {
+/// Passes on the lines that wait. No lock may be held. A signal's handler can run meanwhile, and raise.
+pub fn flush(py: Python<'_>) -> PyResult<()> {
     if !ANY_WAITING.load(Ordering::Relaxed) || !ANY_WAITING.swap(false, Ordering::Acquire) {
-        return;
+        return Ok(());
     }
     let lines = LINES.try_lock().map(|mut lines| std::mem::take(&mut *lines)).unwrap_or_default();
     for (level, text) in lines {
         let method = if level == Level::ERROR { "error" } else { "warning" };
         let log = || py.import("logging")?.call_method1("getLogger", ("laneway",))?.call_method1(method, ("%s", text));
-        if let Err(error) = gil::calling_python(log) {
-            error.write_unraisable(py, None);
-        }
+        gil::calling_python(log)?;
     }
+    Ok(())
+}
+
+/// For an event loop that has been woken.
+#[pyfunction]
+pub fn flush_log(py: Python<'_>) -> PyResult<()> {
+    flush(py)
 }

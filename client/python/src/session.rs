@@ -77,8 +77,7 @@ impl Session {
         gil::stop_if_exiting(py);
         let returned = std::mem::take(&mut *lock(&self.returned));
         drop(returned);
-        logging::flush(py);
-        Ok(())
+        logging::flush(py)
     }
 
     /// [`Self::enter`], for what needs the membership.

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::task::{Wake, Waker};
 
 use laneway::internal::{NOBODY, is_nobody};
@@ -52,7 +52,7 @@ impl Wake for Waiters {
             let mut rung = lock(&doorbell.rung);
             rung.push(self.number());
             if rung.len() == 1 {
-                let _ = rustix::io::write(&doorbell.fd, &1u64.to_ne_bytes());
+                doorbell.ring();
             }
         }
     }
@@ -61,6 +61,23 @@ impl Wake for Waiters {
 struct DoorbellState {
     fd: OwnedFd,
     rung: Mutex<Vec<usize>>,
+}
+
+impl DoorbellState {
+    fn ring(&self) {
+        // It fails only if the counter is full, and then the loop is awake.
+        let _ = rustix::io::write(&self.fd, &1u64.to_ne_bytes());
+    }
+}
+
+/// It is only ever tried, since in a forked child a thread that is gone may hold it.
+static DOORBELLS: Mutex<Vec<Weak<DoorbellState>>> = Mutex::new(Vec::new());
+
+pub fn ring_every_doorbell() {
+    let Ok(doorbells) = DOORBELLS.try_lock() else { return };
+    for doorbell in doorbells.iter().filter_map(Weak::upgrade) {
+        doorbell.ring();
+    }
 }
 
 /// A file descriptor that an event loop watches.
@@ -72,7 +89,12 @@ impl Doorbell {
     #[new]
     fn new() -> std::io::Result<Self> {
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Self(Arc::new(DoorbellState { fd, rung: Mutex::default() })))
+        let state = Arc::new(DoorbellState { fd, rung: Mutex::default() });
+        if let Ok(mut doorbells) = DOORBELLS.try_lock() {
+            doorbells.retain(|other| other.strong_count() > 0);
+            doorbells.push(Arc::downgrade(&state));
+        }
+        Ok(Self(state))
     }
 
     fn fileno(&self) -> RawFd {

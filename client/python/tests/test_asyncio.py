@@ -85,3 +85,14 @@ def test_a_task_that_is_cancelled_just_as_its_message_comes_loses_none(ps, to_ps
         assert (await ps.recv(1)).body == b"kept"
 
     asyncio.run(main())
+
+
+def test_a_loop_that_only_waits_still_logs_the_librarys_warning(dev, ps, caplog):
+    async def main():
+        stuck = asyncio.ensure_future(ps.recv(2))
+        sends = "[me.peer('ps', 0).send(1, bytes(2000)) for _ in range(1100)]; sys.stdin.read()"
+        dev.script("trainer-0", sends)
+        await asyncio.to_thread(until, lambda: "the sends of trainer-0 are waiting" in caplog.text)
+        assert not stuck.done()
+
+    asyncio.run(main())
