@@ -17,7 +17,7 @@ use laneway_tests::faults;
 use laneway_tests::heap::{Counter, History, STAGES};
 
 use self::fault::Deck;
-use self::footprint::{Footprints, record_heaps};
+use self::footprint::{Footprints, await_no_pipes, record_heaps};
 use self::rig::Rig;
 
 #[test]
@@ -63,6 +63,7 @@ fn no_update_is_lost_or_doubled_and_nothing_leaks_through_chaos_over_tcp() {
         println!("{done} faults in {:.0?}, with {overlaps} overlapping pairs: {tally:?}", start.elapsed());
 
         let (updates, rounds) = rig.finish().await;
+        await_no_pipes(&rig).await;
         println!("{updates} updates, each applied once, and no call failed");
         println!("{rounds} rounds of messages, a write, a large call and a read, with every byte checked");
     });

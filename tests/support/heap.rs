@@ -70,7 +70,7 @@ impl History {
         self.0.entry(process.into()).or_default().push(bytes);
     }
 
-    /// Whether the run may end: it has had all its stages, and each heap has since been seen not to grow.
+    /// Whether the run may end: it has had all its stages, and no heap is growing now.
     ///
     /// # Panics
     /// If a heap has grown through all the further stages too.
@@ -82,8 +82,10 @@ impl History {
     }
 }
 
+/// Two comparisons in a row must agree, so that one high reading cannot hide a leak.
 fn is_level(sizes: &[i64]) -> bool {
-    (STAGES - 1..sizes.len()).any(|stage| sizes[stage] - sizes[stage - LAG] <= sizes[stage] / RESOLUTION)
+    let has_not_grown = |stage: usize| sizes[stage] - sizes[stage - LAG] <= sizes[stage] / RESOLUTION;
+    sizes.len() >= STAGES && (sizes.len() - 2..sizes.len()).all(has_not_grown)
 }
 
 impl fmt::Display for History {
@@ -119,12 +121,18 @@ mod tests {
     #[test]
     fn a_run_goes_on_until_every_heap_is_level() {
         assert_eq!(stages(|_| 100), 4);
-        assert_eq!(stages(|stage| 100 * stage.min(5)), 7);
+        assert_eq!(stages(|stage| 100 * stage.min(5)), 8);
     }
 
     #[test]
     #[should_panic(expected = "the heap of agent does not stop growing")]
     fn a_leak_fails_the_run_even_if_the_heap_dips_now_and_then() {
         stages(|stage| 1000 + 10 * stage + 100 * (stage % 2));
+    }
+
+    #[test]
+    #[should_panic(expected = "the heap of agent does not stop growing")]
+    fn one_high_reading_does_not_hide_a_leak() {
+        stages(|stage| 1000 + 10 * stage + 100 * i64::from(stage == 2));
     }
 }

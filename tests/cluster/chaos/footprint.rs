@@ -69,12 +69,29 @@ impl Footprint {
         Ok(this)
     }
 
-    fn is_back_at(&self, baseline: &Self) -> bool {
+    fn is_back_at(&self, baseline: &Self, is_agent: bool) -> bool {
+        let pipes = if is_agent { PIPE_ALLOWANCE } else { baseline.pipes };
         self.held == baseline.held
             && self.pool_blocks <= self.members
-            && self.pipes <= PIPE_ALLOWANCE
+            && self.pipes <= pipes
             && self.api_connections <= baseline.api_connections + API_ALLOWANCE
     }
+}
+
+fn is_agent(name: &str) -> bool {
+    name.starts_with("agent")
+}
+
+/// Once the movers have ended, no agent may keep a pipe.
+pub async fn await_no_pipes(rig: &Rig<'_>) {
+    wait::until("the agents to close their pipes", async || {
+        for (name, pid) in rig.processes().into_iter().filter(|(name, _)| is_agent(name)) {
+            let pipes = Footprint::of(pid, &HashSet::new())?.pipes;
+            ensure!(pipes == 0, "{name} has {pipes}");
+        }
+        Ok(())
+    })
+    .await;
 }
 
 pub struct Footprints(Vec<(String, Footprint)>);
@@ -101,7 +118,8 @@ impl Footprints {
         rig.recover().await;
         wait::until("every process to be back at its baseline", async || {
             let now = Self::now(rig).await?;
-            let back = now.0.iter().zip(&self.0).all(|((_, now), (_, before))| now.is_back_at(before));
+            let mut pairs = now.0.iter().zip(&self.0);
+            let back = pairs.all(|((name, now), (_, before))| now.is_back_at(before, is_agent(name)));
             ensure!(back, "\n{}", self.table(&now));
             Ok(self.table(&now))
         })
