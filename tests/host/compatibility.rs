@@ -88,7 +88,7 @@ fn messages_between_library_and_agent_keep_their_bytes() {
     let to_member = [
         ToMember::Waiting("why".into()),
         ToMember::Joined { agent: 9, grant, config: config.clone() },
-        ToMember::Terms(config),
+        ToMember::Config(config),
         ToMember::Present { peer: peer.clone(), phase: Phase::Ready, on_demand: false },
         ToMember::RosterComplete,
         ToMember::Gone { peer: PEER },
@@ -99,9 +99,11 @@ fn messages_between_library_and_agent_keep_their_bytes() {
     ];
     let refusals = [Refusal::Denied, Refusal::RankTaken, Refusal::LimitExceeded, Refusal::Unsupported];
     let refusals = refusals.map(|refusal| ToMember::Refused { refusal, reason: "no".into() });
+    // A line's label is no part of the message, and the file has the one that version 1 was released with.
+    let to_member = lines(to_member).replace("Config ", "Terms ");
     assert_golden(
         "socket-1.txt",
-        &[lines([Versions { oldest: 1, newest: 2 }]), lines(to_agent), lines(to_member), lines(refusals)].concat(),
+        &[lines([Versions { oldest: 1, newest: 2 }]), lines(to_agent), to_member, lines(refusals)].concat(),
     );
     assert_eq!(VERSIONS.oldest, 1);
 }

@@ -220,7 +220,7 @@ impl World {
             match message {
                 ToMember::Attach { lane_set, peer, geometry } => world.make_region(index, lane_set, peer, geometry),
                 // The program gives its own timeouts, and none by default.
-                ToMember::Terms(_) => {}
+                ToMember::Config(_) => {}
                 _ => world.library(index, |endpoint, now| endpoint.on_message(message, now)),
             }
         });

@@ -108,7 +108,7 @@ impl<C> ConnectionManager<C> {
         }
         self.local.epoch = epoch;
         self.local.config = Arc::new(config);
-        self.local.act(Action::Tell(ToMember::Terms(self.member_config())));
+        self.local.act(Action::Tell(ToMember::Config(self.member_config())));
         self.roster.introduce_all(&mut self.local);
         self.reconcile_all(now);
     }

@@ -196,7 +196,7 @@ impl Endpoint {
             ToMember::Joined { .. } | ToMember::Attach { .. } => {}
             ToMember::Waiting(reason) => self.base.agent.absence = reason,
             ToMember::Refused { refusal, reason } => self.close(Error::refused(refusal, reason), now),
-            ToMember::Terms(config) => self.set_config(config),
+            ToMember::Config(config) => self.set_config(config),
             ToMember::Present { peer, phase, on_demand } => self.on_present(peer, phase, on_demand, now),
             ToMember::RosterComplete => {
                 for peer in self.base.roster.unconfirmed() {

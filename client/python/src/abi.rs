@@ -193,8 +193,8 @@ pub fn exporting_class<'py, T: Exporter>(py: Python<'py>, doc: &'static CStr) ->
         slot(ffi::Py_tp_doc, doc.as_ptr().cast()),
         slot(0, ptr::null()),
     ];
-    let (name, slots) = (c"laneway.Buffer".as_ptr(), slots.as_mut_ptr());
-    let mut spec = ffi::PyType_Spec { name, basicsize: 0, itemsize: 0, flags: 0, slots };
+    let name = c"laneway.Buffer".as_ptr();
+    let mut spec = ffi::PyType_Spec { name, basicsize: 0, itemsize: 0, flags: 0, slots: slots.as_mut_ptr() };
     let bases = PyTuple::new(py, [py.get_type::<T>()])?;
     // SAFETY: the slots end with a zero, the name is static, and the result is a new reference to a type.
     unsafe {

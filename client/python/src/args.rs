@@ -46,10 +46,10 @@ pub fn slice(slice: &Bound<'_, PySlice>, len: usize) -> PyResult<Range<usize>> {
     Ok(indices.start.cast_unsigned()..indices.start.cast_unsigned() + indices.slicelength)
 }
 
-type Row = (u64, u64, u64);
+type Segment = (u64, u64, u64);
 const ROWS: &str = "rows of three integers: remote offset, local offset and length";
 
-pub fn ranges(object: &Bound<'_, PyAny>) -> PyResult<Vec<Row>> {
+pub fn ranges(object: &Bound<'_, PyAny>) -> PyResult<Vec<Segment>> {
     if has_buffer(object) {
         return table(&PyMemoryView::from(object)?);
     }
@@ -67,13 +67,15 @@ pub fn ranges(object: &Bound<'_, PyAny>) -> PyResult<Vec<Row>> {
     object.try_iter().map_err(|_| wrong_type(object, "ranges", ROWS))?.map(row).collect()
 }
 
-fn table(view: &Bound<'_, PyMemoryView>) -> PyResult<Vec<Row>> {
-    let (shape, format) = (view.getattr("shape")?, view.getattr("format")?.extract::<String>()?);
+fn table(view: &Bound<'_, PyMemoryView>) -> PyResult<Vec<Segment>> {
+    let shape = view.getattr("shape")?;
+    let format = view.getattr("format")?.extract::<String>()?;
     if !matches!(shape.extract::<Vec<usize>>()?[..], [_, 3]) {
         return Err(PyValueError::new_err(format!("ranges must be {ROWS}, and has the shape {shape}")));
     }
     let native = if cfg!(target_endian = "little") { '<' } else { '>' };
-    let (code, size) = (format.trim_start_matches(['@', '=', native]), view.getattr("itemsize")?.extract::<usize>()?);
+    let code = format.trim_start_matches(['@', '=', native]);
+    let size = view.getattr("itemsize")?.extract::<usize>()?;
     // This puts the rows in order, whatever the strides.
     let bytes = view.call_method0("tobytes")?.cast_into::<PyBytes>()?;
     match (code, size) {
@@ -87,7 +89,7 @@ fn table(view: &Bound<'_, PyMemoryView>) -> PyResult<Vec<Row>> {
     }
 }
 
-fn rows<const SIZE: usize>(bytes: &[u8], number: impl Fn([u8; SIZE]) -> Option<u64>) -> PyResult<Vec<Row>> {
+fn rows<const SIZE: usize>(bytes: &[u8], number: impl Fn([u8; SIZE]) -> Option<u64>) -> PyResult<Vec<Segment>> {
     let row = |(index, &[remote, local, len]): (usize, &[[u8; SIZE]; 3])| {
         let row = || Some((number(remote)?, number(local)?, number(len)?));
         row().ok_or_else(|| PyValueError::new_err(format!("row {index} of ranges has a negative number")))

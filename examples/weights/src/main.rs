@@ -62,7 +62,8 @@ fn serve(transport: &str, path: &Path) -> Result<()> {
     let me = laneway::join(transport).ready(false).wait()?;
     let weights = load(&me, path).with_context(|| format!("cannot read {}", path.display()))?;
     let tensors = count_tensors(&weights).with_context(|| format!("cannot serve {}", path.display()))?;
-    let (len, checksum) = (weights.len() as u64, Sha256::digest(&weights));
+    let len = weights.len() as u64;
+    let checksum = Sha256::digest(&weights);
 
     let export = me.export(weights, Access::READ)?;
     me.ready();
@@ -96,7 +97,8 @@ fn pull(transport: &str, role: &str, output: Option<&Path>) -> Result<()> {
     fetch(&me, handle, &weights).with_context(|| format!("cannot pull from {server}"))?;
     let seconds = started.elapsed().as_secs_f64();
 
-    let (checksum, expected) = (hex(&Sha256::digest(&weights)), hex(expected));
+    let checksum = hex(&Sha256::digest(&weights));
+    let expected = hex(expected);
     ensure!(checksum == expected, "what arrived has the SHA-256 {checksum}, but the file of {server} has {expected}");
     let tensors = count_tensors(&weights)?;
     if let Some(path) = output {

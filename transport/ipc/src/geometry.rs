@@ -109,7 +109,7 @@ impl Geometry {
 
     /// The bytes that any one message can take.
     pub fn largest_message(self) -> usize {
-        let (out, back) = (self.outgoing, self.incoming);
+        let Self { outgoing: out, incoming: back, .. } = self;
         HEADER_SIZE + out.request.max(out.response).max(back.request).max(back.response) as usize
     }
 

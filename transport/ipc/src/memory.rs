@@ -156,7 +156,8 @@ impl SharedMemory {
     /// A member may have given one memfd twice, so the two can be the same bytes.
     #[inline]
     pub fn copy_from(&self, offset: usize, source: &Self, range: Range<usize>) {
-        let (from, to) = (source.address(&range), self.address(&(offset..offset + range.len())));
+        let from = source.address(&range);
+        let to = self.address(&(offset..offset + range.len()));
         // SAFETY: both ranges are mapped, as just checked, and no reference to either is made.
         unsafe { std::ptr::copy(from, to, range.len()) };
     }

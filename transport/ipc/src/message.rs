@@ -151,7 +151,7 @@ pub enum ToMember {
         refusal: Refusal,
         reason: String,
     },
-    Terms(MemberConfig),
+    Config(MemberConfig),
     /// A peer is there, or has changed.
     Present {
         peer: Identity,
