@@ -1,4 +1,4 @@
-"""Awaiting futures and streams. Each event loop watches one doorbell, which the library's thread rings without the GIL."""
+"""Awaiting futures and streams. Each event loop watches one doorbell, which the library rings without the GIL."""
 
 import asyncio
 import contextlib

@@ -238,7 +238,7 @@ impl Member {
 
     /// Takes a contiguous CUDA tensor, by dma-buf, after waiting for the work that produces it. It is never copied.
     ///
-    /// That needs the Verbs provider. It has run only against a stand-in for the CUDA driver.
+    /// That needs the Verbs provider. No RDMA device has moved such memory yet.
     fn register(&self, tensor: Any) -> PyResult<DeviceBuffer> {
         let py = tensor.py();
         let member = self.begin(py, None)?;
