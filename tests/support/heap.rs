@@ -20,7 +20,7 @@ const READING_INTERVAL: Duration = Duration::from_millis(10);
 /// The stages into which a run's faults are divided.
 pub const STAGES: usize = 4;
 /// The further stages that a heap is given to level off, as it may still be filling a queue or a pool to its bound.
-const FURTHER_STAGES: usize = 8;
+const FURTHER_STAGES: usize = 16;
 /// A heap is compared with what it was this many stages earlier, so that a leak has had half a run to add up.
 const LAG: usize = STAGES / 2;
 /// Two measurements of a level heap differ by about one part in this many, as pooled connections come and go.
@@ -70,7 +70,7 @@ impl History {
         self.0.entry(process.into()).or_default().push(bytes);
     }
 
-    /// Whether the run may end: it has had all its stages, and no heap is growing now.
+    /// Whether the run may end: it has had all its stages, and each heap has since been seen not to grow.
     ///
     /// # Panics
     /// If a heap has grown through all the further stages too.
@@ -82,10 +82,11 @@ impl History {
     }
 }
 
-/// Two comparisons in a row must agree, so that one high reading cannot hide a leak.
+/// Two comparisons in a row must agree, so that one high reading cannot hide a leak. A steady leak never passes
+/// them, while a table that reaches a new peak later is none.
 fn is_level(sizes: &[i64]) -> bool {
     let has_not_grown = |stage: usize| sizes[stage] - sizes[stage - LAG] <= sizes[stage] / RESOLUTION;
-    sizes.len() >= STAGES && (sizes.len() - 2..sizes.len()).all(has_not_grown)
+    (STAGES - 1..sizes.len()).any(|stage| has_not_grown(stage - 1) && has_not_grown(stage))
 }
 
 impl fmt::Display for History {

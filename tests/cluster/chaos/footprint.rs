@@ -161,7 +161,7 @@ impl Footprints {
     }
 }
 
-/// Adds the live heap of each agent and member to `history`.
+/// Adds the live heap of each process that lasts the whole run to `history`. An agent that is killed starts anew each time.
 pub async fn record_heaps(rig: &Rig<'_>, history: &mut History) {
     let measure = async |(name, pid): (String, u32)| {
         let read = async || {
@@ -170,7 +170,8 @@ pub async fn record_heaps(rig: &Rig<'_>, history: &mut History) {
         };
         (name, heap::floor(read).await)
     };
-    for (name, bytes) in join_all(rig.processes().into_iter().map(measure)).await {
+    let lasting = rig.processes().into_iter().filter(|(name, _)| !is_agent(name) || name.ends_with("(never killed)"));
+    for (name, bytes) in join_all(lasting.map(measure)).await {
         history.record(&name, bytes);
     }
 }
