@@ -17,7 +17,7 @@ WHEELS := $(or $(CARGO_TARGET_DIR),target)/wheels
 PYTEST := LANEWAY_TEST_BIN=$(abspath $(BIN)) $(VENV)/pytest
 SCRIPTS = $(shell grep -rlE '^.!/.*\b(ba)?sh$$' .ci scripts tests)
 
-.PHONY: build demo wheel install-wheel lint test test-python test-compat test-torch test-gpu chaos bench image dist
+.PHONY: build demo wheel wheel-dev install-wheel lint test test-python test-compat test-torch test-gpu test-wheels chaos bench image dist
 .NOTPARALLEL:
 
 build: setup-build
@@ -31,6 +31,11 @@ demo: setup-build
 wheel: setup-wheel
 	rm -f $(WHEELS)/laneway-*.whl
 	$(VENV)/maturin build --release --interpreter $(VENV)/python
+
+# In a target directory of its own, since its programs have the names of those with verbs.
+wheel-dev: setup-wheel
+	rm -f $(WHEELS)/laneway_dev-*.whl
+	cd cli && $(VENV)/maturin build --release --target-dir $(abspath $(dir $(BIN)))/no-verbs --out $(abspath $(WHEELS))
 
 install-wheel: wheel
 	$(VENV)/pip install --quiet --force-reinstall --no-deps $(WHEELS)/laneway-*.whl
@@ -69,6 +74,9 @@ test-torch: setup-torch build install-wheel
 test-gpu: setup-gpu build install-wheel
 	$(PYTEST) -m gpu $(PYTEST_ARGS)
 
+test-wheels: setup-test wheel wheel-dev
+	LANEWAY_TEST_WHEELS=$(abspath $(WHEELS)) $(PYTEST) -m wheels $(PYTEST_ARGS)
+
 # The long form of the chaos runs. LANEWAY_SEED repeats one.
 chaos: export LANEWAY_CHAOS_TCP_FAULTS ?= 1100
 chaos: export LANEWAY_CHAOS_VERBS_FAULTS ?= 110
@@ -76,7 +84,8 @@ chaos: setup-test build
 	$(CARGO_TEST) --test cluster -- chaos --nocapture
 
 # BENCH_ARGS narrows the run, as in: make bench BENCH_ARGS='reset silence --faults 50'
-bench: setup-bench build install-wheel
+bench: setup-bench setup-torch build install-wheel
+	$(VENV)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct config.json model.safetensors
 	scripts/as-root $(BIN)/laneway-bench --python $(VENV)/python --chart $(BIN)/performance.svg $(BENCH_ARGS)
 
 image:

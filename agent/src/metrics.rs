@@ -1,18 +1,18 @@
 //! `/metrics`. Nothing is counted here: each scrape asks the workers, the memory quota and sysfs.
 //!
-//! No label names a peer, a lane or an incarnation, so the series grow only with the node's members and ports.
+//! A member has a fixed number of series, so they grow only with the node's members and ports.
 
 mod page;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::future::join_all;
 use laneway_crds::Fabric;
 use laneway_dataplane::worker::{CallStage, StatsHandle};
 use laneway_engine::Stats;
-use laneway_ipc::message::RankGrant;
+use laneway_ipc::message::{PendingReport, RankGrant};
 
 use self::page::Page;
 use crate::limits::MemoryQuota;
@@ -40,10 +40,13 @@ const FAMILIES: [Family; 14] = [
 
 type Labels = [(&'static str, String); 4];
 
+/// What a member last said of the operations that it waits for.
+pub type LastReport = Arc<Mutex<PendingReport>>;
+
 /// Where to read the statistics of the node's members, each with its labels, oldest first.
 #[derive(Default)]
 pub struct Metrics {
-    handles: Mutex<BTreeMap<u64, (Labels, StatsHandle)>>,
+    handles: Mutex<BTreeMap<u64, (Labels, StatsHandle, LastReport)>>,
     next_key: AtomicU64,
 }
 
@@ -54,7 +57,7 @@ pub struct MetricsGuard<'a> {
 }
 
 impl Metrics {
-    fn handles(&self) -> MutexGuard<'_, BTreeMap<u64, (Labels, StatsHandle)>> {
+    fn handles(&self) -> MutexGuard<'_, BTreeMap<u64, (Labels, StatsHandle, LastReport)>> {
         self.handles.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -78,10 +81,11 @@ impl Metrics {
         transport: &str,
         RankGrant { role, rank, .. }: &RankGrant,
         handle: StatsHandle,
+        pending: LastReport,
     ) -> MetricsGuard<'_> {
         let labels = [("namespace", namespace), ("transport", transport), ("role", role), ("rank", &rank.to_string())];
         let key = self.next_key.fetch_add(1, Ordering::Relaxed);
-        self.handles().insert(key, (labels.map(|(name, value)| (name, value.to_owned())), handle));
+        self.handles().insert(key, (labels.map(|(name, value)| (name, value.to_owned())), handle, pending));
         MetricsGuard { metrics: self, key }
     }
 }
@@ -94,10 +98,19 @@ impl Drop for MetricsGuard<'_> {
 
 async fn members(page: &mut Page, metrics: &Metrics) {
     let handles: Vec<_> = metrics.handles().values().cloned().collect();
-    let stats = handles.into_iter().map(|(labels, handle)| async move { Some((labels, handle.read().await?)) });
+    let stats = handles
+        .into_iter()
+        .map(|(labels, handle, pending)| async move { Some((labels, (handle.read().await?, pending))) });
     // A member that is leaving has the same labels as its successor, which then takes its place.
     let members: BTreeMap<_, _> = join_all(stats).await.into_iter().flatten().collect();
-    for (labels, (stats, stages)) in members {
+    for (labels, ((stats, stages), pending)) in members {
+        let PendingReport { operations, oldest } = pending.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let help = "Calls, sends, reads and writes that have not ended, as the member tells once a second.";
+        page.number("pending_operations", help, &labels, operations.into());
+        if let Some((peer, age)) = oldest {
+            let labels = [&labels[..], &[("peer", peer.to_string())]].concat();
+            page.gauge("pending_oldest_seconds", "The age of the oldest of those.", &labels, age.as_secs_f64());
+        }
         for (name, help, value) in FAMILIES {
             page.number(name, help, &labels, value(&stats));
         }

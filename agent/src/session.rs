@@ -5,6 +5,7 @@
 //! peers are told and its rank is given up. If the agent itself cannot go on, the
 //! socket is only closed, and the library attaches again as it would after a restart.
 
+mod blocks;
 mod claim;
 mod ending;
 mod join;
@@ -14,20 +15,19 @@ mod rank;
 mod socket;
 
 use std::collections::BTreeMap;
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
 use kube::{Api, ResourceExt};
-use laneway_crds::{LaneSet, Policy, Transport, TransportExt, TransportMember};
+use laneway_crds::{Config, LaneSet, Policy, Transport, TransportExt, TransportMember};
 use laneway_dataplane::worker::MemberHandle;
 use laneway_engine::{Command, Report};
 use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::descriptor::LaneSetId;
-use laneway_ipc::message::{Identity, Refusal, ToAgent, ToMember};
+use laneway_ipc::message::{Identity, Refusal, RoleSize, ToAgent, ToMember};
 use laneway_ipc::ring::Doorbell;
-use laneway_ipc::{Block, BlockId, BlockKind, Geometry, Region};
+use laneway_ipc::{Geometry, Region};
 use rustix::io::Errno;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -35,6 +35,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tracing::{Instrument, debug, info, warn};
 
+use self::blocks::Blocks;
 use self::claim::{Claim, MemberStatus};
 use self::ending::Ending;
 use self::join::Joined;
@@ -45,6 +46,7 @@ use crate::agent::Agent;
 use crate::cm::{Action, ConnectionManager};
 use crate::connect::{Attempts, Offload};
 use crate::limits::MemberQuota;
+use crate::metrics::LastReport;
 use crate::volume::{PodConnection, PodRef};
 use crate::watch::Change;
 
@@ -102,7 +104,10 @@ async fn run_member(agent: &Arc<Agent>, pod: &PodRef, socket: MemberSocket, join
         warn!("no worker has room");
         return;
     };
-    let _metrics_guard = agent.metrics.add_member(&pod.namespace, &join.transport, &grant, worker.stats_handle());
+    let pending = LastReport::default();
+    let config = active.1.clone();
+    let _metrics_guard =
+        agent.metrics.add_member(&pod.namespace, &join.transport, &grant, worker.stats_handle(), pending.clone());
     let mut session = Session {
         quota: MemberQuota::new(
             agent.memory_quota.clone(),
@@ -116,6 +121,9 @@ async fn run_member(agent: &Arc<Agent>, pod: &PodRef, socket: MemberSocket, join
         worker,
         reports,
         regions: BTreeMap::new(),
+        blocks: Blocks::default(),
+        role_sizes: Vec::new(),
+        pending,
         attempts: Attempts::new(agent.connector(), agent.node.clone()),
         api: Api::namespaced(agent.client.clone(), &pod.namespace),
         publishing: agent.publishing.clone(),
@@ -123,6 +131,7 @@ async fn run_member(agent: &Arc<Agent>, pod: &PodRef, socket: MemberSocket, join
         status: watch::Sender::new(MemberStatus { phase: join.phase, wants: Vec::new(), refused: None }),
     };
     let fds = [their_doorbell].into_iter().chain(pidfd_open(getpid(), PidfdFlags::empty()).ok()).collect();
+    session.update_role_sizes(&config);
     session.socket.tell(ToMember::Joined { agent: agent.id, grant, config: session.cm.member_config() }, fds);
 
     let status = session.status.subscribe();
@@ -155,6 +164,9 @@ struct Session {
     worker: MemberHandle,
     reports: UnboundedReceiver<Report>,
     regions: BTreeMap<LaneSetId, Offload<Arc<Region>>>,
+    blocks: Blocks,
+    role_sizes: Vec<RoleSize>,
+    pending: LastReport,
     attempts: Attempts,
     api: Api<LaneSet>,
     publishing: Arc<Semaphore>,
@@ -190,7 +202,8 @@ impl Session {
                 status.refused = refused.cloned();
                 differs
             });
-            let deadline = self.cm.deadline().into_iter().chain(self.quota.deadline()).min();
+            let deadline =
+                self.cm.deadline().into_iter().chain(self.quota.deadline()).chain(self.blocks.deadline()).min();
             tokio::select! {
                 message = self.socket.receive() => self.on_message(message?).await?,
                 Some(report) = self.reports.recv() => self.on_report(report)?,
@@ -227,6 +240,9 @@ impl Session {
                     self.cm.on_inventory(inventory.borrow_and_update().clone(), Instant::now());
                 }
                 () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {
+                    if let Some(command) = self.blocks.decide_overdue(&mut self.quota, &mut self.socket).await {
+                        self.worker.command(command);
+                    }
                     self.cm.tick(Instant::now());
                     self.update_wants();
                 }
@@ -239,6 +255,7 @@ impl Session {
             Change::Applied(transport) if transport.uid().as_deref() == Some(uid) => {
                 self.quota.limit = transport.limit(Policy::pinned_memory);
                 if let Some(active) = transport.active_config() {
+                    self.update_role_sizes(&active.1);
                     self.cm.on_transport(active, Instant::now());
                 }
                 self.update_wants();
@@ -250,6 +267,18 @@ impl Session {
             Change::Synced => {}
         }
         Ok(())
+    }
+
+    fn update_role_sizes(&mut self, config: &Config) {
+        let sizes = config.roles.iter().map(|role| RoleSize {
+            name: role.name.clone(),
+            members: role.replicas.map(|replicas| replicas.saturating_mul(role.processes_per_pod)),
+        });
+        let sizes = Vec::from_iter(sizes);
+        if sizes != self.role_sizes && self.socket.version() >= Some(2) {
+            self.socket.tell(ToMember::RoleSizes(sizes.clone()), Vec::new());
+        }
+        self.role_sizes = sizes;
     }
 
     fn on_member(&mut self, change: Change<TransportMember>) {
@@ -288,11 +317,9 @@ impl Session {
             ToAgent::NoRegion { lane_set, reason } => self.cm.on_region(lane_set, Err(reason), Instant::now()),
             ToAgent::AddBlock { id, len, kind } => {
                 let fd = fds.into_iter().next().ok_or_else(|| Ending::cut_off("it sent a block without its memory"))?;
-                let block = self.adopt_block(id, len, kind, fd).await.map_err(|error| {
-                    debug!(%error, len, "cannot take a block of memory");
-                    RegistrationError::Errno(error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error()))
-                });
-                self.worker.command(Command::AddBlock { id, block });
+                if let Some(command) = self.blocks.add((id, len, kind, fd), &mut self.quota, &mut self.socket).await {
+                    self.worker.command(command);
+                }
             }
             ToAgent::RefusedBlock { id } => {
                 self.worker.command(Command::AddBlock {
@@ -301,7 +328,13 @@ impl Session {
                 });
             }
             ToAgent::DropBlock { id } => {
-                self.quota.note_release();
+                match self.blocks.withdraw(id) {
+                    Some(command) => self.worker.command(command),
+                    None => {
+                        self.quota.note_release();
+                        self.blocks.on_room();
+                    }
+                }
                 self.worker.command(Command::DropBlock { id });
             }
             ToAgent::Phase(phase) => {
@@ -312,6 +345,11 @@ impl Session {
                     }
                     advances
                 });
+            }
+            ToAgent::Pending(mut report) => {
+                // The peer's name becomes a label, so it must not be any text that the member likes.
+                report.oldest.take_if(|(peer, _)| !self.role_sizes.iter().any(|role| role.name == peer.role));
+                *self.pending.lock().unwrap_or_else(PoisonError::into_inner) = report;
             }
             ToAgent::Want { peer, wanted } => {
                 self.cm.on_want(peer, wanted);
@@ -327,15 +365,6 @@ impl Session {
         let region = Offload::new(Arc::new(region));
         self.quota.admit(Arc::<Region>::clone(&region), geometry.region_size() as u64).await?;
         Ok(region)
-    }
-
-    async fn adopt_block(&mut self, id: BlockId, len: u64, kind: BlockKind, fd: OwnedFd) -> io::Result<Arc<Block>> {
-        let block = Offload::new(Arc::new(Block::adopt_populated(id, len, kind, fd)?));
-        if self.quota.admit(Arc::<Block>::clone(&block), len).await.is_err() {
-            self.socket.tell(ToMember::BlockRefused { id }, Vec::new());
-            return Err(Errno::DQUOT.into());
-        }
-        Ok(block.into_inner())
     }
 
     fn on_report(&mut self, report: Report) -> Result<(), Ending> {

@@ -43,12 +43,18 @@ pub fn sibling(name: &str) -> anyhow::Result<PathBuf> {
 pub fn command(program: &Path, log: &Path) -> anyhow::Result<Command> {
     let file = OpenOptions::new().create(true).append(true).mode(0o600).open(log);
     let file = file.with_context(|| format!("cannot open {}", log.display()))?;
+    let mut command = tethered(program);
+    command.stdout(file.try_clone()?).stderr(file);
+    Ok(command)
+}
+
+/// A command for `program`, with no input.
+pub fn tethered(program: &Path) -> Command {
     let mut command = Command::new("/proc/self/exe");
-    command.arg(SUBCOMMAND).arg(std::process::id().to_string()).arg(program).arg("--");
-    command.stdin(Stdio::null()).stdout(file.try_clone()?).stderr(file);
+    command.arg(SUBCOMMAND).arg(std::process::id().to_string()).arg(program).arg("--").stdin(Stdio::null());
     // In a group of its own, so that Ctrl-C reaches this process alone, which then stops its children in order.
     command.process_group(0).kill_on_drop(true);
-    Ok(command)
+    command
 }
 
 /// Signals a child, unless it has been waited for: its id may then be another process's.

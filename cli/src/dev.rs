@@ -24,8 +24,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use self::daemon::{Daemon, STARTUP_TIMEOUT, Spec};
 use self::dir::Dir;
 use self::kubelet::{Kubelet, unless_gone};
-pub(crate) use self::plan::Plan;
-use self::plan::{MAX_NODES, PodPlan};
+use self::plan::PodPlan;
+pub(crate) use self::plan::{MAX_NODES, Plan};
 use crate::{child, output, validate};
 
 /// The namespace of the daemons' leases.
@@ -193,6 +193,10 @@ impl Dev {
 
     pub fn client(&self) -> Client {
         self.client.clone()
+    }
+
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.dir.kubeconfig()
     }
 
     pub fn socket(&self, pod: &str) -> PathBuf {

@@ -16,6 +16,7 @@ mod query;
 mod rebuild;
 mod report;
 mod restart;
+mod run;
 mod scrape;
 mod status;
 mod top;
@@ -51,6 +52,8 @@ enum Command {
     Validate(validate::Args),
     /// Run the operator and agents on this machine, with no cluster
     Dev(dev::Args),
+    /// Run a job's processes on this machine, under dev
+    Run(run::Args),
     /// Run a parameter-server job, break its lanes, and check every value
     Demo,
     /// Measure latency, message rate and bandwidth between two members
@@ -81,6 +84,7 @@ pub fn command(name: &'static str) -> ExitCode {
         Command::Completion(args) => completion::run(&args, Command::command()),
         Command::Validate(args) => validate::run(&args),
         Command::Dev(args) => block_on(dev::run(args)),
+        Command::Run(args) => block_on(run::run(args)),
         Command::Demo => block_on(demo::run()),
         Command::Bench(args) => bench::run(&args),
         Command::Tether(args) => child::run(args),

@@ -5,6 +5,7 @@
 mod cause;
 mod matrix;
 mod pods_and_nodes;
+mod waiting;
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -16,6 +17,7 @@ use serde::Serialize;
 
 pub use self::pods_and_nodes::PodsAndNodes;
 use self::pods_and_nodes::Unjoined;
+use self::waiting::Waiting;
 use crate::lanes;
 use crate::output::{self, or_dash};
 use crate::query::{Query, REFRESH, Snapshot};
@@ -38,6 +40,7 @@ pub struct Status {
     conditions: Vec<Condition>,
     members: Vec<Member>,
     unjoined_pods: Vec<Unjoined>,
+    waiting_members: Vec<Waiting>,
     providers: Vec<Provider>,
     lanes: usize,
     ready_lanes: usize,
@@ -123,9 +126,13 @@ impl Status {
         let unjoined_pods = pods_and_nodes.unjoined(transport, &snapshot.members);
         let TransportStatus { epoch, config_digest, fabric_digest, conditions, .. } =
             transport.status.clone().unwrap_or_default();
+        let namespace = transport.namespace().unwrap_or_default();
+        let name = transport.name_any();
+        let waiting = pods_and_nodes.waiting.iter().filter(|it| it.namespace == namespace && it.transport == name);
         Self {
-            namespace: transport.namespace().unwrap_or_default(),
-            name: transport.name_any(),
+            waiting_members: waiting.cloned().collect(),
+            namespace,
+            name,
             ready: transport.condition(condition::READY).is_some_and(|ready| ready.status == "True"),
             likeliest_cause: cause::likeliest(transport, &sets, &unjoined_pods, &pods_and_nodes.nodes),
             unjoined_pods,
@@ -168,6 +175,19 @@ impl Status {
             .join("\n"),
         ];
         parts.extend(self.likeliest_cause.iter().map(|cause| format!("Likeliest cause: {}", output::plain(cause))));
+        if !self.waiting_members.is_empty() {
+            let row = |it: &Waiting| {
+                vec![
+                    it.member.clone(),
+                    it.operations.to_string(),
+                    format!("{:.0}s", it.oldest_seconds),
+                    it.peer.clone(),
+                ]
+            };
+            let rows = self.waiting_members.iter().take(MAX_ROWS).map(row);
+            let table = output::table(&["WAITING MEMBER", "PENDING", "OLDEST", "WAITS FOR"], rows);
+            parts.push(table + &more(self.waiting_members.len(), "laneway top"));
+        }
         if !self.conditions.is_empty() {
             let rows = self.conditions.iter().cloned().map(|c| vec![c.type_, c.status, c.reason, c.message]);
             parts.push(output::table(&["CONDITION", "STATUS", "REASON", "MESSAGE"], rows));

@@ -47,6 +47,8 @@ struct Totals {
     counters: BTreeMap<String, f64>,
     /// Calls that took up to so many seconds, in rising order.
     buckets: Vec<(f64, f64)>,
+    /// The peer and the age of its oldest operation.
+    oldest: Option<(String, f64)>,
 }
 
 type Reading = BTreeMap<MemberKey, (Instant, Totals)>;
@@ -65,6 +67,9 @@ struct Rates {
     written_bytes_per_second: f64,
     /// Since it attached to this agent.
     lanes_fenced: f64,
+    pending_operations: f64,
+    oldest_pending_seconds: Option<f64>,
+    oldest_pending_peer: Option<String>,
 }
 
 pub async fn run(Args { query, interval }: Args) -> anyhow::Result<()> {
@@ -134,6 +139,7 @@ fn totals(page: &str, node: &str) -> BTreeMap<MemberKey, Totals> {
         let totals = all.entry(member_key).or_default();
         match sample.name {
             "call_seconds_bucket" => totals.buckets.push((sample.label("le")?.parse().ok()?, sample.value)),
+            "pending_oldest_seconds" => totals.oldest = Some((sample.label("peer")?.into(), sample.value)),
             name => {
                 totals.counters.insert(name.into(), sample.value);
             }
@@ -167,6 +173,9 @@ impl Rates {
             read_bytes_per_second: rate("read_bytes_total"),
             written_bytes_per_second: rate("written_bytes_total"),
             lanes_fenced: total(new, "lanes_fenced_total"),
+            pending_operations: total(new, "pending_operations"),
+            oldest_pending_seconds: new.oldest.as_ref().map(|(_, age)| *age),
+            oldest_pending_peer: new.oldest.as_ref().map(|(peer, _)| peer.clone()),
         }
     }
 }
@@ -194,6 +203,9 @@ fn table(all: &[Rates], namespaces: bool) -> String {
         "READ/S",
         "WRITTEN/S",
         "FENCED",
+        "PENDING",
+        "OLDEST",
+        "WAITS FOR",
     ];
     let time = |seconds: Option<f64>| {
         or_dash(seconds.and_then(|it| Some(format!("{:.1?}", Duration::try_from_secs_f64(it).ok()?))))
@@ -208,6 +220,11 @@ fn table(all: &[Rates], namespaces: bool) -> String {
         row.extend([it.p50_seconds, it.p99_seconds].map(time));
         row.extend([it.slot_bytes_per_second, it.read_bytes_per_second, it.written_bytes_per_second].map(bytes));
         row.push(it.lanes_fenced.to_string());
+        row.extend([
+            it.pending_operations.to_string(),
+            time(it.oldest_pending_seconds),
+            or_dash(it.oldest_pending_peer.as_ref()),
+        ]);
         row.split_off(skip)
     };
     output::table(&header[skip..], all.iter().map(row))

@@ -131,7 +131,7 @@ async fn any_member_may_use_a_handle_unless_it_is_for_another() {
     fails(third.read(narrow.handle(), vec![0; 4], 0).await, Denied, false, "another member");
     fails(third.write(narrow.handle(), vec![0; 4], 0, None).await, Denied, false, "another member");
     assert_eq!(&**narrow.memory(), b"mine");
-    fails(pair.ps.read(open.handle(), vec![0; 4], 0).await, Unsupported, false, "own");
+    assert_eq!(pair.ps.read(open.handle(), vec![0; 4], 0).await.unwrap(), b"open");
 
     let unconnected = export_of(&pair.trainer, b"far", Access::READ);
     fails(third.read(unconnected.handle(), vec![0; 3], 0).await, Revoked, false, "not connected");
@@ -209,7 +209,8 @@ async fn bad_input_gets_a_typed_error_touches_no_memory_and_breaks_no_lane() {
     fails(trainer.write(read_only.handle(), buffer, 0, None).await, Denied, false, "read-only");
     fails(trainer.write(read_only.handle(), ours, 0, None).await, Denied, false, "read-only");
     assert!(trainer.read(handle, whole.clone(), 0).await.is_err_and(|error| !error.may_have_run()));
-    assert_eq!(ps.export(whole.slice(0..0), Access::READ).unwrap_err().kind(), OutOfRange);
+    let empty = ps.export(whole.slice(0..0), Access::READ).unwrap();
+    fails(trainer.read(empty.handle(), vec![0], 0).await, OutOfRange, false, "an export of 0 bytes");
 
     assert!(trainer.read(read_only.handle(), vec![0; 2 << 20], 0).await.unwrap() == theirs[2 << 20..4 << 20]);
     assert!(*whole == *theirs);

@@ -109,6 +109,20 @@ fn messages_between_library_and_agent_keep_their_bytes() {
 }
 
 #[test]
+fn the_messages_of_version_2_keep_their_bytes() {
+    let oldest = Some((Identity { role: "ps".into(), rank: 7, incarnation: PEER }, Duration::from_millis(1500)));
+    let reports = [PendingReport::default(), PendingReport { operations: 300, oldest }].map(ToAgent::Pending);
+    let sizes = [Some(300), None].map(|members| RoleSize { name: "ps".into(), members });
+    assert_golden("socket-2.txt", &[lines(reports), lines([ToMember::RoleSizes(sizes.into())])].concat());
+    assert_eq!(Join::ANY_LOCAL_RANK, u32::MAX);
+
+    let (mut member, fd) = Rings::create().unwrap();
+    member.push(Descriptor::Background);
+    let memory = SharedMemory::adopt(fd.as_fd(), 135_168).unwrap();
+    assert_golden("rings-2.txt", &line(&Descriptor::Background, memory.view(256..320)));
+}
+
+#[test]
 fn rings_and_slots_keep_their_layout() {
     let (up_seq, id, block) = (UpSeq(4), TransferId(6), BlockId(5));
     let turns =

@@ -10,12 +10,13 @@ use laneway_ipc::bulk::{Direction, Token};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
 use laneway_ipc::message::{Identity, Incarnation, MemberConfig, PeerRole, Phase, RankGrant, ToMember};
 use laneway_ipc::{Cell, Geometry, Region, SlotSizes};
+use laneway_protocol::exports::Handle;
 use laneway_protocol::memory::{LocalMemory, Pool};
 use laneway_protocol::ops::OpParams;
-use laneway_protocol::rma::{Target, TransferSpec};
 use laneway_protocol::rpc::{Answer, CallSpec, Payload, Purpose};
 use laneway_protocol::tagged::Pattern;
-use laneway_protocol::{Endpoint, Micros, OpId, PeerQuery, PeerRef, testing};
+use laneway_protocol::transfers::TransferSpec;
+use laneway_protocol::{Endpoint, Limits, Micros, OpId, PeerQuery, PeerRef, testing};
 use laneway_tests::{Outcome, command};
 
 const SIZES: SlotSizes = SlotSizes { request: 64, response: 64 };
@@ -39,7 +40,7 @@ fn identity(rank: u32) -> Identity {
 impl Loopback {
     fn new() -> Self {
         let pool = testing::pool();
-        let mut endpoint = Endpoint::new(Phase::Ready, pool.clone(), testing::counted_tokens());
+        let mut endpoint = Endpoint::new(Incarnation(u64::MAX), Phase::Ready, pool.clone(), testing::counted_tokens());
         let grant = RankGrant { transport_uid: "uid".into(), role: "me".into(), rank: 0 };
         let roles = vec![PeerRole { name: "peer".into(), slot_sizes: SIZES }];
         let request_timeout = Duration::from_secs(100);
@@ -175,11 +176,19 @@ async fn live_buffers_with_gaps_between_them() {
 async fn transfers_that_wait_and_are_cancelled_newest_first() {
     assert_linear("transfers_that_wait_and_are_cancelled_newest_first", |rig, count| {
         let buffer = rig.pool.alloc(64).unwrap();
-        let target = Target { peer: Incarnation(9), token: Token(1), direction: Direction::Read, overflow: false };
+        let handle = Handle { owner: Incarnation(9), token: Token(1), runs: Vec::new() };
         let mut reads = Vec::new();
         for _ in 0..count {
-            let spec = TransferSpec::new(target, &[(0, 0, 64)], 64).unwrap();
             let memory = LocalMemory::Pooled(buffer.clone());
+            let spec = TransferSpec::new(
+                Incarnation(u64::MAX),
+                &handle,
+                Direction::Read,
+                &[(0, 0, 64)],
+                &memory,
+                Limits::default(),
+            )
+            .unwrap();
             reads.push(rig.step(|endpoint, now| endpoint.transfer(PARAMS, spec, memory, now)));
         }
         for op in reads.into_iter().rev() {

@@ -34,7 +34,7 @@ async fn neither_a_refused_block_nor_an_idle_one_keeps_the_room_from_the_slots()
     let pair = Pair::on(under(json!({"pinnedMemory": "19Mi"}), &job(2, "")).await).await;
     let export = pair.trainer.export(pair.trainer.alloc(64).unwrap(), laneway::Access::READ).unwrap();
     // Its 18 MiB would fit, but for the slots.
-    let refused = pair.ps.alloc(17 << 20).unwrap();
+    let refused = pair.ps.alloc(18 << 20).unwrap();
     fails(
         pair.ps.read(export.handle(), refused.slice(0..64), 0).await,
         ErrorKind::LimitExceeded,
@@ -51,6 +51,15 @@ async fn neither_a_refused_block_nor_an_idle_one_keeps_the_room_from_the_slots()
     let second = join(&pair.dev, "trainer-1").await;
     assert_echoes(&peer(&second, "ps", 0).await).await;
     assert_echoes(&pair.to_ps).await;
+}
+
+#[tokio::test]
+async fn an_idle_block_makes_way_for_a_new_one_that_fits_only_without_it() {
+    let pair = Pair::on(under(json!({"pinnedMemory": "100Mi"}), &job(1, "requestTimeout: 2m")).await).await;
+    echo(&pair.ps);
+    for len in [30 << 20, 46 << 20] {
+        assert_eq!(pair.to_ps.call(0, &vec![1; len]).await.unwrap().len(), len);
+    }
 }
 
 #[tokio::test]

@@ -20,6 +20,7 @@ mod ps;
 mod reclaim;
 mod recovery;
 mod rig;
+mod staged;
 mod surface;
 mod traffic;
 mod weights;

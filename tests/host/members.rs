@@ -89,7 +89,8 @@ async fn index_labels_are_summed_into_the_pods_index() {
 async fn a_join_near_nonsense_or_what_the_node_lacks_is_denied_and_claims_no_rank() {
     let dev = Dev::start(&job_of(&[("w", "replicas: 1")])).await;
     for (near, words) in [
-        ("cuda:3", "give a PCI address"),
+        ("gpu:3", "give a PCI address"),
+        ("cuda", "the number of a GPU"),
         ("numa:99999", "no NUMA node 99999"),
         ("fffe:ff:1f.7", "no PCI device fffe:ff:1f.7"),
     ] {

@@ -1,18 +1,20 @@
-//! What members do with exports. Whenever memory comes back to the program, it is
-//! refilled and guarded for a while: no device may read or write it then.
+//! What members do with exports.
 //!
 //! The first half of an export never changes, and is what reads take. Each write gets a
 //! part of the second half to itself.
 
 use std::ops::Range;
 
-use laneway_ipc::bulk::{Direction, Token};
-use laneway_protocol::memory::{Body, Extent, LocalMemory};
+use laneway_ipc::bulk::Direction;
+use laneway_protocol::exports::Handle;
+use laneway_protocol::memory::{Body, LocalMemory};
 use laneway_protocol::ops::Completion;
-use laneway_protocol::rma::{Notify, Rights, Target, TransferSpec};
+use laneway_protocol::rma::Rights;
+use laneway_protocol::transfers::{Notify, TransferSpec};
 use laneway_protocol::{Endpoint, NEVER};
 
 use crate::ledger::{Number, pattern};
+use crate::memory::contents;
 use crate::trace;
 use crate::world::{MS, Process, SECOND, World};
 
@@ -20,9 +22,9 @@ const HALF: usize = 4000;
 
 pub struct Export {
     owner: usize,
-    token: Token,
+    handle: Handle,
     /// Until it is back with its owner.
-    memory: Option<Extent>,
+    memory: Option<LocalMemory>,
     pub revoking: bool,
     /// Where the next write goes.
     cursor: usize,
@@ -34,31 +36,20 @@ fn content(export: usize) -> Vec<u8> {
 }
 
 impl World {
-    pub fn keep(&mut self, index: usize, mut memory: Extent) {
-        memory.bytes_mut().fill(0xee);
-        let (guard, delay) = (self.ledger.guard(index, &memory), self.delay(50 * MS));
-        self.members[index].holding += 1;
-        self.within(Process::Library(index), delay, move |world| {
-            world.ledger.unguard(guard);
-            world.members[index].holding -= 1;
-            drop(memory);
-        });
-    }
-
     pub fn export(&mut self, index: usize) {
-        let (id, mut memory) = (self.ledger.exports.len(), self.members[index].pool.alloc(2 * HALF).unwrap());
-        memory.bytes_mut()[..HALF].copy_from_slice(&content(id));
-        let rights = Rights { writable: true, to: None, expires: NEVER };
-        let guard = self.library(index, |endpoint, _| endpoint.export(memory.clone(), rights)).unwrap();
-        let (token, guards) = (guard.token, Vec::new());
-        trace!(self, "library {index}: export {id} {token:?}");
+        let id = self.ledger.exports.len();
+        let memory = self.memory_with(index, &[content(id), vec![0; HALF]].concat());
+        let rights = Rights { writable: true, to: None };
+        let handle = self.library(index, |endpoint, _| endpoint.export(memory.clone(), rights, NEVER)).unwrap();
+        let token = handle.token;
+        trace!(self, "library {index}: export {id} {handle:?}");
         self.ledger.exports.push(Export {
             owner: index,
-            token,
+            handle,
             memory: Some(memory.clone()),
             revoking: false,
             cursor: HALF,
-            guards,
+            guards: Vec::new(),
         });
 
         let reach = self.rng.choice([5 * MS, 200 * MS, SECOND]).unwrap();
@@ -66,13 +57,9 @@ impl World {
         self.members[index].holding += 1;
         self.within(Process::Library(index), life, move |world| {
             world.ledger.exports[id].revoking = true;
-            let start = |endpoint: &mut Endpoint, params, now| {
-                let op = endpoint.revoke(params, token, LocalMemory::Pooled(memory), now);
-                drop(guard);
-                op
-            };
+            let start = |endpoint: &mut Endpoint, params, now| endpoint.revoke(params, token, memory, now);
             world.start_op(index, None, start, move |world, done| {
-                let Completion { result: Ok(_), memory: Some(LocalMemory::Pooled(memory)), .. } = done else {
+                let Completion { result: Ok(_), memory: Some(memory), .. } = done else {
                     panic!("a revoke gave {done:?}")
                 };
                 world.ledger.exports[id].memory = None;
@@ -87,32 +74,29 @@ impl World {
     }
 
     pub fn transfer(&mut self, index: usize) {
+        let own = self.one_in(10);
         let exports = &self.ledger.exports;
-        let recent: Vec<_> = (0..exports.len()).rev().filter(|&id| exports[id].owner != index).take(3).collect();
+        let recent: Vec<_> =
+            (0..exports.len()).rev().filter(|&id| (exports[id].owner == index) == own).take(3).collect();
         let Some(id) = self.rng.choice(recent) else { return self.export(index) };
         let (len, write, notify, timeout) = (self.rng.usize(..1000), self.rng.bool(), self.rng.bool(), self.timeout());
         let export = &mut self.ledger.exports[id];
         let write = write && export.cursor + len <= 2 * HALF;
         let start = if write { export.cursor } else { self.rng.usize(..HALF - len) };
         export.cursor += if write { len } else { 0 };
-        let (owner, token) = (export.owner, export.token);
+        let owner = export.owner;
+        let handle = export.handle.clone();
 
         let number = self.ledger.begin((index, owner), [0, 0], false, self.now, timeout);
         self.ledger.set_transfer(number, id, write.then_some(start..start + len), write && notify);
         trace!(self, "library {index}: transfer {number} of export {id}, write: {write}");
         let bytes = if write { pattern(!number, len) } else { vec![0; len] };
-        let memory = if self.one_in(4) {
-            LocalMemory::Heap(Box::new(bytes))
-        } else {
-            let mut extent = self.members[index].pool.alloc(len).unwrap();
-            extent.bytes_mut().copy_from_slice(&bytes);
-            LocalMemory::Pooled(extent)
-        };
+        let memory = self.memory_with(index, &bytes);
         let cut = if self.rng.bool() { self.rng.usize(..=len) } else { 0 };
         let ranges = [cut..len, 0..cut].map(|part| ((start + part.start) as u64, part.start as u64, part.len() as u64));
         let direction = if write { Direction::Write } else { Direction::Read };
-        let target = Target { peer: self.members[owner].identity.incarnation, token, direction, overflow: false };
-        let mut spec = TransferSpec::new(target, &ranges, len).unwrap();
+        let me = self.members[index].identity.incarnation;
+        let mut spec = TransferSpec::new(me, &handle, direction, &ranges, &memory, self.limits).unwrap();
         spec.notify = (write && notify).then(|| Notify { tag: number.into(), body: Body::default() });
 
         let begin = |endpoint: &mut Endpoint, params, now| endpoint.transfer(params, spec, memory, now);
@@ -121,20 +105,19 @@ impl World {
                 return world.fail(index, number, &error, memory);
             }
             let memory = memory.expect("a transfer gave no memory back");
-            let bytes = match &memory {
-                LocalMemory::Pooled(extent) => extent.bytes(),
-                LocalMemory::Heap(bytes) => &bytes[..],
-            };
             assert!(
-                write || *bytes == content(id)[start..start + len],
+                write || contents(&memory) == content(id)[start..start + len],
                 "read {number} gave other bytes than the export's"
             );
             world.check_written(number);
             world.ledger.succeed(number);
             world.count(if write { "write done" } else { "read done" });
-            if let LocalMemory::Pooled(extent) = memory {
-                world.keep(index, extent);
+            if own {
+                world.count("own export used");
+            } else if !handle.is_zero_copy() {
+                world.count("staged export used");
             }
+            world.keep(index, memory);
         });
         self.maybe_cancel(index, number, op);
     }
@@ -143,12 +126,12 @@ impl World {
     pub fn check_written(&mut self, number: Number) {
         let Some((id, range)): Option<(usize, Range<usize>)> = self.ledger.written_by(number) else { return };
         let Export { owner, memory: Some(memory), .. } = &self.ledger.exports[id] else { return };
-        let (owner, written) = (*owner, memory.slice(range.clone()));
+        let (owner, memory) = (*owner, memory.clone());
         assert!(
-            written.bytes() == pattern(!number, range.len()),
+            contents(&memory)[range.clone()] == pattern(!number, range.len()),
             "write {number} was reported before its data was in place"
         );
-        let guard = self.ledger.guard(owner, &written);
-        self.ledger.exports[id].guards.push(guard);
+        let guards = self.guard(owner, &memory, range);
+        self.ledger.exports[id].guards.extend(guards);
     }
 }

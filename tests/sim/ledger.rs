@@ -153,7 +153,10 @@ impl Ledger {
             ErrorKind::Cancelled => ("cancelled", record.cancelled.is_some()),
             ErrorKind::Revoked => ("refused as revoked", revoked || dead),
             ErrorKind::Unfenced => {
-                ("unfenced", expired.into_iter().chain(record.cancelled).any(|time| time + 2 * SECOND <= now))
+                // A transfer is also given up when one of its pieces fails, which is no earlier than its start.
+                let failed = (revoked || (dead && record.export.is_some())).then_some(record.started);
+                let mut given_up = expired.into_iter().chain(record.cancelled).chain(failed);
+                ("unfenced", given_up.any(|time| time + 2 * SECOND <= now))
             }
             _ => ("", false),
         };

@@ -16,6 +16,7 @@ mod fabric;
 mod faults;
 mod ledger;
 mod member;
+mod memory;
 mod operator;
 mod program;
 mod world;
@@ -63,14 +64,17 @@ fn the_promises_hold_whatever_breaks_and_all_comes_back() {
         "bytes landed after the sender fenced",
         "bytes landed out of order",
         "call resumed",
+        "copy made",
         "lane fenced to free memory",
         "message received",
+        "own export used",
         "peer gone",
         "read done",
         "refused as revoked",
         "reply fetched",
         "reply lent",
         "request lent",
+        "staged export used",
         "timed out",
         "unfenced",
         "window invalidated",

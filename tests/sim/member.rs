@@ -39,6 +39,8 @@ pub struct Member {
     operations: u64,
     /// The program waits for a request, and looks again only when the endpoint says that there may be one.
     pub server_sleeps: bool,
+    /// It has been woken, and has yet to look for a copy.
+    pub copy_thread_is_awake: bool,
     /// Bodies and buffers that the program has in hand.
     pub holding: usize,
     /// It answers nothing.
@@ -80,11 +82,13 @@ impl World {
         };
         let pool = testing::pool();
         let mut tokens = self.rng.fork();
+        let endpoint =
+            Endpoint::new(identity.incarnation, Phase::Ready, pool.clone(), Box::new(move || tokens.u64(..)));
         self.members.push(Member {
             identity,
             node,
             alive: true,
-            endpoint: Endpoint::new(Phase::Ready, pool.clone(), Box::new(move || tokens.u64(..))),
+            endpoint: endpoint.with_limits(self.limits),
             pool,
             clock: self.rng.u64(..100 * SECOND),
             timeout: NEVER,
@@ -92,6 +96,7 @@ impl World {
             awaited: BTreeMap::new(),
             operations: 0,
             server_sleeps: false,
+            copy_thread_is_awake: false,
             holding: 0,
             hoarding: false,
         });
@@ -144,10 +149,12 @@ impl World {
         let endpoint = &mut member.endpoint;
         endpoint.settle(self.now + member.clock);
         while endpoint.poll_event().is_some() {}
+        while endpoint.poll_warning().is_some() {}
         let descriptors = std::mem::take(&mut endpoint.agent().descriptors);
         let messages = std::mem::take(&mut endpoint.agent().messages);
         let completions = Vec::from_iter(std::iter::from_fn(|| endpoint.poll_completion()));
         let wakes_server = endpoint.has_requests() && std::mem::take(&mut member.server_sleeps);
+        let wakes_copy_thread = endpoint.has_copies() && !std::mem::replace(&mut member.copy_thread_is_awake, true);
         let due = endpoint.next_timeout();
 
         if due < member.timeout {
@@ -176,6 +183,10 @@ impl World {
                 let next = world.members[index].awaited.remove(&completion.user_data);
                 next.expect("an operation ended twice")(world, completion);
             });
+        }
+        if wakes_copy_thread {
+            let delay = self.delay(100);
+            self.within(Process::Library(index), delay, move |world| world.run_copy(index));
         }
         if wakes_server {
             let delay = self.delay(100);
@@ -263,7 +274,7 @@ impl World {
             }
             ToAgent::DropBlock { id } => command(self, Command::DropBlock { id }),
             ToAgent::RefusedBlock { .. } => unreachable!("no simulated agent refuses a block"),
-            ToAgent::Join(_) | ToAgent::Phase(_) | ToAgent::Want { .. } => {}
+            ToAgent::Join(_) | ToAgent::Phase(_) | ToAgent::Want { .. } | ToAgent::Pending(_) => {}
         }
     }
 }

@@ -15,7 +15,12 @@ use crate::world::{MS, Process, Time, World};
 impl World {
     pub fn act_at_random(&mut self, index: usize) {
         let peers: Vec<_> = self.members[index].endpoint.roster().ready_peers().collect();
-        let Some(peer) = self.rng.choice(peers) else { return };
+        let Some(mut peer) = self.rng.choice(peers) else { return };
+        if self.one_in(20) {
+            let roster = self.members[index].endpoint.roster();
+            peer =
+                roster.key_of(self.members[index].identity.incarnation).and_then(|key| roster.peer_ref(key)).unwrap();
+        }
         match self.rng.u32(..12) {
             0 => self.export(index),
             1..=4 => self.transfer(index),
@@ -68,7 +73,7 @@ impl World {
             (Ok(_), _) if is_message => world.ledger.succeed(number),
             (Ok(_), Some(LocalMemory::Pooled(into))) => {
                 world.ledger.check_reply(number, into.bytes());
-                world.keep(index, into);
+                world.keep(index, LocalMemory::Pooled(into));
             }
             (Ok(Output::Reply(body, slot)), None) => world.read_reply(index, number, body, slot),
             other => panic!("call {number} gave {other:?}"),
@@ -80,7 +85,7 @@ impl World {
         trace!(self, "library {index}: {number} failed: {error}");
         let what = self.ledger.fail(number, error, self.now);
         self.count(what);
-        if let Some(LocalMemory::Pooled(memory)) = memory {
+        if let Some(memory) = memory {
             self.keep(index, memory);
         }
     }
@@ -147,15 +152,17 @@ impl World {
         });
     }
 
-    /// Makes as many calls as there are slots, which nobody answers. Gives their number.
+    /// Makes as many calls as there are slots for the program, which nobody answers. Gives their number.
     pub fn fill_every_slot(&mut self) -> usize {
         let (_, config) = self.api.transport.active_config().unwrap();
         let mut count = 0;
         for index in (0..self.members.len()).filter(|&index| self.members[index].alive).collect::<Vec<_>>() {
             self.members[index].hoarding = true;
             let peers: Vec<_> = self.members[index].endpoint.roster().ready_peers().collect();
+            let slots = config.lanes * config.slots_per_lane;
+            let reserved = u32::from(self.members[index].endpoint.reserves_a_slot() && slots > 1);
             for peer in peers {
-                for _ in 0..config.lanes * config.slots_per_lane {
+                for _ in 0..slots - reserved {
                     self.call(index, peer.clone(), false);
                     count += 1;
                 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use laneway_crds::TransportExt;
+use laneway_protocol::Limits;
 
 use crate::Tally;
 use crate::agent::Agent;
@@ -65,6 +66,7 @@ pub struct World {
     pub agents: BTreeMap<usize, Agent>,
     pub ledger: Ledger,
     pub lane_timeout: Duration,
+    pub limits: Limits,
 }
 
 #[macro_export]
@@ -82,6 +84,8 @@ impl World {
         let mut world = Self {
             api: Api::new(&mut rng),
             lane_timeout: Duration::from_millis(if rng.u8(..8) == 0 { 20 } else { 400 }),
+            // From many pieces for a transfer, to most transfers inside their call.
+            limits: Limits { piece: rng.choice([32, 256, 256, 256, 1 << 17, 1 << 17]).unwrap() },
             rng,
             now: 0,
             origin: Instant::now(),

@@ -42,6 +42,23 @@ impl MemberQuota {
         self.released_at = Some(Instant::now());
     }
 
+    /// Has all the namespace's members on this node asked to let their idle blocks go.
+    pub fn announce_shortage(&mut self) {
+        if self.announced_at.is_none_or(|time| time.elapsed() > UNMAPPING) {
+            self.announced_at = Some(Instant::now());
+            let _ = self.node_quota.shortages.send(self.namespace.clone());
+        }
+    }
+
+    pub fn could_ever_fit(&self, bytes: u64) -> bool {
+        self.limit.as_ref().is_some_and(|limit| bytes <= limit.value)
+    }
+
+    /// Like [`Self::admit`], but it neither waits nor records a refusal.
+    pub fn try_admit(&self, memory: Arc<Memory>, bytes: u64) -> bool {
+        self.node_quota.admit(&self.namespace, self.limit.as_ref(), &memory, bytes).is_ok()
+    }
+
     pub async fn admit(&mut self, memory: Arc<Memory>, bytes: u64) -> Result<(), String> {
         let why = loop {
             match self.node_quota.admit(&self.namespace, self.limit.as_ref(), &memory, bytes) {
@@ -50,10 +67,7 @@ impl MemberQuota {
                 Err(_) => tokio::time::sleep(UNMAPPING / 100).await,
             }
         };
-        if self.announced_at.is_none_or(|time| time.elapsed() > UNMAPPING) {
-            self.announced_at = Some(Instant::now());
-            let _ = self.node_quota.shortages.send(self.namespace.clone());
-        }
+        self.announce_shortage();
         let mut reason =
             format!("cannot pin {} for member {} on node {}: {why}", format_size(bytes), self.member, self.node);
         reason.truncate(reason.floor_char_boundary(MAX_SHOWN));

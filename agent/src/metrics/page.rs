@@ -24,9 +24,12 @@ impl Page {
             self.add(name, help, MetricType::COUNTER, labels)
                 .set_counter(made(|it: &mut Counter| it.set_value(value as f64)));
         } else {
-            self.add(name, help, MetricType::GAUGE, labels)
-                .set_gauge(made(|it: &mut Gauge| it.set_value(value as f64)));
+            self.gauge(name, help, labels, value as f64);
         }
+    }
+
+    pub fn gauge(&mut self, name: &'static str, help: &str, labels: Labels<'_>, value: f64) {
+        self.add(name, help, MetricType::GAUGE, labels).set_gauge(made(|it: &mut Gauge| it.set_value(value)));
     }
 
     pub fn histogram(&mut self, name: &'static str, help: &str, labels: Labels<'_>, times: &Histogram) {

@@ -19,6 +19,8 @@ use crate::agent::{Agent, Presence};
 
 /// After a restart, the members that are alive attach again well within this time.
 const REATTACH: Duration = Duration::from_secs(2);
+/// A process that has just been killed takes up to this long to be seen as dead.
+pub const SEEN_AS_DEAD: Duration = Duration::from_millis(500);
 /// After each write, so that a member that keeps changing its mind cannot flood the API server.
 const WRITE_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -151,8 +153,7 @@ impl Claim {
 
     pub async fn take(&self, since: Instant) -> Result<(), ClaimError> {
         match self.take_at_once().await {
-            // A process that has just been killed takes a moment to be seen as dead.
-            Err(ClaimError::Refused(Refusal::RankTaken, reason)) if since.elapsed() < Duration::from_millis(500) => {
+            Err(ClaimError::Refused(Refusal::RankTaken, reason)) if since.elapsed() < SEEN_AS_DEAD => {
                 Err(ClaimError::Transient(reason))
             }
             taken => taken,

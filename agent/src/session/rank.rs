@@ -1,7 +1,7 @@
 //! Chooses the rank that a joining process claims.
 //!
 //! A pod with an index of its own gets its ranks from that. A pod without one, such as a Deployment's, takes the lowest
-//! free index.
+//! free index. A process that asks for any local rank takes the lowest that no live process of its pod has.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,11 +9,11 @@ use std::time::Instant;
 
 use kube::ResourceExt;
 use kube::api::ListParams;
-use laneway_crds::{Config, Role, TRANSPORT_LABEL, TransportMember};
+use laneway_crds::{Config, Pairing, Role, TRANSPORT_LABEL, TransportMember};
 use laneway_ipc::message::{Join, Refusal};
 use laneway_k8s::with_timeout;
 
-use super::claim::{Claim, ClaimError, is_dead, live_pod};
+use super::claim::{Claim, ClaimError, SEEN_AS_DEAD, is_dead, live_pod};
 use crate::agent::Agent;
 use crate::cm::admission::{self, Admission};
 use crate::volume::PodRef;
@@ -49,9 +49,20 @@ pub async fn claim_rank(
             None => Err(denied("it was away while its agent restarted, and was taken for dead; join anew".into())),
         };
     }
-    let Admission { role, index } = admission::admit(config, found.labels(), join.local_rank).map_err(denied)?;
-    let at =
-        |index| Ok::<_, ClaimError>(claim(&role.name, admission::rank(role, index, join.local_rank).map_err(denied)?));
+    let asked_for = Some(join.local_rank).filter(|&local_rank| local_rank != Join::ANY_LOCAL_RANK);
+    let Admission { role, index } = admission::admit(config, found.labels(), asked_for.unwrap_or(0)).map_err(denied)?;
+    // One at a time, so that the processes of a pod find each other's index and local rank.
+    let _permit = if index.is_none() || asked_for.is_none() { Some(agent.indexing.lock().await) } else { None };
+    let local_rank = match asked_for {
+        Some(local_rank) => local_rank,
+        None if pairs_by_local_rank(config, role) => {
+            let why =
+                format!("role {} is paired by SameLocalRank, so \"any\" will not do: give a local rank", role.name);
+            return Err(denied(why));
+        }
+        None => lowest_free_local_rank(agent, role, &claim(&role.name, 0), since).await?,
+    };
+    let at = |index| Ok::<_, ClaimError>(claim(&role.name, admission::rank(role, index, local_rank).map_err(denied)?));
     match index {
         Some(index) => {
             let claim = at(index)?;
@@ -59,6 +70,36 @@ pub async fn claim_rank(
         }
         None => take_lowest_free(agent, role, &at(0)?, at, since).await,
     }
+}
+
+fn pairs_by_local_rank(config: &Config, role: &Role) -> bool {
+    let mut connections = config.roles.iter().filter_map(|other| config.connection(&role.name, &other.name));
+    connections.any(|connection| connection.pairing == Pairing::SameLocalRank)
+}
+
+async fn lowest_free_local_rank(agent: &Agent, role: &Role, like: &Claim, since: Instant) -> Result<u32, ClaimError> {
+    let spec = &like.object.spec;
+    let members = holders(role, like).await?.into_values().flatten();
+    let siblings: BTreeMap<_, _> =
+        members.filter(|it| it.spec.pod_uid == spec.pod_uid).map(|it| (role.local_rank(it.spec.rank), it)).collect();
+    // This member's own object is what an earlier try left half done.
+    if let Some((&local_rank, _)) = siblings.iter().find(|(_, sibling)| like.is_ours(sibling)) {
+        return Ok(local_rank);
+    }
+    let mut may_come_free = since.elapsed() < SEEN_AS_DEAD;
+    for local_rank in 0..role.processes_per_pod {
+        let Some(sibling) = siblings.get(&local_rank) else { return Ok(local_rank) };
+        match is_dead(agent, sibling, &spec.transport_uid).await {
+            Ok(true) => return Ok(local_rank),
+            Ok(false) => {}
+            Err(_) => may_come_free = true,
+        }
+    }
+    let reason = format!(
+        "pod {} has a process for each of the {} local ranks of role {}; raise processesPerPod",
+        spec.pod, role.processes_per_pod, role.name
+    );
+    Err(if may_come_free { ClaimError::Transient(reason) } else { ClaimError::Refused(Refusal::RankTaken, reason) })
 }
 
 /// The role's members, by the index of their pods.
@@ -84,8 +125,6 @@ async fn take_lowest_free(
     at: impl Fn(u32) -> Result<Claim, ClaimError>,
     since: Instant,
 ) -> Result<Claim, ClaimError> {
-    // One at a time, so that the processes of a pod find each other's index.
-    let _permit = agent.indexing.lock().await;
     let spec = &like.object.spec;
     let is_sibling = |member: &TransportMember| member.spec.pod_uid == spec.pod_uid;
     let before = holders(role, like).await?;

@@ -24,6 +24,8 @@ pub struct Plan {
     pub(super) transports: Vec<Transport>,
     /// In the order of the roles.
     pub(super) pods: Vec<PodPlan>,
+    /// Of all the transports.
+    roles: Vec<Role>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -42,7 +44,7 @@ impl Plan {
             declared.iter().flat_map(|(_, config)| &config.roles).map(|role| u64::from(replicas(role))).sum();
         ensure!(count <= MAX_PODS, "it has {count} pods, and `laneway dev` runs at most {MAX_PODS}: lower replicas");
 
-        let mut plan = Self { transports: Vec::new(), pods: Vec::new() };
+        let mut plan = Self { transports: Vec::new(), pods: Vec::new(), roles: Vec::new() };
         for (transport, config) in &declared {
             plan.add(transport, config).with_context(|| format!("Transport {:?}", transport.name_any()))?;
         }
@@ -57,6 +59,15 @@ impl Plan {
         Ok(plan)
     }
 
+    /// The pod and the local rank of each process of a role, in order of rank, as the first transport with it declares.
+    pub fn processes(&self, name: &str) -> anyhow::Result<Vec<(String, u32)>> {
+        let role = self.roles.iter().find(|role| role.name == name).with_context(|| {
+            format!("there is no role {name:?}, only {:?}", Vec::from_iter(self.roles.iter().map(|role| &role.name)))
+        })?;
+        let of_pod = |index| (0..role.processes_per_pod).map(move |local_rank| (pod_name(role, index), local_rank));
+        Ok((0..replicas(role)).flat_map(of_pod).collect())
+    }
+
     fn add(&mut self, transport: &Transport, config: &Config) -> anyhow::Result<()> {
         let namespace = transport.namespace().unwrap_or_else(|| "default".into());
         // Only what a person writes: a manifest saved from a cluster also has that cluster's versions and owners.
@@ -65,6 +76,7 @@ impl Plan {
             ObjectMeta { name, labels, annotations, namespace: Some(namespace.clone()), ..Default::default() };
         self.transports.push(Transport { metadata, spec: transport.spec.clone(), status: None });
 
+        self.roles.extend(config.roles.iter().cloned());
         for role in &config.roles {
             for index in 0..replicas(role) {
                 let name = pod_name(role, index);

@@ -10,6 +10,7 @@ use laneway_agent::{cm::admission, csi::DRIVER_NAME};
 use laneway_crds::{Config, FabricNode, Phase, Transport, TransportExt, TransportMember};
 use serde::Serialize;
 
+use super::waiting::{self, Waiting};
 use crate::cluster::Cluster;
 use crate::query::Snapshot;
 
@@ -18,6 +19,7 @@ pub struct PodsAndNodes {
     /// Those that match any role, by namespace and name.
     pods: BTreeMap<(Option<String>, String), Arc<Pod>>,
     pub nodes: Vec<FabricNode>,
+    pub waiting: Vec<Waiting>,
 }
 
 /// A pod that matches a role, and has no member.
@@ -41,7 +43,8 @@ impl PodsAndNodes {
             let listed = there.list::<Pod>(&ListParams::default().labels(&selector)).await.unwrap_or_default();
             pods.extend(listed.into_iter().map(|pod| ((pod.namespace(), pod.name_any()), pod)));
         }
-        Self { pods, nodes: cluster.nodes().await.unwrap_or_default() }
+        let nodes = cluster.nodes().await.unwrap_or_default();
+        Self { pods, waiting: waiting::read(cluster, snapshot, &nodes).await, nodes }
     }
 
     pub fn unjoined(&self, transport: &Transport, members: &[Arc<TransportMember>]) -> Vec<Unjoined> {

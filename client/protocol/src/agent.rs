@@ -55,4 +55,10 @@ impl Agent {
             self.messages.push_back(SocketMessage { message, fd });
         }
     }
+
+    /// Queues a report, in place of one that has not left yet, so that they cannot pile up for an agent that is stopped.
+    pub(crate) fn send_latest(&mut self, report: ToAgent) {
+        self.messages.retain(|queued| std::mem::discriminant(&queued.message) != std::mem::discriminant(&report));
+        self.send(report, None);
+    }
 }

@@ -1,12 +1,12 @@
 //! All the layers of one member. It keeps no state of its own, and only routes.
 //!
-//! Its user gives it inputs: what the agent says, what the program starts, and the time. After each, the user calls
-//! [`Endpoint::settle`], and takes the outputs: descriptors and messages for the agent, completions, events, and the
-//! time of the next [`Endpoint::tick`]. Requests are pulled with [`Endpoint::next_request`].
+//! Its user gives it inputs: what the agent says, what the program starts, the copies that have ended, and the time.
+//! After each, the user calls [`Endpoint::settle`], and takes the outputs: descriptors and messages for the agent,
+//! completions, events, and the time of the next [`Endpoint::tick`]. Requests are pulled with
+//! [`Endpoint::next_request`], and copies with [`Endpoint::next_copy`].
 
 #[cfg(test)]
 mod tests;
-mod timeout;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -19,22 +19,31 @@ use laneway_ipc::message::{Identity, Incarnation, MemberConfig, Phase, RankGrant
 
 use crate::agent::{Agent, AgentState};
 use crate::base::Base;
+use crate::copy::{Copied, CopyJob, Holder, Waiter};
+use crate::exports::{Exports, Handle};
 use crate::membership::Membership;
 use crate::memory::{Body, Deferred, Extent, LocalMemory, Pool, Registrations};
-use crate::ops::{Completion, Condition, LentSlot, OpKind, OpParams, Output};
-use crate::rma::{ExportGuard, Rights, Rma, RmaEvent, TransferSpec, owner_gone};
+use crate::ops::{Completion, Condition, Counters, LentSlot, OpKind, OpParams, Output, Verb};
+use crate::pending::{Layers, PendingOp, Watchdog};
+use crate::rma::{EndedTransfer, Rights, Rma, status};
 use crate::roster::{PeerEvent, Roster};
-use crate::rpc::{Answer, Below, CallSpec, Incoming, Payload, Purpose, Rpc};
+use crate::rpc::{Answer, Below, CallSpec, Incoming, Purpose, Rpc};
+use crate::staged::Stager;
 use crate::tagged::{Pattern, TagMatcher};
-use crate::{CallId, Error, ErrorKind, Micros, OpId, PeerKey, PeerQuery, PeerRef};
+use crate::transfers::{TransferSpec, Transfers};
+use crate::{CallId, Error, ErrorKind, Limits, Micros, OpId, PeerKey, PeerQuery, PeerRef};
 
 pub struct Endpoint {
     membership: Membership,
     base: Base,
     registrations: Registrations,
     rma: Rma,
+    exports: Exports,
     rpc: Rpc,
     tagged: TagMatcher,
+    stager: Stager,
+    transfers: Transfers,
+    watchdog: Watchdog,
 }
 
 /// Borrows the layers under `rpc`, and leaves the other fields free.
@@ -47,15 +56,25 @@ macro_rules! below {
 /// The outputs.
 impl Endpoint {
     /// `random` gives the tokens of exports.
-    pub fn new(phase: Phase, pool: Pool, random: Box<dyn FnMut() -> u64 + Send>) -> Self {
+    pub fn new(incarnation: Incarnation, phase: Phase, pool: Pool, random: Box<dyn FnMut() -> u64 + Send>) -> Self {
         Self {
-            membership: Membership::new(phase),
+            membership: Membership::new(incarnation, phase),
             base: Base::new(pool),
             registrations: Registrations::default(),
             rma: Rma::new(random),
+            exports: Exports::default(),
             rpc: Rpc::default(),
             tagged: TagMatcher::default(),
+            stager: Stager::default(),
+            transfers: Transfers::default(),
+            watchdog: Watchdog::default(),
         }
+    }
+
+    #[must_use]
+    pub fn with_limits(mut self, limits: Limits) -> Self {
+        self.base.limits = limits;
+        self
     }
 
     #[inline]
@@ -86,47 +105,118 @@ impl Endpoint {
 
     /// For the program's log. Only [`Self::tick`] gives rise to one.
     pub fn poll_warning(&mut self) -> Option<String> {
-        self.tagged.poll_warning()
+        self.tagged.poll_warning().or_else(|| self.watchdog.poll_warning())
+    }
+
+    fn layers(&self) -> Layers<'_> {
+        Layers { base: &self.base, rpc: &self.rpc, tagged: &self.tagged }
+    }
+
+    pub fn pending(&self, now: Micros) -> Vec<PendingOp> {
+        self.layers().list(now)
+    }
+
+    pub fn pending_count(&self) -> usize {
+        self.base.ops.iter().count()
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.base.ops.counters
+    }
+
+    pub fn export_count(&self) -> usize {
+        self.exports.len()
+    }
+
+    /// Of the bounce buffers and the staging buffers.
+    pub fn copy_bytes(&self) -> usize {
+        self.transfers.bounce_bytes() + self.stager.buffer_bytes()
+    }
+
+    /// Whether the program's calls leave one slot to each peer for the pieces of staged exports.
+    pub fn reserves_a_slot(&self) -> bool {
+        self.rpc.reserves_a_slot()
+    }
+
+    /// Of a read or write in progress.
+    pub fn bytes_moved(&self, op: OpId) -> u64 {
+        self.base.ops.get(op).map_or(0, |state| state.bytes_moved)
+    }
+
+    /// Whether [`Self::next_copy`] has something to do.
+    #[inline]
+    pub fn has_copies(&self) -> bool {
+        self.base.copies.has_next()
+    }
+
+    /// A copy to run without the lock. There is no other until [`Self::on_copied`].
+    pub fn next_copy(&mut self) -> Option<CopyJob> {
+        self.base.copies.start_next(|holder| match holder {
+            Holder::Op(op) => self.base.ops.usable_memory(op).cloned(),
+            Holder::Export(token) => self.exports.live(token).map(|export| export.memory.clone()),
+        })
+    }
+
+    pub fn on_copied(&mut self, copied: Copied) {
+        if let Some(Holder::Export(token)) = self.base.copies.on_copied(copied) {
+            self.exports.finish_revoke(token, &mut self.base);
+        }
     }
 
     /// [`Self::tick`] must be called by this time.
     pub fn next_timeout(&self) -> Micros {
-        let operations = self.base.ops.next_timeout().min(self.base.roster.next_timeout());
-        operations.min(self.rma.exports.next_timeout()).min(self.tagged.next_timeout())
+        let operations = self.base.ops.next_timeout().min(self.watchdog.next_timeout());
+        let memory = self.exports.next_timeout().min(self.stager.next_timeout()).min(self.registrations.next_timeout());
+        operations.min(memory).min(self.base.roster.next_timeout()).min(self.tagged.next_timeout())
     }
 
     /// Carries each layer's output to the next, until nothing is left.
     pub fn settle(&mut self, now: Micros) {
-        while let Some(event) = self.rma.poll_event(now, &mut self.base) {
-            self.on_rma_event(event, now);
-        }
-        while let Some(peer) = self.rpc.pop_peer_with_messages() {
-            self.tagged.take_in(peer, &mut self.rpc, below!(self, now));
-        }
-        self.rma.exports.revoke_lapsed(now, &mut self.base);
+        self.exports.revoke_expired(now, &mut self.rma.exports, &mut self.base);
+        while self.route_one(now) {}
+        self.rma.exports.revoke_dropped(&mut self.base.agent);
         let joined = self.membership.grant.is_some();
         let agent = self.base.agent.state;
+        let is_copying = self.base.copies.under_way().is_some();
         let holds = |condition| match condition {
             Condition::Joined => joined,
-            Condition::Released => agent == AgentState::Fenced || self.rma.is_idle(),
+            Condition::Released => !is_copying && (agent == AgentState::Fenced || self.rma.is_idle()),
             Condition::Drained => !self.rpc.is_serving(),
         };
         self.membership.complete_waits(holds, &mut self.base.ops);
-        self.registrations.send_changes(&self.base.pool, &mut self.base.agent);
+        self.registrations.send_changes(&self.base.pool, &mut self.base.agent, now);
     }
 
-    fn on_rma_event(&mut self, event: RmaEvent, now: Micros) {
-        match event {
-            RmaEvent::Fetched { transfer, result } => self.rpc.on_fetched(transfer, result, below!(self, now)),
-            RmaEvent::Written { op, owner, notify } => {
-                let spec =
-                    CallSpec { purpose: Purpose::Message { tag: notify.tag }, payload: Payload::Whole(notify.body) };
-                let peer = self.base.roster.key_of(owner);
-                if !peer.is_some_and(|peer| self.rpc.call(op, peer, spec, below!(self, now))) {
-                    self.base.ops.complete(op, Err(owner_gone()));
+    /// False if there was nothing to carry.
+    #[inline]
+    fn route_one(&mut self, now: Micros) -> bool {
+        let below = below!(self, now);
+        let rpc = &mut self.rpc;
+        if let Some(ended) = below.rma.queue.pop_ended() {
+            match ended {
+                EndedTransfer { piece: Some(piece), .. } => self.transfers.on_transferred(piece, ended, rpc, below),
+                EndedTransfer { id, status, target, memory, .. } => {
+                    let result = status::to_result(status, target.peer, &below.base.roster);
+                    rpc.on_fetched(id, result.map(|()| memory), below);
                 }
             }
+        } else if let Some(peer) = rpc.pop_peer_with_messages() {
+            self.tagged.take_in(peer, rpc, below);
+        } else if let Some(copied) = below.base.copies.pop_ended() {
+            match copied.waiter {
+                Waiter::Piece(piece) => self.transfers.on_copied(piece, copied, rpc, below),
+                Waiter::Call(peer, call) => self.stager.on_copied(peer, call, copied, rpc, below),
+            }
+        } else if let Some((peer, call, body)) = rpc.next_staged() {
+            self.stager.on_call(peer, call, body, &self.exports, rpc, below);
+        } else if let Some(completion) = below.base.ops.poll_own_call() {
+            self.transfers.on_answered(completion, rpc, below);
+        } else if let Some(export) = below.rma.exports.pop_revoked_part() {
+            self.exports.on_part_revoked(export, below.base);
+        } else {
+            return self.transfers.pump(rpc, below);
         }
+        true
     }
 
     /// Ends what is overdue.
@@ -139,24 +229,58 @@ impl Endpoint {
         let is_busy = |key, peer| self.rpc.is_calling(key) || self.rma.queue.any_for(peer);
         self.base.roster.tick(now, is_busy, &mut self.base.agent);
         self.tagged.tick(&mut self.rpc, below!(self, now));
+        self.stager.tick(now);
+        self.registrations.tick(&self.base.pool, now);
+        let layers = Layers { base: &self.base, rpc: &self.rpc, tagged: &self.tagged };
+        if let Some(report) = self.watchdog.tick(now, layers) {
+            self.base.agent.send_latest(report);
+        }
         self.settle(now);
     }
 
     fn on_timer(&mut self, op: OpId, now: Micros) {
         let Some(state) = self.base.ops.get(op) else { return };
         if let Some(error) = state.pending_error.clone() {
-            return self.base.ops.complete_unfenced(op, &error);
+            return self.complete_unfenced(op, &error);
         }
         match state.kind {
-            OpKind::Transfer { owner } if now < state.deadline => self.rma.check_owner(op, owner, now, &mut self.base),
+            OpKind::Transfer { owner } if now < state.deadline => {
+                self.transfers.check_owner(op, owner, &mut self.rpc, below!(self, now));
+            }
             // A write has got as far as its notify since its timer was set.
             _ if now < state.deadline => self.base.ops.check_at(op, state.deadline),
-            _ => {
-                let is_revoke = matches!(state.kind, OpKind::Revoke);
-                let Some(error) = timeout::error(op, &self.base, &self.rpc, &self.tagged) else { return };
-                if is_revoke { self.base.ops.complete_unfenced(op, &error) } else { self.abort(op, error, now) }
-            }
+            OpKind::Revoke => self.complete_unfenced(op, &self.layers().timeout(state)),
+            _ => self.abort(op, self.layers().timeout(state), now),
         }
+    }
+
+    /// Has the layer that holds an operation give it up.
+    fn abort(&mut self, op: OpId, error: Error, now: Micros) {
+        let Some(state) = self.base.ops.get(op).filter(|state| state.pending_error.is_none()) else { return };
+        match state.kind.clone() {
+            OpKind::Call(peer, call) | OpKind::Send(peer, call) => {
+                return self.rpc.abort_call(op, peer, call, error, below!(self, now));
+            }
+            OpKind::FetchReply(_, transfer) => return Rpc::abort_fetch(op, transfer, error, below!(self, now)),
+            OpKind::Transfer { .. } => return self.transfers.abort(op, error, &mut self.rpc, below!(self, now)),
+            // It cannot be undone, and the memory is not free before it is done.
+            OpKind::Revoke => return,
+            OpKind::Receive(receive) => self.tagged.withdraw(receive),
+            OpKind::FindPeer(query) => self.base.roster.withdraw_lookup(op, &query),
+            OpKind::Wait(condition) => self.membership.withdraw(op, condition),
+            OpKind::New => {}
+        }
+        self.base.ops.complete(op, Err(error));
+    }
+
+    /// Ends an operation without waiting any longer for its memory.
+    fn complete_unfenced(&mut self, op: OpId, cause: &Error) {
+        let copying = match self.base.copies.under_way() {
+            Some(Holder::Op(holder)) => holder == op,
+            Some(Holder::Export(token)) => self.exports.revoker(token) == Some(op),
+            None => false,
+        };
+        self.base.ops.complete_unfenced(op, cause, copying);
     }
 }
 
@@ -167,7 +291,7 @@ impl Endpoint {
             Descriptor::Ended { lane_set, id, status, touched } => {
                 self.rma.queue.on_ended(lane_set, id, status, touched, &mut self.base.agent);
             }
-            Descriptor::Revoked(token) => self.rma.exports.on_revoked(token, &mut self.base.ops),
+            Descriptor::Revoked(token) => self.rma.exports.on_revoked(token),
             Descriptor::Ask(token) => self.rma.exports.on_ask(token, &mut self.base.agent),
             _ => self.on_lane_set_descriptor(descriptor, now),
         }
@@ -185,6 +309,7 @@ impl Endpoint {
             && let Some(peer) = incarnation()
         {
             self.rma.queue.on_up(peer, lane_set, up_seq, &mut self.base.agent);
+            self.transfers.on_peer_changed(peer);
         }
         self.rpc.on_descriptor(key, descriptor, below!(self, now));
     }
@@ -197,6 +322,7 @@ impl Endpoint {
             ToMember::Waiting(reason) => self.base.agent.absence = reason,
             ToMember::Refused { refusal, reason } => self.close(Error::refused(refusal, reason), now),
             ToMember::Config(config) => self.set_config(config),
+            ToMember::RoleSizes(sizes) => self.membership.role_sizes = Some(sizes),
             ToMember::Present { peer, phase, on_demand } => self.on_present(peer, phase, on_demand, now),
             ToMember::RosterComplete => {
                 for peer in self.base.roster.unconfirmed() {
@@ -235,6 +361,7 @@ impl Endpoint {
         if let Some(replaced) = same_rank.and_then(|key| self.base.roster.peer_ref(key)) {
             self.on_gone(replaced.identity.incarnation, now);
         }
+        self.transfers.on_peer_changed(identity.incarnation);
         let identity = Arc::new(identity);
         let key = self.base.roster.insert(identity.clone());
         self.rpc.add_peer(key, &identity, self.membership.phase == Phase::Draining);
@@ -243,8 +370,13 @@ impl Endpoint {
     }
 
     fn on_gone(&mut self, incarnation: Incarnation, now: Micros) {
+        if incarnation == self.membership.incarnation {
+            return;
+        }
         self.rma.queue.stop_peer(incarnation, &mut self.base.agent);
+        self.transfers.on_peer_changed(incarnation);
         if let Some(peer) = self.base.roster.remove(incarnation, &mut self.base.ops) {
+            self.stager.remove_peer(peer.key);
             let last_messages = self.rpc.remove_peer(&peer, below!(self, now));
             self.tagged.remove_peer(&peer, last_messages, &mut self.base.ops);
         }
@@ -274,6 +406,12 @@ impl Endpoint {
         if self.membership.closed.is_some() {
             return;
         }
+        if self.membership.grant.is_none() {
+            let own = Identity { role: grant.role.clone(), rank: grant.rank, incarnation: self.membership.incarnation };
+            let key = self.base.roster.insert_own(Arc::new(own));
+            self.rpc.set_own_key(key);
+            self.tagged.add_peer(key);
+        }
         self.membership.grant = Some(grant);
         self.set_config(config);
         self.on_agent_fenced();
@@ -300,16 +438,16 @@ impl Endpoint {
     /// The agent that was lost can touch nothing any more.
     pub fn on_agent_fenced(&mut self) {
         self.base.agent.state = AgentState::Fenced;
-        self.rma.exports.on_agent_fenced(&mut self.base.ops);
+        self.rma.exports.on_agent_fenced();
         self.rma.queue.on_agent_fenced(&mut self.base.agent);
     }
 }
 
 /// What the program does. Each method that gives an [`OpId`] starts an operation.
 impl Endpoint {
-    fn start(&mut self, params: OpParams, memory: Option<LocalMemory>, now: Micros) -> OpId {
+    fn start(&mut self, verb: Verb, params: OpParams, memory: Option<LocalMemory>, now: Micros) -> OpId {
         let timeout = params.timeout.unwrap_or(self.membership.config.request_timeout);
-        self.base.ops.start(params.user_data, timeout, memory, now)
+        self.base.ops.start(verb, params.user_data, timeout, memory, now)
     }
 
     /// Fails `op` if the membership has ended.
@@ -320,14 +458,21 @@ impl Endpoint {
     }
 
     /// An operation that has failed before it began.
-    pub fn refuse(&mut self, params: OpParams, error: Error, memory: Option<LocalMemory>, now: Micros) -> OpId {
-        let op = self.start(params, memory, now);
+    pub fn refuse(
+        &mut self,
+        verb: Verb,
+        params: OpParams,
+        error: Error,
+        memory: Option<LocalMemory>,
+        now: Micros,
+    ) -> OpId {
+        let op = self.start(verb, params, memory, now);
         self.base.ops.complete(op, Err(error));
         op
     }
 
     pub fn wait_until(&mut self, params: OpParams, condition: Condition, now: Micros) -> OpId {
-        let op = self.start(params, None, now);
+        let op = self.start(Verb::Wait, params, None, now);
         if self.is_open_for(op) {
             self.membership.wait_until(op, condition, &mut self.base.ops);
         }
@@ -335,7 +480,7 @@ impl Endpoint {
     }
 
     pub fn find_peer(&mut self, params: OpParams, query: PeerQuery, now: Micros) -> OpId {
-        let op = self.start(params, None, now);
+        let op = self.start(Verb::FindPeer, params, None, now);
         if self.is_open_for(op) {
             self.base.roster.look_up(op, query, &self.membership.config.roles, &mut self.base.ops);
         }
@@ -351,7 +496,9 @@ impl Endpoint {
         into: Option<Extent>,
         now: Micros,
     ) -> OpId {
-        let op = self.start(params, into.map(LocalMemory::Pooled), now);
+        let verb = if matches!(spec.purpose, Purpose::Message { .. }) { Verb::Send } else { Verb::Call };
+        let op = self.start(verb, params, into.map(LocalMemory::Pooled), now);
+        self.watchdog.arm(now);
         if self.is_open_for(op) && !self.rpc.call(op, peer.key, spec, below!(self, now)) {
             self.base.ops.complete(op, Err(Error::peer_gone(peer)));
         }
@@ -359,7 +506,7 @@ impl Endpoint {
     }
 
     pub fn receive(&mut self, params: OpParams, pattern: Pattern, now: Micros) -> OpId {
-        let op = self.start(params, None, now);
+        let op = self.start(Verb::Receive, params, None, now);
         if self.tagged.try_receive(op, pattern, &mut self.rpc, below!(self, now)) || !self.is_open_for(op) {
             return op;
         }
@@ -373,55 +520,43 @@ impl Endpoint {
 
     /// A read or a write.
     pub fn transfer(&mut self, params: OpParams, spec: TransferSpec, memory: LocalMemory, now: Micros) -> OpId {
-        let op = self.start(params, Some(memory), now);
+        let op = self.start(Verb::Transfer(spec.direction()), params, Some(memory), now);
+        self.watchdog.arm(now);
         if self.is_open_for(op) {
-            self.rma.start(op, spec, now, &mut self.base);
+            self.transfers.start(op, spec, &mut self.rpc, below!(self, now));
         }
         op
     }
 
-    pub fn export(&mut self, memory: Extent, rights: Rights) -> Result<ExportGuard, Error> {
+    pub fn export(&mut self, memory: LocalMemory, rights: Rights, expires: Micros) -> Result<Handle, Error> {
         self.membership.check_open()?;
-        self.rma.exports.add(memory, rights, false, &mut self.base.agent)
+        let owner = self.membership.incarnation;
+        let handle = self.exports.add(owner, memory, rights, expires, &mut self.rma.exports, &mut self.base)?;
+        if !handle.is_zero_copy() {
+            self.rpc.reserve_a_slot();
+        }
+        Ok(handle)
     }
 
     /// Revokes an export, and gives `memory` back when that is done.
     pub fn revoke(&mut self, params: OpParams, token: Token, memory: LocalMemory, now: Micros) -> OpId {
-        let op = self.start(params, Some(memory), now);
+        let op = self.start(Verb::Revoke, params, Some(memory), now);
         self.base.ops.assign(op, OpKind::Revoke);
-        self.rma.exports.revoke(token, Some(op), &mut self.base);
-        if let Some(error) = &self.membership.closed {
-            self.base.ops.complete_unfenced(op, error);
+        self.exports.revoke(token, Some(op), &mut self.rma.exports, &mut self.base);
+        if let Some(error) = self.membership.closed.clone() {
+            self.settle(now);
+            self.complete_unfenced(op, &error);
         }
         op
     }
 
     /// Revokes an export with nobody waiting for that.
     pub fn unexport(&mut self, token: Token) {
-        self.rma.exports.revoke(token, None, &mut self.base);
+        self.exports.revoke(token, None, &mut self.rma.exports, &mut self.base);
     }
 
     pub fn cancel(&mut self, op: OpId, now: Micros) {
         self.abort(op, Error::cancelled(), now);
-    }
-
-    /// Has the layer that holds an operation give it up.
-    fn abort(&mut self, op: OpId, error: Error, now: Micros) {
-        let Some(state) = self.base.ops.get(op).filter(|state| state.pending_error.is_none()) else { return };
-        match state.kind.clone() {
-            OpKind::Call(peer, call) | OpKind::Send(peer, call) => {
-                return self.rpc.abort_call(op, peer, call, error, below!(self, now));
-            }
-            OpKind::FetchReply(_, transfer) => return Rpc::abort_fetch(op, transfer, error, below!(self, now)),
-            OpKind::Transfer { .. } => return self.rma.abort(op, error, now, &mut self.base),
-            // It cannot be undone, and the memory is not free before it is done.
-            OpKind::Revoke => return,
-            OpKind::Receive(receive) => self.tagged.withdraw(receive),
-            OpKind::FindPeer(query) => self.base.roster.withdraw_lookup(op, &query),
-            OpKind::Wait(condition) => self.membership.withdraw(op, condition),
-            OpKind::New => {}
-        }
-        self.base.ops.complete(op, Err(error));
     }
 
     fn abort_all(&mut self, error: &Error, now: Micros) {
@@ -479,6 +614,11 @@ impl Endpoint {
         self.rpc.answer(peer, call, answer, below!(self, now));
     }
 
+    /// A line for the log, the first time that the program lists the peers of a role that cannot have any.
+    pub fn warn_once_of_role(&mut self, role: &str) -> Option<String> {
+        self.membership.warn_once_of_role(role)
+    }
+
     /// Phases only go forward.
     pub fn advance(&mut self, phase: Phase) {
         if phase > self.membership.phase {
@@ -495,7 +635,8 @@ impl Endpoint {
         self.rpc.begin_close();
         self.abort_all(&Error::closed(), now);
         self.rma.queue.stop_all(&mut self.base.agent);
-        self.rma.exports.revoke_all_but_bodies(&mut self.base);
+        self.exports.revoke_all(&mut self.rma.exports, &mut self.base);
+        self.stager.drop_buffers();
     }
 
     /// Ends the membership and every operation. Memory that the agent may still touch is never given back, since no
@@ -507,9 +648,11 @@ impl Endpoint {
         self.abort_all(&error, now);
         self.settle(now);
         for op in self.base.ops.ids() {
-            self.base.ops.complete_unfenced(op, &error);
+            self.complete_unfenced(op, &error);
         }
         self.tagged.close();
+        self.transfers = Transfers::default();
+        self.stager = Stager::default();
         self.rpc = Rpc::default();
         self.base.roster.clear();
         self.membership.closed = Some(error);

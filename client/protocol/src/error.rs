@@ -46,11 +46,13 @@ pub struct Error {
     pub may_have_run: bool,
     /// The code that a handler failed the call with.
     pub code: Option<u32>,
+    /// How much of a read or write had been finished.
+    pub bytes_moved: u64,
 }
 
 impl Error {
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), may_have_run: false, code: None }
+        Self { kind, message: message.into(), may_have_run: false, code: None, bytes_moved: 0 }
     }
 
     pub fn closed() -> Self {

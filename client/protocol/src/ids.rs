@@ -10,6 +10,8 @@ slotmap::new_key_type! {
     pub struct OpId;
     /// A peer in the roster. It names nothing once the peer has gone.
     pub struct PeerKey;
+    /// A piece of a read or write of this member's.
+    pub struct PieceId;
 }
 
 /// Numbers the calls from one incarnation to another.

@@ -15,6 +15,6 @@ mod registration;
 pub use block::{BlockSource, PoolBlock};
 pub use body::{Body, MAX_BODY, alloc_body, gather, total_len};
 pub use deferred::{Deferred, Disposer};
-pub use local::{HeapMemory, LocalMemory};
+pub use local::{CopiedMemory, LocalMemory, PartList};
 pub use pool::{Extent, Pool};
 pub(crate) use registration::Registrations;

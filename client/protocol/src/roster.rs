@@ -1,5 +1,7 @@
 //! The member's peers: who is there, who is ready, and who has gone.
 //!
+//! The member itself has a key too, so that it can be called. It is found when it is asked for, and is never listed.
+//!
 //! Gone is final. Having forgotten a peer's calls, we could not tell a resumed one from a new one.
 
 mod lookups;
@@ -49,6 +51,7 @@ pub struct Roster {
     peers: SlotMap<PeerKey, PeerState>,
     by_incarnation: BTreeMap<Incarnation, PeerKey>,
     by_rank: BTreeMap<String, BTreeMap<u32, PeerKey>>,
+    own: Option<PeerKey>,
     gone: BTreeSet<Incarnation>,
     lookups: Lookups,
     on_demand: OnDemand,
@@ -107,6 +110,34 @@ impl Roster {
         self.by_incarnation.insert(identity.incarnation, key);
         self.by_rank.entry(identity.role.clone()).or_default().insert(identity.rank, key);
         key
+    }
+
+    pub(crate) fn insert_own(&mut self, identity: Arc<Identity>) -> PeerKey {
+        let incarnation = identity.incarnation;
+        let state = PeerState {
+            identity,
+            phase: Phase::Ready,
+            is_up: true,
+            has_been_up: true,
+            on_demand: false,
+            confirmed: true,
+        };
+        let key = self.peers.insert(state);
+        self.by_incarnation.insert(incarnation, key);
+        *self.own.insert(key)
+    }
+
+    pub(crate) fn is_own(&self, key: PeerKey) -> bool {
+        self.own == Some(key)
+    }
+
+    fn find_own(&self, query: &PeerQuery) -> Option<PeerRef> {
+        let own = self.peer_ref(self.own?)?;
+        let is_asked_for = match query {
+            PeerQuery::Rank { role, rank } => *role == own.identity.role && *rank == own.identity.rank,
+            PeerQuery::Incarnation(incarnation) => *incarnation == own.identity.incarnation,
+        };
+        is_asked_for.then_some(own)
     }
 
     pub(crate) fn on_present(&mut self, key: PeerKey, phase: Phase, on_demand: bool, ops: &mut Ops) {
@@ -179,8 +210,8 @@ impl Roster {
 
     /// The next agent must name each peer again.
     pub(crate) fn on_agent_lost(&mut self) {
-        for peer in self.peers.values_mut() {
-            peer.confirmed = false;
+        for (key, peer) in &mut self.peers {
+            peer.confirmed = self.own == Some(key);
         }
     }
 
@@ -192,7 +223,9 @@ impl Roster {
     /// Ends `op` when the peer is ready. `roles` are those that this member's role is connected to.
     pub(crate) fn look_up(&mut self, op: OpId, query: PeerQuery, roles: &[PeerRole], ops: &mut Ops) {
         let ready = self.find(&query).filter(|&key| self.peers[key].is_ready());
-        if let Err(error) = self.check_query(&query, roles) {
+        if let Some(own) = self.find_own(&query) {
+            ops.complete(op, Ok(Output::Peer(own)));
+        } else if let Err(error) = self.check_query(&query, roles) {
             ops.complete(op, Err(error));
         } else if let Some(peer) = ready.and_then(|key| self.peer_ref(key)) {
             ops.complete(op, Ok(Output::Peer(peer)));
@@ -234,7 +267,7 @@ impl Roster {
 
     /// Called for each call and transfer. It also covers a peer that an edit makes on-demand later.
     pub(crate) fn note_use(&mut self, key: PeerKey, now: Micros, agent: &mut Agent) {
-        if let Some(peer) = self.peers.get(key) {
+        if let Some(peer) = self.peers.get(key).filter(|_| !self.is_own(key)) {
             self.on_demand.note_use(key, peer.identity.incarnation, now, agent);
         }
     }

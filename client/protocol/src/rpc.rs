@@ -13,6 +13,7 @@ mod caller;
 mod channel;
 mod failure;
 mod header;
+mod loopback;
 mod reorder;
 mod skew;
 mod slots;
@@ -28,6 +29,7 @@ use laneway_ipc::message::Identity;
 use slotmap::SecondaryMap;
 
 use self::channel::RpcChannel;
+use self::loopback::Loopback;
 use self::slots::Effects;
 pub use self::types::{Answer, CallSpec, Incoming, Payload, Purpose};
 pub(crate) use self::types::{Backpressure, InboundMessage};
@@ -60,11 +62,16 @@ struct Entry {
 #[derive(Default)]
 pub(crate) struct Rpc {
     channels: SecondaryMap<PeerKey, Entry>,
+    loopback: Loopback,
     by_lane_set: BTreeMap<LaneSetId, PeerKey>,
     /// The peers with requests waiting, which are served in turn.
     with_requests: VecDeque<PeerKey>,
     /// The peers that may have a message for the layer above.
     with_messages: VecDeque<PeerKey>,
+    /// The calls to the library itself, for the layer above.
+    staged: VecDeque<(PeerKey, CallId, Body)>,
+    /// Set for good once the member has a staged export, or uses one.
+    reserves_a_slot: bool,
     /// How many channels are serving, and how many have requests that lack their body.
     serving: usize,
     awaiting_bodies: usize,
@@ -85,7 +92,7 @@ impl Rpc {
     }
 
     pub fn is_serving(&self) -> bool {
-        self.serving > 0
+        self.serving > 0 || self.loopback.is_serving()
     }
 
     pub fn awaits_bodies(&self) -> bool {
@@ -130,6 +137,9 @@ impl Rpc {
             *in_rotation = true;
             self.with_requests.push_back(peer);
         }
+        while let Some((call, body)) = channel.callee.next_staged() {
+            self.staged.push_back((peer, call, body));
+        }
         if channel.callee.peek_message().is_some() && self.with_messages.back() != Some(&peer) {
             self.with_messages.push_back(peer);
         }
@@ -142,7 +152,25 @@ impl Rpc {
         if draining {
             channel.callee.drain();
         }
+        channel.caller.reserves_a_slot = self.reserves_a_slot;
         self.channels.insert(peer, Entry { channel, in_rotation: false });
+    }
+
+    pub fn set_own_key(&mut self, key: PeerKey) {
+        self.loopback.key = Some(key);
+    }
+
+    pub fn reserves_a_slot(&self) -> bool {
+        self.reserves_a_slot
+    }
+
+    /// From now on the program's calls leave one slot to each peer for the pieces of staged exports.
+    pub fn reserve_a_slot(&mut self) {
+        if !std::mem::replace(&mut self.reserves_a_slot, true) {
+            for entry in self.channels.values_mut() {
+                entry.channel.caller.reserves_a_slot = true;
+            }
+        }
     }
 
     /// Fails every call to a peer that has gone, and gives its messages that had arrived.
@@ -160,6 +188,7 @@ impl Rpc {
 
     /// Refuses every request that arrives from now on.
     pub fn drain(&mut self) {
+        self.loopback.draining = true;
         for entry in self.channels.values_mut() {
             entry.channel.callee.drain();
         }
@@ -208,21 +237,43 @@ impl Rpc {
         below.base.roster.note_use(peer, now, &mut below.base.agent);
         let Some(deadline) = below.base.ops.get(op).map(|state| state.deadline) else { return false };
         let kind = match spec.purpose {
-            Purpose::Request { .. } => OpKind::Call,
             Purpose::Message { .. } => OpKind::Send,
+            Purpose::Request { .. } | Purpose::Stage | Purpose::Release => OpKind::Call,
         };
-        let Some(call) = self.step(peer, below, |channel, effects| {
-            channel.caller.call(channel.slots.as_ref(), op, spec, deadline, now, effects)
-        }) else {
-            return false;
+        let call = if self.loopback.is(peer) {
+            Some(self.call_self(op, peer, spec, deadline, below))
+        } else {
+            self.step(peer, below, |channel, effects| {
+                channel.caller.call(channel.slots.as_ref(), op, spec, deadline, now, effects)
+            })
         };
+        let Some(call) = call else { return false };
         below.base.ops.assign(op, kind(peer, call));
         true
     }
 
+    fn call_self(&mut self, op: OpId, own: PeerKey, spec: CallSpec, deadline: Micros, below: &mut Below) -> CallId {
+        let had_requests = self.loopback.has_requests();
+        let (call, staged) = self.loopback.call(op, spec, deadline, &mut self.finished);
+        self.staged.extend(staged.map(|body| (own, call, body)));
+        if !had_requests && self.loopback.has_requests() && !self.with_requests.contains(&own) {
+            self.with_requests.push_back(own);
+        }
+        if self.loopback.peek_message().is_some() {
+            self.with_messages.push_back(own);
+        }
+        self.complete_finished(below);
+        call
+    }
+
     pub fn abort_call(&mut self, op: OpId, peer: PeerKey, call: CallId, mut error: Error, below: &mut Below) {
-        let may_have_run =
-            self.step(peer, below, |channel, effects| channel.caller.abort(channel.slots.as_ref(), call, op, effects));
+        let may_have_run = if self.loopback.is(peer) {
+            // The message behind it may be one that a receive waits for.
+            self.with_messages.push_back(peer);
+            Some(self.loopback.abort(call))
+        } else {
+            self.step(peer, below, |channel, effects| channel.caller.abort(channel.slots.as_ref(), call, op, effects))
+        };
         error.may_have_run |= may_have_run.unwrap_or(true);
         below.base.ops.complete(op, Err(error));
     }
@@ -349,6 +400,13 @@ impl Rpc {
         let now = below.now;
         loop {
             let peer = self.with_requests.pop_front()?;
+            if self.loopback.is(peer) {
+                let request = self.loopback.next_request(now, &mut self.finished);
+                self.with_requests.extend(self.loopback.has_requests().then_some(peer));
+                self.complete_finished(below);
+                let Some(request) = request else { continue };
+                return Some((peer, request));
+            }
             let Some(entry) = self.channels.get_mut(peer) else { continue };
             entry.in_rotation = false;
             let request = self.step(peer, below, |channel, effects| {
@@ -364,12 +422,22 @@ impl Rpc {
     pub fn reserve(&mut self, peer: PeerKey, call: CallId, len: usize, pool: &Pool) -> Result<Body, Error> {
         match self.channels.get_mut(peer) {
             Some(Entry { channel, .. }) => channel.callee.reserve(channel.slots.as_ref(), call, len, pool),
-            None => alloc_body(pool, len).map(Body::Pooled),
+            None => Body::with_len(pool, len),
         }
     }
 
     pub fn answer(&mut self, peer: PeerKey, call: CallId, answer: Answer, below: &mut Below) {
+        if self.loopback.is(peer) {
+            self.loopback.answer(call, answer, &mut self.finished);
+            return self.complete_finished(below);
+        }
         self.step(peer, below, |channel, effects| channel.callee.answer(channel.slots.as_ref(), call, answer, effects));
+    }
+
+    /// The next call to the library itself. [`Self::answer`] must follow.
+    #[inline]
+    pub fn next_staged(&mut self) -> Option<(PeerKey, CallId, Body)> {
+        self.staged.pop_front()
     }
 
     pub fn pop_peer_with_messages(&mut self) -> Option<PeerKey> {
@@ -378,11 +446,19 @@ impl Rpc {
 
     /// The peer's next message in order.
     pub fn peek_message(&self, peer: PeerKey) -> Option<&InboundMessage> {
+        if self.loopback.is(peer) {
+            return self.loopback.peek_message();
+        }
         self.channels.get(peer)?.channel.callee.peek_message()
     }
 
     /// Taking a message in acknowledges it. That can set off nothing else, so this needs no [`Self::step`].
     pub fn take_message(&mut self, peer: PeerKey, below: &mut Below) -> Option<InboundMessage> {
+        if self.loopback.is(peer) {
+            let (send, message) = self.loopback.take_message()?;
+            below.base.ops.complete(send, Ok(Output::Nothing));
+            return Some(message);
+        }
         let channel = &mut self.channels.get_mut(peer)?.channel;
         channel.callee.take_message(channel.slots.as_ref(), &mut effects(below, &mut self.finished))
     }

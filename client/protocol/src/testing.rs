@@ -1,12 +1,15 @@
 //! What the simulator, the fuzzer and the unit tests give an endpoint in place of the library's threads.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use laneway_ipc::{BlockId, Geometry, Region, SharedMemory};
 
-use crate::memory::{BlockSource, Deferred, Pool, PoolBlock};
+use crate::Error;
+use crate::copy;
+use crate::memory::{BlockSource, CopiedMemory, Deferred, LocalMemory, Pool, PoolBlock};
 
 /// Its blocks are ready at once, and have no pages until they are touched.
 struct SparseBlocks;
@@ -44,4 +47,37 @@ pub fn counted_tokens() -> Box<dyn FnMut() -> u64 + Send> {
         last += 1;
         last
     })
+}
+
+/// Ordinary memory that a test can look into.
+pub struct Bytes(Mutex<Vec<u8>>);
+
+impl Bytes {
+    pub fn new(bytes: Vec<u8>) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(bytes)))
+    }
+
+    pub fn memory(bytes: Vec<u8>) -> LocalMemory {
+        LocalMemory::Copied(Self::new(bytes))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Vec<u8>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl CopiedMemory for Bytes {
+    fn size(&self) -> usize {
+        self.lock().len()
+    }
+
+    fn gather(&self, ranges: &[Range<usize>], into: &mut [u8]) -> Result<(), Error> {
+        copy::gather(&self.lock(), ranges, into);
+        Ok(())
+    }
+
+    fn scatter(&self, ranges: &[Range<usize>], from: &[u8]) -> Result<(), Error> {
+        copy::scatter(&mut self.lock(), ranges, from);
+        Ok(())
+    }
 }

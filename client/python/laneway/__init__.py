@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Final, Literal, TypeVar
 
-from . import _cuda, _native
+from . import _native
 from ._errors import (
     Cancelled,
     Denied,
@@ -43,6 +43,7 @@ from ._native import (
     Requests,
     __version__,
 )
+from ._stats import Pending, Stats
 
 __all__ = [
     "ALL_COMPLETED",
@@ -65,16 +66,19 @@ __all__ = [
     "OutOfRange",
     "Peer",
     "PeerGone",
+    "Pending",
     "RankTaken",
     "Remote",
     "Request",
     "Requests",
     "Revoked",
+    "Stats",
     "Timeout",
     "Unfenced",
     "Unsupported",
     "__version__",
     "join",
+    "join_async",
     "wait",
 ]
 
@@ -92,7 +96,7 @@ def join(
     transport: str,
     *,
     socket: str | os.PathLike[str] | None = None,
-    local_rank: int | None = None,
+    local_rank: int | Literal["any"] | None = None,
     near: object = None,
     ready: bool = True,
     timeout: float | None = None,
@@ -100,15 +104,23 @@ def join(
     """Joins the Transport of that name in the pod's namespace.
 
     socket: the agent's. The default is LANEWAY_SOCKET, else /run/laneway/agent.sock.
-    local_rank: which of its pod's processes this is. The default is LOCAL_RANK, else 0.
+    local_rank: which of its pod's processes this is, or "any" for the lowest that is free. The default is
+        LANEWAY_LOCAL_RANK, else LOCAL_RANK, else 0.
     near: what its lanes should be close to: "cuda:3" or a torch.device, a PCI address, or "numa:1".
     ready: with False, peers keep waiting for this member until Member.ready().
     timeout: seconds to wait for the agent and the Transport. The default is 60.
     """
     place = None if near is None else str(near)
     if place is not None and place.startswith("cuda"):
-        place = _cuda.pci_address(place)
+        place = _native.pci_address(place)
     return _native.join(transport, socket, local_rank, place, ready, timeout)
+
+
+async def join_async(transport: str, **options: Any) -> Member:
+    """Like join, for a coroutine. If that is cancelled, a member that joins later leaves again at once."""
+    from . import _asyncio
+
+    return await _asyncio.on_daemon_thread(lambda: join(transport, **options))
 
 
 def wait(

@@ -1,7 +1,12 @@
 """Awaiting futures and streams. Each event loop watches one doorbell, which the library rings without the GIL."""
 
 import asyncio
+import concurrent.futures
 import contextlib
+import functools
+import logging
+import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -83,3 +88,44 @@ async def result(future: Future[_T]) -> _T:
 
 async def next_item(stream: _Stream[Any]) -> Any:
     return stream._try_next() or await _watch().until(stream, stream._try_next)
+
+
+async def on_daemon_thread(work: Callable[[], _T]) -> _T:
+    """Unlike asyncio.to_thread, it does not hold up the loop's end, or the interpreter's."""
+    outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="laneway-join", daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
+@functools.cache
+def _callback_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """A forked child has another `pid`, and so starts a thread of its own."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="laneway-callbacks", daemon=True).start()
+    return loop
+
+
+def _call(callback: Callable[[Future[_T]], object], future: Future[_T]) -> None:
+    try:
+        callback(future)
+    except Exception:
+        logging.getLogger("laneway").exception("a future's callback raised")
+
+
+def add_done_callback(future: Future[_T], callback: Callable[[Future[_T]], object]) -> None:
+    async def call_when_done() -> None:
+        await _watch().until(future, future.done)
+        _call(callback, future)
+
+    if future.done():
+        _call(callback, future)
+    else:
+        asyncio.run_coroutine_threadsafe(call_when_done(), _callback_loop(os.getpid()))

@@ -7,6 +7,9 @@ class Error(Exception):
     may_have_run: bool = False
     """False only if the call never left this library, or the peer said that it did not run."""
 
+    bytes_moved: int = 0
+    """How much of a read or write had been finished. Its pieces end in no particular order."""
+
 
 class Timeout(Error, TimeoutError):
     """The operation's deadline passed."""
@@ -29,7 +32,7 @@ class Revoked(Error):
 
 
 class OutOfRange(Error):
-    """A range overflows, or leaves a buffer or an export."""
+    """A range overflows, leaves a buffer or an export, or overlaps another in a destination."""
 
 
 class Draining(Error):

@@ -1,15 +1,15 @@
-//! The buffer protocol, in both directions. This is all the `unsafe` of the binding.
+//! The buffer protocol, in both directions.
 //!
 //! The stable ABI names `Py_buffer` only from Python 3.11, so PyO3 offers none of it to a wheel for 3.10. The layout
 //! and the functions are the same there, and are declared here.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::os::fd::{BorrowedFd, RawFd};
-use std::{ptr, slice};
+use std::fmt::Display;
+use std::ptr;
 
 use pyo3::PyClass;
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyTypeError;
 use pyo3::ffi::{self, PyObject};
 use pyo3::prelude::*;
 use pyo3::pyclass::boolean_struct::True;
@@ -57,20 +57,17 @@ pub fn has_buffer(object: &Bound<'_, PyAny>) -> bool {
     unsafe { PyObject_CheckBuffer(object.as_ptr()) != 0 }
 }
 
-/// Contiguous bytes of a Python object, which can neither move nor be freed while this lives.
-/// Other threads may change them, as with any buffer that Python hands to a system call.
-///
-/// Dropping it takes the GIL. To give one to the library, see [`Held`](crate::session::Held).
-pub struct View(Box<RawView>);
+/// A Python object's buffer, which can neither move nor be freed while this lives. Dropping it takes the GIL.
+pub struct BufferView(Box<RawView>);
 
 // SAFETY: the fields are only read, and the release attaches its thread.
-unsafe impl Send for View {}
+unsafe impl Send for BufferView {}
 // SAFETY: as above.
-unsafe impl Sync for View {}
+unsafe impl Sync for BufferView {}
 
-impl View {
+impl BufferView {
     /// `what` names the argument in errors.
-    pub fn of(object: &Bound<'_, PyAny>, what: &str) -> PyResult<Self> {
+    pub fn of(object: &Bound<'_, PyAny>, what: &dyn Display) -> PyResult<Self> {
         // Some NumPy types, such as dates, have no format.
         let view = Self::get(object, STRIDES | FORMAT).or_else(|_| Self::get(object, STRIDES))?;
         let holds_objects = if view.0.format.is_null() {
@@ -83,10 +80,6 @@ impl View {
         };
         if holds_objects {
             return Err(PyTypeError::new_err(format!("{what} holds Python objects, not plain data")));
-        }
-        // SAFETY: the view has been filled, and the string has a first character.
-        if unsafe { PyBuffer_IsContiguous(&*view.0, c"C".as_ptr().read()) } == 0 {
-            return Err(PyValueError::new_err(format!("{what} is not C-contiguous: see numpy.ascontiguousarray")));
         }
         Ok(view)
     }
@@ -107,25 +100,15 @@ impl View {
         self.0.read_only != 0
     }
 
-    pub fn bytes(&self) -> &[u8] {
-        match self.0.len.cast_unsigned() {
-            0 => &[],
-            // SAFETY: the view is contiguous, and pins that many bytes.
-            len => unsafe { slice::from_raw_parts(self.0.buf.cast(), len) },
-        }
-    }
-
-    /// Empty if it is read-only.
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        match self.0.len.cast_unsigned() {
-            // SAFETY: as for `bytes`, and the exporter allows writes.
-            len if len > 0 && !self.is_read_only() => unsafe { slice::from_raw_parts_mut(self.0.buf.cast(), len) },
-            _ => &mut [],
-        }
+    /// `None` if its bytes do not lie in a row.
+    pub fn bytes(&self) -> Option<*mut [u8]> {
+        // SAFETY: the view has been filled, and the string has a first character.
+        let is_contiguous = unsafe { PyBuffer_IsContiguous(&*self.0, c"C".as_ptr().read()) } != 0;
+        is_contiguous.then(|| ptr::slice_from_raw_parts_mut(self.0.buf.cast(), self.0.len.cast_unsigned()))
     }
 }
 
-impl Drop for View {
+impl Drop for BufferView {
     fn drop(&mut self) {
         // SAFETY: the view was filled, is released once, and the thread is attached. Without an interpreter it leaks.
         Python::try_attach(|_| unsafe { PyBuffer_Release(&mut *self.0) });
@@ -144,15 +127,6 @@ pub fn copy_to_bytes<'py>(py: Python<'py>, source: &[u8]) -> PyResult<Bound<'py,
         });
         Ok(bytes.cast_into_unchecked())
     }
-}
-
-/// Lends a descriptor that the Python caller keeps open during `with`.
-pub fn borrow_fd<T>(fd: RawFd, with: impl FnOnce(BorrowedFd<'_>) -> T) -> PyResult<T> {
-    if fd < 0 {
-        return Err(PyValueError::new_err("the CUDA driver gave no file descriptor"));
-    }
-    // SAFETY: it is not -1, and stays open.
-    Ok(with(unsafe { BorrowedFd::borrow_raw(fd) }))
 }
 
 /// A class whose objects have bytes to export.

@@ -1,5 +1,6 @@
 //! Numbers, times and ranges from Python, with errors that name the argument.
 
+use std::fmt::Display;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use pyo3::types::{PyBytes, PyMemoryView, PySlice};
 
 use crate::abi::has_buffer;
 
-pub fn wrong_type(object: &Bound<'_, PyAny>, what: &str, wanted: &str) -> PyErr {
+pub fn wrong_type(object: &Bound<'_, PyAny>, what: &dyn Display, wanted: &str) -> PyErr {
     let found = object.get_type().name().map_or_else(|_| "this".into(), |name| name.to_string());
     PyTypeError::new_err(format!("{what} must be {wanted}, not {found}"))
 }
@@ -20,7 +21,7 @@ pub fn unsigned<T: TryFrom<u64>>(object: &Bound<'_, PyAny>, what: &str) -> PyRes
     match object.extract::<u64>() {
         Ok(number) => T::try_from(number).map_err(|_| outside()),
         Err(error) if error.is_instance_of::<PyOverflowError>(object.py()) => Err(outside()),
-        Err(_) => Err(wrong_type(object, what, "an integer")),
+        Err(_) => Err(wrong_type(object, &what, "an integer")),
     }
 }
 
@@ -31,7 +32,7 @@ pub fn unsigned_or<T: TryFrom<u64>>(object: Option<&Bound<'_, PyAny>>, what: &st
 /// Infinity is [`Duration::MAX`].
 pub fn seconds(object: Option<&Bound<'_, PyAny>>, what: &str) -> PyResult<Option<Duration>> {
     let Some(object) = object else { return Ok(None) };
-    let seconds: f64 = object.extract().map_err(|_| wrong_type(object, what, "a number of seconds"))?;
+    let seconds: f64 = object.extract().map_err(|_| wrong_type(object, &what, "a number of seconds"))?;
     if seconds.is_nan() || seconds < 0.0 {
         return Err(PyValueError::new_err(format!("{what} must be 0 or more seconds, or math.inf, not {object}")));
     }
@@ -64,14 +65,17 @@ pub fn ranges(object: &Bound<'_, PyAny>) -> PyResult<Vec<Segment>> {
         let number = |number| unsigned(number, "a number in ranges");
         Ok((number(&remote)?, number(&local)?, number(&len)?))
     };
-    object.try_iter().map_err(|_| wrong_type(object, "ranges", ROWS))?.map(row).collect()
+    object.try_iter().map_err(|_| wrong_type(object, &"ranges", ROWS))?.map(row).collect()
 }
 
 fn table(view: &Bound<'_, PyMemoryView>) -> PyResult<Vec<Segment>> {
     let shape = view.getattr("shape")?;
     let format = view.getattr("format")?.extract::<String>()?;
-    if !matches!(shape.extract::<Vec<usize>>()?[..], [_, 3]) {
-        return Err(PyValueError::new_err(format!("ranges must be {ROWS}, and has the shape {shape}")));
+    match shape.extract::<Vec<usize>>()?[..] {
+        // An array that is made from no rows has neither their shape nor their type.
+        [0] | [0, 3] => return Ok(Vec::new()),
+        [_, 3] => {}
+        _ => return Err(PyValueError::new_err(format!("ranges must be {ROWS}, and has the shape {shape}"))),
     }
     let native = if cfg!(target_endian = "little") { '<' } else { '>' };
     let code = format.trim_start_matches(['@', '=', native]);

@@ -12,7 +12,7 @@ use pyo3::types::{PyBytes, PySlice, PyTuple, PyType};
 
 use crate::errors::closed_buffer;
 use crate::session::Session;
-use crate::view::view;
+use crate::view::View;
 use crate::{abi, args, gil, lock};
 
 const DOC: &CStr = c"Memory that lanes reach with no copy, from Member.alloc.
@@ -98,7 +98,7 @@ impl abi::Exporter for Buffer {
 }
 
 fn index(key: &Bound<'_, PyAny>, len: usize) -> PyResult<usize> {
-    let index: isize = key.extract().map_err(|_| args::wrong_type(key, "an index", "an integer or a slice"))?;
+    let index: isize = key.extract().map_err(|_| args::wrong_type(key, &"an index", "an integer or a slice"))?;
     let position = if index < 0 { len.checked_add_signed(index) } else { Some(index.cast_unsigned()) };
     position.filter(|&position| position < len).ok_or_else(|| PyIndexError::new_err("the index is outside the buffer"))
 }
@@ -168,7 +168,7 @@ impl Buffer {
         // A view of a Buffer would keep its memory for as long as the object.
         match value.cast::<Self>() {
             Ok(buffer) => write(&buffer.get().part()?.memory),
-            Err(_) => write(view(value, "the value")?.bytes()),
+            Err(_) => write(View::of(value, &"the value", false)?.bytes()),
         }
     }
 

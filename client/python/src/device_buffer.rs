@@ -59,7 +59,7 @@ impl DeviceBuffer {
     }
 
     fn __getitem__(&self, key: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let slice = key.cast::<PySlice>().map_err(|_| args::wrong_type(key, "an index of GPU memory", "a slice"))?;
+        let slice = key.cast::<PySlice>().map_err(|_| args::wrong_type(key, &"an index of GPU memory", "a slice"))?;
         let memory = self.memory()?;
         Ok(Self::new(&self.session, memory.slice(args::slice(slice, memory.len())?), self.read_only))
     }

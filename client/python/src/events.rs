@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use crate::peer::Peer;
 use crate::session::Session;
 use crate::wakers::{Doorbell, Waiters, coroutine};
-use crate::{blocking, lock};
+use crate::{args, blocking, lock};
 
 /// Something that happened to a peer.
 #[pyclass(frozen, get_all, module = "laneway")]
@@ -65,6 +65,14 @@ impl Events {
 
 #[pymethods]
 impl Events {
+    /// The next event, or None if none comes within `timeout` seconds or there can be no more.
+    #[pyo3(name = "poll", signature = (timeout=None), text_signature = "($self, timeout=0)")]
+    fn next_within(&self, py: Python<'_>, timeout: Option<&Bound<'_, PyAny>>) -> PyResult<Option<Event>> {
+        self.session.enter(py)?;
+        let limit = args::seconds(timeout, "timeout")?.unwrap_or_default();
+        blocking::wait_for(py, limit, |thread| self.poll(thread))?.map_or(Ok(None), |event| self.item(py, event))
+    }
+
     fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
         this
     }

@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Mutex};
 
-use laneway::internal::leave_to_expire;
+use laneway::internal::{self, Foreign};
+use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyTuple};
@@ -10,11 +11,6 @@ use pyo3::types::{PyBytes, PyTuple};
 use crate::future::Future;
 use crate::lock;
 use crate::session::Session;
-
-pub enum Exported {
-    Pooled(laneway::Export),
-    Device(laneway::Export<laneway::DeviceBuffer>),
-}
 
 /// Memory that peers can reach by its handle. A `with` block revokes it at its end, and waits for that.
 ///
@@ -24,22 +20,22 @@ pub struct Export {
     /// Bytes to send to peers. They hold no key or address, and stay good through rebuilds and agent restarts.
     #[pyo3(get)]
     handle: Py<PyBytes>,
+    /// Whether lanes reach all of it with no copy. If not, it is staged: this process copies it a piece at a time.
+    #[pyo3(get)]
+    zero_copy: bool,
     /// Locked only with the GIL held.
-    live: Mutex<Option<Exported>>,
+    live: Mutex<Option<laneway::Export<Foreign>>>,
     revocation: PyOnceLock<Py<Future>>,
     expires: bool,
     session: Arc<Session>,
 }
 
 impl Export {
-    pub fn new(py: Python<'_>, session: &Arc<Session>, exported: Exported, expires: bool) -> Self {
-        let handle = match &exported {
-            Exported::Pooled(export) => PyBytes::new(py, export.handle()).unbind(),
-            Exported::Device(export) => PyBytes::new(py, export.handle()).unbind(),
-        };
+    pub fn new(py: Python<'_>, session: &Arc<Session>, export: laneway::Export<Foreign>, expires: bool) -> Self {
         Self {
-            handle,
-            live: Mutex::new(Some(exported)),
+            handle: PyBytes::new(py, export.handle()).unbind(),
+            zero_copy: export.zero_copy(),
+            live: Mutex::new(Some(export)),
             revocation: PyOnceLock::new(),
             expires,
             session: session.clone(),
@@ -57,20 +53,8 @@ impl Export {
         let timeout = crate::args::seconds(timeout, "timeout")?;
         let start = || {
             let live = lock(&self.live).take();
-            Py::new(
-                py,
-                match live {
-                    Some(Exported::Pooled(export)) => {
-                        Future::new(&self.session, laneway::internal::revoke(export, timeout))
-                    }
-                    Some(Exported::Device(export)) => {
-                        Future::new(&self.session, laneway::internal::revoke(export, timeout))
-                    }
-                    None => {
-                        return Err(pyo3::exceptions::PyMemoryError::new_err("the export's future could not be made"));
-                    }
-                },
-            )
+            let export = live.ok_or_else(|| PyMemoryError::new_err("the export's future could not be made"))?;
+            Py::new(py, Future::new(&self.session, internal::revoke(export, timeout)))
         };
         Ok(self.revocation.get_or_try_init(py, start)?.clone_ref(py))
     }
@@ -89,8 +73,7 @@ impl Drop for Export {
     fn drop(&mut self) {
         match lock(&self.live).take() {
             live if self.session.is_forked() => std::mem::forget(live),
-            Some(Exported::Pooled(export)) if self.expires => leave_to_expire(export),
-            Some(Exported::Device(export)) if self.expires => leave_to_expire(export),
+            Some(export) if self.expires => internal::leave_to_expire(export),
             _ => {}
         }
     }

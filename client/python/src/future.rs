@@ -11,18 +11,19 @@ use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use pyo3::types::PySlice;
 
-use crate::abi::{self, View};
 use crate::buffer::Part;
 use crate::errors::Failure;
 use crate::session::{Held, Session};
+use crate::view::View;
 use crate::wakers::{Doorbell, Waiters, coroutine};
-use crate::{args, blocking, lock};
+use crate::{abi, args, blocking, lock};
 
 /// How an operation ended. It holds nothing of Python's.
 pub enum Outcome {
     Nothing,
     Reply(laneway::Reply),
     Message(laneway::Message),
+    Peer(laneway::Peer),
     /// This many bytes of the [`Destination`] hold the reply.
     Filled(usize),
     Failed(Failure),
@@ -43,12 +44,13 @@ outcome! {
     laneway::Reply: reply => Self::Reply(reply),
     laneway::Message: message => Self::Message(message),
     laneway::Buffer: buffer => Self::Filled(buffer.len()),
-    laneway::DeviceBuffer: _ => Self::Nothing,
+    laneway::Peer: peer => Self::Peer(peer),
     Foreign: _ => Self::Nothing,
 }
 
 trait Running: Send {
     fn poll_ended(&self, waker: &Waker) -> Poll<bool>;
+    fn bytes_moved(&self) -> u64;
     fn cancel(&self);
     fn detach(self: Box<Self>);
     /// It has ended.
@@ -58,6 +60,10 @@ trait Running: Send {
 impl<T: Into<Outcome>> Running for Operation<T> {
     fn poll_ended(&self, waker: &Waker) -> Poll<bool> {
         internal::poll_ended(self, waker)
+    }
+
+    fn bytes_moved(&self) -> u64 {
+        Operation::bytes_moved(self)
     }
 
     fn cancel(&self) {
@@ -76,18 +82,25 @@ impl<T: Into<Outcome>> Running for Operation<T> {
 /// Makes the Python object for a message.
 type ConvertMessage = for<'py> fn(Python<'py>, &Arc<Session>, &laneway::Message) -> PyResult<Bound<'py, PyAny>>;
 
+/// Makes the Python object for a peer.
+type ConvertPeer = for<'py> fn(Python<'py>, &Arc<Session>, &laneway::Peer) -> PyResult<Bound<'py, PyAny>>;
+
 /// A call's `into`.
 pub enum Destination {
     Pooled(Part),
     /// A `memoryview` of its bytes.
     Ordinary(Py<PyAny>),
+    /// A tensor or a list, of which no part can be named in bytes. The result is the reply's length.
+    Counted,
 }
 
 #[derive(Default)]
 struct Progress {
     running: Option<Box<dyn Running>>,
-    /// The bytes of an ordinary destination, until the reply is in them.
-    copy_to: Option<Held<View>>,
+    /// The parts of an ordinary destination, until the reply is in them.
+    copy_to: Option<Vec<Held<View>>>,
+    /// Set for a read or write. Once it has ended, this is how far it got.
+    bytes_moved: Option<u64>,
     /// Until it has been made into a Python object.
     outcome: Option<Arc<Outcome>>,
 }
@@ -95,20 +108,27 @@ struct Progress {
 impl Progress {
     fn finish(&mut self) {
         let Some(running) = self.running.take() else { return };
+        self.bytes_moved = self.bytes_moved.map(|_| running.bytes_moved());
         self.outcome = Some(Arc::new(match (running.finish(), self.copy_to.take()) {
-            (Outcome::Reply(reply), Some(mut place)) if reply.len() <= place.len() => {
-                place[..reply.len()].copy_from_slice(&reply);
-                Outcome::Filled(reply.len())
-            }
-            (Outcome::Reply(reply), Some(place)) => Outcome::Failed(Failure {
-                kind: ErrorKind::OutOfRange,
-                message: format!("the reply has {} bytes, and the buffer for it {}", reply.len(), place.len()),
-                may_have_run: true,
-                code: None,
-            }),
+            (Outcome::Reply(reply), Some(parts)) => fill(&parts, &reply),
             (outcome, _) => outcome,
         }));
     }
+}
+
+fn fill(parts: &[Held<View>], reply: &[u8]) -> Outcome {
+    let room: usize = parts.iter().map(|part| part.get().bytes().len()).sum();
+    if reply.len() > room {
+        let message = format!("the reply has {} bytes, and the buffer for it {room}", reply.len());
+        return Outcome::Failed(Failure { may_have_run: true, ..Failure::new(ErrorKind::OutOfRange, message) });
+    }
+    let mut rest = reply;
+    for part in parts.iter().map(Held::get) {
+        let (front, back) = rest.split_at(rest.len().min(part.bytes().len()));
+        part.write_at(0, front);
+        rest = back;
+    }
+    Outcome::Filled(reply.len())
 }
 
 /// An operation that has started. Block on result(), or await it.
@@ -123,6 +143,7 @@ pub struct Future {
     destination: Option<Destination>,
     /// Set for a receive. The library keeps its result until that is asked for, so that no message is lost.
     receives: Option<ConvertMessage>,
+    finds: Option<ConvertPeer>,
     session: Arc<Session>,
 }
 
@@ -136,6 +157,7 @@ impl Future {
             value: OnceLock::new(),
             destination: None,
             receives: None,
+            finds: None,
             session: session.clone(),
         }
     }
@@ -145,7 +167,17 @@ impl Future {
         self
     }
 
-    pub fn filling(mut self, destination: Destination, copy_to: Option<Held<View>>) -> Self {
+    pub fn finding(mut self, convert: ConvertPeer) -> Self {
+        self.finds = Some(convert);
+        self
+    }
+
+    pub fn transferring(self) -> Self {
+        lock(&self.progress).bytes_moved = Some(0);
+        self
+    }
+
+    pub fn filling(mut self, destination: Destination, copy_to: Option<Vec<Held<View>>>) -> Self {
         self.destination = Some(destination);
         lock(&self.progress).copy_to = copy_to;
         self
@@ -173,6 +205,8 @@ impl Future {
             (Outcome::Message(message), _) => {
                 self.receives.expect("only a receive gives a message")(py, &self.session, message)
             }
+            (Outcome::Peer(peer), _) => self.finds.expect("only a search gives a peer")(py, &self.session, peer),
+            (Outcome::Filled(len), Some(Destination::Counted)) => Ok(len.into_pyobject(py)?.into_any()),
             (Outcome::Filled(len), Some(Destination::Pooled(part))) => part.slice(0..*len).into_buffer(py),
             (Outcome::Filled(len), Some(Destination::Ordinary(object))) => {
                 object.bind(py).get_item(PySlice::new(py, 0, len.cast_signed(), 1))
@@ -214,6 +248,25 @@ impl Future {
         self.session.enter(py).map(|()| done)
     }
 
+    /// How much of a read or write has been finished, in steps of at most 16 MiB.
+    #[getter]
+    fn bytes_moved(&self, py: Python<'_>) -> PyResult<u64> {
+        self.session.enter(py)?;
+        let progress = lock(&self.progress);
+        Ok(progress.running.as_ref().map(|running| running.bytes_moved()).or(progress.bytes_moved).unwrap_or(0))
+    }
+
+    /// Has `callback(future)` called once the operation has ended: at once if it has, and else on a thread of the
+    /// package's, which runs one callback at a time. The future is kept until then.
+    fn add_done_callback(this: &Bound<'_, Self>, callback: &Bound<'_, PyAny>) -> PyResult<()> {
+        if !callback.is_callable() {
+            return Err(args::wrong_type(callback, &"the callback", "callable"));
+        }
+        let add =
+            || this.py().import("laneway._asyncio")?.call_method1("add_done_callback", (this, callback)).map(drop);
+        crate::gil::calling_python(add)
+    }
+
     /// Asks for the operation to end with Cancelled. Its buffers stay in use until it has ended.
     fn cancel(&self, py: Python<'_>) -> PyResult<()> {
         self.session.enter(py)?;
@@ -228,13 +281,8 @@ impl Future {
         self.cancel(py)?;
         let mut progress = lock(&self.progress);
         if progress.running.take_if(|_| self.receives.is_some()).is_some() {
-            let message = "the operation was cancelled".into();
-            progress.outcome = Some(Arc::new(Outcome::Failed(Failure {
-                kind: ErrorKind::Cancelled,
-                message,
-                may_have_run: false,
-                code: None,
-            })));
+            let failure = Failure::new(ErrorKind::Cancelled, "the operation was cancelled".into());
+            progress.outcome = Some(Arc::new(Outcome::Failed(failure)));
         }
         Ok(())
     }

@@ -8,7 +8,9 @@ mod abi;
 mod args;
 mod blocking;
 mod buffer;
+mod cuda;
 mod device_buffer;
+mod dlpack;
 mod errors;
 mod events;
 mod export;
@@ -21,6 +23,7 @@ mod message;
 mod peer;
 mod requests;
 mod session;
+mod stats;
 mod view;
 mod wakers;
 
@@ -37,6 +40,7 @@ mod _native {
     use super::*;
     #[pymodule_export]
     use super::{
+        cuda::{dma_buf_of, pci_address},
         device_buffer::DeviceBuffer,
         events::{Event, Events},
         export::Export,

@@ -9,11 +9,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use pyo3::prelude::*;
 use tracing::field::Field;
+use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
 use crate::{gil, wakers};
 
-/// For a program that never comes to take them.
+/// For a program that never comes to take them. Half of the room is kept for warnings.
 const MOST_WAITING: usize = 1000;
 
 /// It is only ever tried, since in a forked child a thread that is gone may hold it.
@@ -24,16 +25,21 @@ struct Queue;
 
 impl Subscriber for Queue {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && *metadata.level() <= Level::WARN
+        metadata.is_event() && *metadata.level() <= Level::INFO
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(LevelFilter::INFO)
     }
 
     fn event(&self, event: &Event<'_>) {
         let mut text = String::new();
         event.record(&mut |_: &Field, value: &dyn Debug| _ = write!(text, "{value:?}"));
+        let level = *event.metadata().level();
         if let Ok(mut lines) = LINES.try_lock()
-            && lines.len() < MOST_WAITING
+            && lines.len() < if level == Level::INFO { MOST_WAITING / 2 } else { MOST_WAITING }
         {
-            lines.push((*event.metadata().level(), text));
+            lines.push((level, text));
         }
         ANY_WAITING.store(true, Ordering::Release);
         wakers::ring_every_doorbell();
@@ -62,7 +68,7 @@ pub fn flush(py: Python<'_>) -> PyResult<()> {
     }
     let lines = LINES.try_lock().map(|mut lines| std::mem::take(&mut *lines)).unwrap_or_default();
     for (level, text) in lines {
-        let method = if level == Level::ERROR { "error" } else { "warning" };
+        let method = if level == Level::INFO { "info" } else { "warning" };
         let log = || py.import("logging")?.call_method1("getLogger", ("laneway",))?.call_method1(method, ("%s", text));
         gil::calling_python(log)?;
     }

@@ -6,24 +6,24 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::Context;
 
-use laneway::internal::{self, Foreign};
 use laneway::{Access, Operation};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::buffer::Part;
+use crate::cuda::GpuTensor;
 use crate::device_buffer::DeviceBuffer;
 use crate::errors::OrRaise;
 use crate::events::Events;
-use crate::export::{Export, Exported};
+use crate::export::Export;
 use crate::future::{Future, Outcome};
-use crate::memory::{Bytes, Memory, with_joined_body};
+use crate::memory::{Bytes, bulk_memory, with_joined_body};
 use crate::message::Message;
 use crate::peer::Peer;
 use crate::requests::Requests;
 use crate::session::Session;
-use crate::{abi, args, blocking, gil};
+use crate::{args, blocking, gil, stats};
 
 type Any<'a, 'py> = &'a Bound<'py, PyAny>;
 
@@ -42,7 +42,11 @@ pub fn join(
         join = join.socket(socket);
     }
     if let Some(local_rank) = local_rank {
-        join = join.local_rank(args::unsigned(local_rank, "local_rank")?);
+        join = match local_rank.extract::<String>() {
+            Ok(word) if word == "any" => join.any_local_rank(),
+            Ok(_) => return Err(args::wrong_type(local_rank, &"local_rank", "an integer or \"any\"")),
+            Err(_) => join.local_rank(args::unsigned(local_rank, "local_rank")?),
+        };
     }
     if let Some(near) = near {
         join = join.near(near);
@@ -65,23 +69,6 @@ fn complete<T: Send>(
 #[pyclass(frozen, weakref, module = "laneway")]
 pub struct Member {
     session: Arc<Session>,
-}
-
-/// What a read or write is to do.
-struct Transfer<'a> {
-    handle: &'a [u8],
-    ranges: &'a [(u64, u64, u64)],
-    /// `None` for a read.
-    write: Option<Option<(u64, &'a [u8])>>,
-}
-
-impl Transfer<'_> {
-    fn start<M: laneway::Memory>(&self, member: &laneway::Member, memory: M) -> Operation<M> {
-        match self.write {
-            None => member.read_many(self.handle, memory, self.ranges),
-            Some(notify) => member.write_many(self.handle, memory, self.ranges, notify),
-        }
-    }
 }
 
 enum Extent<'a, 'py> {
@@ -120,33 +107,25 @@ impl Member {
     ) -> PyResult<Future> {
         let py = handle.py();
         let member = self.begin(py, timeout)?;
-        let handle = Bytes::of(handle, "the handle")?;
-        let memory = Memory::of(buffer, "the buffer", write.is_none(), &self.session)?;
-        let (len, copied) = match &memory {
-            Memory::Pooled(part) => (part.memory.len(), 0),
-            Memory::Device(memory) => (memory.len(), 0),
-            Memory::Ordinary(view) => (view.len(), view.len()),
-        };
+        let handle = Bytes::of(handle, &"the handle")?;
+        let memory = bulk_memory(buffer, write.is_none(), &self.session)?;
         let ranges = match extent {
-            Extent::Offset(offset) => vec![(args::unsigned_or(offset, "offset", 0)?, 0, len as u64)],
+            Extent::Offset(offset) => vec![(args::unsigned_or(offset, "offset", 0)?, 0, memory.0.size() as u64)],
             Extent::Ranges(ranges) => args::ranges(ranges)?,
         };
         let notify = write.flatten().map(notify).transpose()?;
-        let write = write.map(|_| notify.as_ref().map(|(tag, body)| (*tag, &body[..])));
-        let transfer = Transfer { handle: &handle, ranges: &ranges, write };
-        Ok(match memory {
-            Memory::Pooled(part) => self.future(transfer.start(&member, part.memory.clone())),
-            Memory::Device(memory) => self.future(transfer.start(&member, memory)),
-            Memory::Ordinary(view) => {
-                self.future(gil::copying(py, copied, || transfer.start(&member, Foreign::from(view))))
-            }
-        })
+        let notify = notify.as_ref().map(|(tag, body)| (*tag, &body[..]));
+        let operation = match write {
+            None => member.read_many(&handle, memory, &ranges),
+            Some(_) => member.write_many(&handle, memory, &ranges, notify),
+        };
+        Ok(self.future(operation).transferring())
     }
 }
 
 fn notify(notify: Any) -> PyResult<(u64, Vec<u8>)> {
     let pair = notify.extract::<(Bound<'_, PyAny>, Bound<'_, PyAny>)>();
-    let (tag, body) = pair.map_err(|_| args::wrong_type(notify, "notify", "a tuple of a tag and a body"))?;
+    let (tag, body) = pair.map_err(|_| args::wrong_type(notify, &"notify", "a tuple of a tag and a body"))?;
     Ok((args::unsigned(&tag, "the tag of notify")?, with_joined_body(&body, <[u8]>::to_vec)?))
 }
 
@@ -171,10 +150,18 @@ impl Member {
     }
 
     /// Waits until the member of that role and rank is ready, and returns that incarnation of it.
+    ///
+    /// This member's own rank gives a Peer that calls itself.
     #[pyo3(signature = (role, rank, *, timeout=None))]
     fn peer(&self, py: Python<'_>, role: &str, rank: Any, timeout: Option<Any>) -> PyResult<Peer> {
         let operation = self.begin(py, timeout)?.peer(role, args::unsigned(rank, "rank")?);
         Ok(Peer::new(&self.session, complete(py, operation)?))
+    }
+
+    /// Like peer(), but returns a Future, which a coroutine can await.
+    #[pyo3(signature = (role, rank, *, timeout=None))]
+    fn find_peer(&self, py: Python<'_>, role: &str, rank: Any, timeout: Option<Any>) -> PyResult<Future> {
+        Ok(self.future(self.begin(py, timeout)?.peer(role, args::unsigned(rank, "rank")?)).finding(Peer::object))
     }
 
     /// Waits until that incarnation is ready.
@@ -184,9 +171,26 @@ impl Member {
         Ok(Peer::new(&self.session, complete(py, operation)?))
     }
 
-    /// The peers of a role that are ready now, in order of rank.
+    /// The peers of a role that are ready now, in order of rank. This member is not among them.
     fn peers(&self, py: Python<'_>, role: &str) -> PyResult<Vec<Peer>> {
-        Ok(self.begin(py, None)?.peers(role).into_iter().map(|peer| Peer::new(&self.session, peer)).collect())
+        let peers = self.begin(py, None)?.peers(role).into_iter().map(|peer| Peer::new(&self.session, peer)).collect();
+        // For the warning about an unknown role.
+        self.session.enter(py).map(|()| peers)
+    }
+
+    /// How many members a role has when it is complete, or None if the Transport gives it no replicas.
+    fn role_size(&self, py: Python<'_>, role: &str) -> PyResult<Option<u32>> {
+        self.begin(py, None)?.role_size(role).or_raise(py)
+    }
+
+    /// What this member has done since it joined, and what it holds now.
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        self.session.enter(py).and_then(|()| stats::stats(py, &self.session))
+    }
+
+    /// The operations in progress, oldest first, with what each is waiting for.
+    fn pending<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        self.session.enter(py).and_then(|()| stats::pending(py, &self.session))
     }
 
     /// The requests that peers make, for `for` or `async for`.
@@ -236,24 +240,26 @@ impl Member {
         Part::whole(&self.session, memory).into_buffer(py)
     }
 
-    /// Takes a contiguous CUDA tensor, by dma-buf, after waiting for the work that produces it. It is never copied.
+    /// Takes a contiguous CUDA tensor, by dma-buf, after waiting for the work that produces it.
     ///
-    /// That needs the Verbs provider. No RDMA device has moved such memory yet.
-    fn register(&self, tensor: Any) -> PyResult<DeviceBuffer> {
+    /// That needs the Verbs provider. With `staging`, it is copied through pinned host memory wherever lanes cannot
+    /// reach a dma-buf, as on Tcp and Local. Without, it is never copied.
+    #[pyo3(signature = (tensor, *, staging=false))]
+    fn register(&self, tensor: Any, staging: bool) -> PyResult<DeviceBuffer> {
         let py = tensor.py();
         let member = self.begin(py, None)?;
-        let exported = gil::calling_python(|| py.import("laneway._cuda")?.call_method1("export", (tensor,)))?;
-        let (file, start, len, read_only) = exported.extract::<(Bound<'_, PyAny>, usize, usize, bool)>()?;
-        let owner = Box::new(self.session.hold(tensor.clone().unbind()));
-        let fd = file.call_method0("fileno")?.extract()?;
-        let memory = abi::borrow_fd(fd, |fd| internal::register(&member, fd, start..start + len, owner));
-        file.call_method0("close")?;
+        let described = GpuTensor::of(tensor)?;
+        let read_only = described.is_read_only;
+        let memory = described.into_memory(py, self.session.hold(tensor.clone().unbind()));
+        let buffer =
+            memory.and_then(|memory| gil::without_gil(py, || member.register_cuda(memory, staging)).or_raise(py));
         self.session.enter(py)?;
-        Ok(DeviceBuffer::new(&self.session, memory?.or_raise(py)?, read_only))
+        Ok(DeviceBuffer::new(&self.session, buffer?, read_only))
     }
 
-    /// Lets peers read `buffer`, which is from alloc() or register(), or is an array over one from alloc().
+    /// Lets peers read `buffer`: any contiguous memory or tensor, or a list of such, which stands for its parts in a row.
     ///
+    /// Memory from alloc() or register() is reached with no copy. This process copies any other for its peers.
     /// With `to`, only that peer may. It ends when it is revoked, after `ttl` seconds, or when this member leaves.
     #[pyo3(signature = (buffer, *, writable=false, to=None, ttl=None))]
     fn export(&self, buffer: Any, writable: bool, to: Option<&Peer>, ttl: Option<Any>) -> PyResult<Export> {
@@ -263,23 +269,12 @@ impl Member {
         let access = if writable { Access::READ_WRITE } else { Access::READ };
         let access = to.map_or(access, |to| access.to(&to.peer));
         let access = ttl.map_or(access, |ttl| access.ttl(ttl));
-        let exported = match Memory::of(buffer, "the buffer", writable, &self.session)? {
-            Memory::Pooled(part) => member.export(part.memory.clone(), access).map(Exported::Pooled),
-            Memory::Device(memory) => member.export(memory, access).map(Exported::Device),
-            Memory::Ordinary(_) => {
-                let message = "ordinary memory cannot be exported: copy it to a buffer from this member's alloc()";
-                return Err(PyTypeError::new_err(message));
-            }
-        };
-        Ok(Export::new(
-            py,
-            &self.session,
-            exported.or_raise(py)?,
-            ttl.is_some_and(|ttl| ttl != std::time::Duration::MAX),
-        ))
+        let export = member.export(bulk_memory(buffer, writable, &self.session)?, access).or_raise(py);
+        self.session.enter(py)?;
+        Ok(Export::new(py, &self.session, export?, ttl.is_some_and(|ttl| ttl != std::time::Duration::MAX)))
     }
 
-    /// Fills `buffer` from a peer's export, starting at `offset` in the export.
+    /// Fills `buffer`, or a list of buffers in a row, from an export, starting at `offset` in the export.
     ///
     /// Memory from alloc() or register() is not copied, and any other once. Leave it alone until the future has ended.
     #[pyo3(signature = (handle, buffer, offset=None, *, timeout=None), text_signature = "($self, handle, buffer, offset=0, *, timeout=None)")]
@@ -287,7 +282,7 @@ impl Member {
         self.transfer((handle, buffer), Extent::Offset(offset), None, timeout)
     }
 
-    /// Writes all of `buffer` to a peer's export, at `offset` in the export.
+    /// Writes all of `buffer`, or of a list of buffers in a row, to an export, at `offset` in the export.
     ///
     /// `notify`, a tag and a body, reaches the owner's recv() once, after all the data. A write that fails may have
     /// landed in part, and more of it may land until the export is revoked.

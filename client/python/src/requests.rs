@@ -57,6 +57,18 @@ impl Requests {
         }
     }
 
+    /// The next request, or None if none comes within `timeout` seconds or there can be no more.
+    #[pyo3(name = "poll", signature = (timeout=None), text_signature = "($self, timeout=0)")]
+    fn next_within<'py>(
+        &self,
+        py: Python<'py>,
+        timeout: Option<&Bound<'_, PyAny>>,
+    ) -> PyResult<Option<Bound<'py, PyAny>>> {
+        self.session.enter(py)?;
+        let limit = args::seconds(timeout, "timeout")?.unwrap_or_default();
+        blocking::wait_for(py, limit, |thread| self.poll(thread))?.map_or(Ok(None), |first| self.item(py, first))
+    }
+
     fn __iter__(this: Bound<'_, Self>) -> Bound<'_, Self> {
         this
     }

@@ -35,10 +35,6 @@ impl<T: Send> Held<T> {
     pub fn get(&self) -> &T {
         self.value.as_ref().expect("it is taken only by drop")
     }
-
-    pub fn get_mut(&mut self) -> &mut T {
-        self.value.as_mut().expect("it is taken only by drop")
-    }
 }
 
 impl<T: Send> Drop for Held<T> {

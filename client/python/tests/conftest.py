@@ -1,10 +1,11 @@
 import ctypes
+import gc
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from rig import Dev
+from rig import Dev, until
 
 
 @pytest.fixture
@@ -43,4 +44,5 @@ def stand_in(stand_in_path):
     """Once it is loaded, it is what its name means in this process."""
     driver = ctypes.CDLL(stand_in_path)
     yield driver
-    assert driver.stand_in_contexts_held() == 0
+    # The pool's blocks are unpinned on a thread of the library's, once their member has been collected.
+    until(lambda: gc.collect() >= 0 and driver.stand_in_contexts_held() == 0)

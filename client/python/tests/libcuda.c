@@ -5,6 +5,7 @@
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <linux/udmabuf.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,14 +17,19 @@
 #define MIB (1ull << 20)
 #define BASE 0x7e0000000000ull
 enum { OK = 0, INVALID_VALUE = 1, NOT_INITIALIZED = 3, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, NOT_SUPPORTED = 801 };
-enum { GPUS = 3, FIRST_HANDLE = 40 };
+enum { GPUS = 3, FIRST_HANDLE = 40, COPY_STREAM = 1000 };
 
 static const struct piece { uint64_t start, end; int gpu, managed, mapped; } pieces[] = {
     {0, 4, 0, 0, 0}, {8, 10, 1, 0, 1}, {10, 12, 1, 0, 1}, {12, 14, 1, 0, 1}, {16, 18, 0, 1, 0}, {18, 20, 2, 0, 0},
 };
 static char memory[20 * MIB];
 static struct { uint64_t address, size, stream; int byte; } kernel;
-static int initialized, retained;
+static int initialized;
+static _Atomic int retained, streams, pinned_ranges, unpinned_copies;
+static struct { char *_Atomic start; size_t size; } pinned[64];
+// A copy has no effect until its stream is waited for.
+static __thread struct { void *to; const void *from; size_t size; } copies[4096];
+static __thread int queued;
 static __thread intptr_t current;
 
 static const struct piece *find(uint64_t address) {
@@ -37,7 +43,9 @@ void stand_in_launch(uint64_t address, uint64_t size, uint64_t stream, int byte)
     kernel = (typeof(kernel)){address, size, stream, byte};
 }
 
-int stand_in_contexts_held(void) { return retained + (current != 0); }
+int stand_in_contexts_held(void) { return retained + streams + pinned_ranges + (current != 0); }
+int stand_in_unpinned_copies(void) { return unpinned_copies; }
+char *stand_in_memory(void) { return memory; }
 
 static int finish(int waited_for) {
     if (!current) return INVALID_CONTEXT;
@@ -49,7 +57,65 @@ static int finish(int waited_for) {
 }
 
 int cuCtxSynchronize(void) { return finish(1); }
-int cuStreamSynchronize(void *stream) { return finish((uint64_t)stream == kernel.stream); }
+
+int cuStreamSynchronize(intptr_t stream) {
+    if (stream != COPY_STREAM + current) return finish((uint64_t)stream == kernel.stream);
+    for (int i = 0; i < queued; i++) memcpy(copies[i].to, copies[i].from, copies[i].size);
+    return queued = 0, OK;
+}
+
+int cuStreamCreate(intptr_t *stream, unsigned flags) {
+    if (!current) return INVALID_CONTEXT;
+    streams++;
+    return *stream = COPY_STREAM + current, OK;
+}
+
+int cuStreamDestroy_v2(intptr_t stream) {
+    if (stream != COPY_STREAM + current) return INVALID_CONTEXT;
+    streams--;
+    return OK;
+}
+
+int cuMemHostRegister_v2(char *start, size_t size, unsigned flags) {
+    if (!current) return INVALID_CONTEXT;
+    for (int i = 0; i < 64; i++) {
+        char *none = NULL;
+        if (!atomic_compare_exchange_strong(&pinned[i].start, &none, start)) continue;
+        pinned[i].size = size;
+        pinned_ranges++;
+        return OK;
+    }
+    abort();
+}
+
+int cuMemHostUnregister(char *start) {
+    // The pages must still be mapped.
+    if (msync(start, 1, MS_ASYNC)) abort();
+    for (int i = 0; i < 64; i++) {
+        if (pinned[i].start != start) continue;
+        pinned[i].start = NULL;
+        pinned_ranges--;
+        return OK;
+    }
+    abort();
+}
+
+static int enqueue(uint64_t device, const char *host, size_t size, intptr_t stream, int to_host) {
+    if (!find(device) || !find(device + size - 1)) return INVALID_VALUE;
+    if (find(device)->gpu + FIRST_HANDLE != current || stream != COPY_STREAM + current) return INVALID_CONTEXT;
+    int is_pinned = 0;
+    for (int i = 0; i < 64; i++)
+        is_pinned |= pinned[i].start && host >= pinned[i].start && host + size <= pinned[i].start + pinned[i].size;
+    // A piece of up to 8 KiB travels inside its call, and need not lie in the pool.
+    unpinned_copies += !is_pinned && size > 8192;
+    if (queued == 4096) abort();
+    char *bytes = memory + (device - BASE);
+    copies[queued++] = (typeof(*copies)){to_host ? (char *)host : bytes, to_host ? bytes : host, size};
+    return OK;
+}
+
+int cuMemcpyDtoHAsync_v2(void *to, uint64_t from, size_t size, intptr_t stream) { return enqueue(from, to, size, stream, 1); }
+int cuMemcpyHtoDAsync_v2(uint64_t to, void *from, size_t size, intptr_t stream) { return enqueue(to, from, size, stream, 0); }
 
 int cuInit(unsigned flags) { return initialized = 1, flags ? INVALID_VALUE : OK; }
 int cuGetErrorName(int error, const char **name) { return *name = error == 1 ? "CUDA_ERROR_INVALID_VALUE" : "OTHER", OK; }
@@ -69,8 +135,16 @@ int cuDeviceGetPCIBusId(char *id, int size, int device) {
     return device >= FIRST_HANDLE ? OK : INVALID_DEVICE;
 }
 
-int cuDevicePrimaryCtxRetain(intptr_t *context, int device) { return *context = device, retained++, OK; }
-int cuDevicePrimaryCtxRelease_v2(int device) { return retained--, OK; }
+int cuDevicePrimaryCtxRetain(intptr_t *context, int device) {
+    retained++;
+    return *context = device, OK;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int device) {
+    retained--;
+    return OK;
+}
+
 int cuCtxPushCurrent_v2(intptr_t context) { return current = context, OK; }
 int cuCtxPopCurrent_v2(intptr_t *context) { return *context = current, current = 0, OK; }
 

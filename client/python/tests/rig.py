@@ -30,6 +30,7 @@ spec:
   requestTimeout: {PATIENCE}s
   fabric: {{providers: [Verbs, Tcp]}}
 """
+LOADERS = MANIFEST.replace("embeddings", "loaders").replace("processesPerPod: 2", "processesPerPod: 4")
 
 
 def until(condition):
@@ -40,12 +41,18 @@ def until(condition):
     return result
 
 
+def is_stopped(pid):
+    return all("T (stopped)" in status.read_text() for status in Path(f"/proc/{pid}/task").glob("*/status"))
+
+
 class Dev(contextlib.ExitStack):
-    def __init__(self, directory, manifest=MANIFEST):
+    def __init__(self, directory, manifest=MANIFEST, *flags):
         super().__init__()
         self.dir = directory / "run"
         (directory / "job.yaml").write_text(manifest)
-        dev = self._start([BIN / "laneway", "dev", "-f", directory / "job.yaml", "--dir", self.dir], stderr=None)
+        dev = self._start(
+            [BIN / "laneway", "dev", "-f", directory / "job.yaml", "--dir", self.dir, *flags], stderr=None
+        )
         assert dev.stdout.readline() == "ready\n"
 
     def _start(self, command, **options):
@@ -81,8 +88,7 @@ class Dev(contextlib.ExitStack):
         pid = self.agent(node)
         os.kill(pid, signal.SIGSTOP)
         try:
-            threads = Path(f"/proc/{pid}/task")
-            until(lambda: all("T (stopped)" in status.read_text() for status in threads.glob("*/status")))
+            until(lambda: is_stopped(pid))
             yield
         finally:
             os.kill(pid, signal.SIGCONT)

@@ -6,10 +6,11 @@ import mmap
 import os
 import weakref
 
+import numpy as np
 import pytest
 
 import laneway
-from laneway import _cuda
+from laneway import _native
 from rig import MANIFEST, Dev, succeed, until
 
 MIB, BASE = 1 << 20, 0x7E0000000000
@@ -29,10 +30,15 @@ def launch(driver, tensor, size, byte, stream=0):
 
 
 def contents(tensor):
-    exported = _cuda.export(tensor)
-    with exported.dma_buf as file:
-        assert os.fstat(file.fileno()).st_size < exported.size + 2 * mmap.PAGESIZE
-        return os.pread(file.fileno(), exported.size, exported.start)
+    fd, start, size = _native.dma_buf_of(tensor)
+    with open(fd, "rb"):
+        assert os.fstat(fd).st_size < size + 2 * mmap.PAGESIZE
+        return os.pread(fd, size, start)
+
+
+def bytes_of(driver, tensor, size):
+    driver.stand_in_memory.restype = ctypes.c_void_p
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(driver.stand_in_memory() + tensor.address - BASE))
 
 
 @pytest.mark.parametrize(
@@ -60,13 +66,12 @@ def test_strides_that_leave_no_gap_are_contiguous(stand_in):
     ("tensor", "error", "words"),
     [
         (Tensor(0, (4, 4), strides=(2, 8)), ValueError, "not contiguous"),
-        (Tensor(0, (0, 4)), ValueError, "empty"),
         (Tensor(0, (4,), mask=object()), ValueError, "mask"),
         (Tensor(5 * MIB, (4,)), laneway.Unsupported, "not in a GPU's memory"),
         (Tensor(13 * MIB, (MIB,)), laneway.Unsupported, "no dma-buf of the tensor.*CUDA_ERROR_INVALID_VALUE"),
         (Tensor(16 * MIB, (4,)), laneway.Unsupported, "managed"),
         (Tensor(18 * MIB, (4,)), laneway.Unsupported, "open kernel modules"),
-        (bytearray(4), TypeError, "use alloc"),
+        (bytearray(4), TypeError, "needs no registering"),
     ],
 )
 def test_what_cannot_be_registered_names_the_cause(stand_in, trainer, tensor, error, words):
@@ -149,3 +154,47 @@ def test_a_pytorch_tensor_that_refuses_the_array_interface_is_taken_by_its_addre
 
     launch(stand_in, Fp8(), 15, 9)
     assert contents(Fp8()) == bytes([9]) * 15
+
+
+@pytest.mark.parametrize("providers", ["[Tcp]", "[Local]", pytest.param("[Verbs]", marks=pytest.mark.guest)])
+def test_staging_carries_gpu_memory_through_pinned_pages(stand_in, monkeypatch, tmp_path, providers):
+    """On Verbs both ends have a real dma-buf, which Soft-RoCE refuses, and so fall back to copies."""
+    if providers == "[Verbs]":
+        monkeypatch.setenv("STAND_IN_UDMABUF", "1")
+    size, unpinned = 3 * MIB + 2, stand_in.stand_in_unpinned_copies()
+    theirs, ours = Tensor(512, (size // 2,)), Tensor(9 * MIB, (size // 2,))
+    data = bytes_of(stand_in, theirs, size)
+    data[:] = np.random.default_rng().integers(256, size=size)
+    with Dev(
+        tmp_path, MANIFEST.replace("[Verbs, Tcp]", providers), "--nodes", "1" if providers == "[Local]" else "2"
+    ) as dev:
+        ps, trainer = dev.join("ps-0"), dev.join("trainer-0")
+        export = ps.export([ps.register(theirs, staging=True), ps.register(Tensor(0, (0, 4)))], writable=True)
+        gpu = trainer.register(ours, staging=True)
+        trainer.read(export.handle, gpu).result()
+        assert not export.zero_copy
+        assert (bytes_of(stand_in, ours, size) == data).all()
+
+        expected = np.roll(data, -MIB)
+        trainer.write(export.handle, [gpu[MIB:], gpu[:MIB]], notify=(1, b""))
+        ps.recv(1).result()
+        assert (data == expected).all()
+        own = np.zeros(size, np.uint8)
+        ps.read(export.handle, own).result()
+        assert (own == expected).all()
+    assert stand_in.stand_in_unpinned_copies() == unpinned
+
+
+def test_staging_takes_what_gives_no_dma_buf_and_a_failed_copy_fails_its_transfer(stand_in, tmp_path):
+    """It has members of its own, since pytest keeps a fixture's, and so their pinned blocks, beyond the test."""
+    with Dev(tmp_path) as dev:
+        ps, trainer = dev.join("ps-0"), dev.join("trainer-0")
+        managed, beyond = Tensor(16 * MIB, (4,)), Tensor(13 * MIB, (MIB,))
+        launch(stand_in, managed, 8, 5)
+        got = bytearray(8)
+        with ps.export(ps.register(managed, staging=True)) as export:
+            trainer.read(export.handle, got).result()
+        assert got == bytes([5]) * 8
+        export = ps.export(ps.register(beyond, staging=True))
+        with pytest.raises(laneway.Unsupported, match="ps-0 cannot stage its export: cannot copy from the GPU"):
+            trainer.read(export.handle, bytearray(2 * MIB)).result()

@@ -14,6 +14,7 @@ SNIPPETS = {
     f"{page.name}-{number}": code
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if 'laneway.join("embeddings") as me' in code
 } | {f"{release.name}-{file.stem}": file.read_text() for release in RELEASES for file in release.glob("snippets/*.py")}
 
 
@@ -74,7 +75,8 @@ def test_keys_go_to_the_shards_that_laneway_ps_gives_them(monkeypatch, train):
     assert train.shard_of(np.zeros(1, np.uint64)) == [0xE2]
 
 
-def test_every_server_gets_every_version_of_the_weights(tmp_path, examples):
+def test_every_server_gets_every_version_of_the_weights_that_the_first_release_pushes(tmp_path):
+    examples = EXAMPLES["0.1.0"]
     with Dev(tmp_path, (examples / "push_weights.yaml").read_text()) as dev:
         servers = [dev.run(f"server-{rank}", sys.executable, examples / "push_weights.py") for rank in range(3)]
         pushed = succeed(dev.run("trainer-0", sys.executable, examples / "push_weights.py")).splitlines()

@@ -1,4 +1,4 @@
-"""GPU memory on a real GPU, with PyTorch and CuPy. No RDMA device is needed, so no byte of it is transferred."""
+"""GPU memory on a real GPU, with PyTorch and CuPy. No RDMA device is needed: bytes move only by staging."""
 
 import gc
 import mmap
@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 import laneway
-from laneway import _cuda
+from laneway import _native
 from rig import MANIFEST, Dev, succeed, until
 
 pytestmark = pytest.mark.gpu
@@ -31,11 +31,11 @@ def torch():
 
 
 def assert_exported(tensor, address, size):
-    exported = _cuda.export(tensor)
-    with exported.dma_buf as file:
-        assert os.readlink(f"/proc/self/fd/{file.fileno()}").startswith("/dmabuf:")
-        assert (exported.start, exported.size) == (address % mmap.PAGESIZE, size)
-        assert 0 <= file.seek(0, os.SEEK_END) - exported.start - size < mmap.PAGESIZE
+    fd, start, length = _native.dma_buf_of(tensor)
+    with open(fd, "rb", buffering=0) as file:
+        assert os.readlink(f"/proc/self/fd/{fd}").startswith("/dmabuf:")
+        assert (start, length) == (address % mmap.PAGESIZE, size)
+        assert 0 <= file.seek(0, os.SEEK_END) - start - size < mmap.PAGESIZE
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "bool", "float32", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
@@ -76,9 +76,8 @@ def test_what_cannot_be_registered_names_the_cause(torch, ps):
     square = torch.zeros(4, 4, device="cuda")
     for tensor, error, words in [
         (square.T, ValueError, "not contiguous"),
-        (square[:0], ValueError, "empty"),
         (square.to_sparse(), ValueError, "not dense"),
-        (torch.zeros(9).pin_memory(), TypeError, "use alloc"),
+        (torch.zeros(9).pin_memory(), TypeError, "needs no registering"),
         (cupy.ndarray(9, "u1", cupy.cuda.malloc_managed(9)), laneway.Unsupported, "managed"),
     ]:
         with pytest.raises(error, match=words):
@@ -100,5 +99,26 @@ def test_the_agent_takes_the_dma_buf_and_its_tensor_lives_while_it_is_lent(torch
 def test_a_member_joins_near_its_gpu(torch, dev):
     properties = torch.cuda.get_device_properties(0)
     address = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
-    assert _cuda.pci_address("cuda:0") == address
+    assert _native.pci_address("cuda:0") == address
     assert dev.join("ps-0", near=torch.device("cuda:0")).role == "ps"
+
+
+@pytest.mark.parametrize("providers", ["[Tcp]", "[Local]", "[Tcp, Verbs]"])
+def test_staging_carries_tensors_between_gpus_and_the_host(torch, tmp_path, providers):
+    """With Verbs listed each tensor also has a dma-buf, which the Tcp lanes turn out not to reach."""
+    nodes = "1" if providers == "[Local]" else "2"
+    with Dev(tmp_path, MANIFEST.replace("[Verbs, Tcp]", providers), "--nodes", nodes) as dev:
+        ps, trainer = dev.join("ps-0"), dev.join("trainer-0")
+        shapes = [(64 * MIB,), (0, 3), (7,), (1000, 1001)]
+        theirs = [torch.randn(shape, device="cuda").bfloat16() for shape in shapes]
+        ours = [torch.zeros_like(tensor) for tensor in theirs]
+        export = ps.export([ps.register(tensor, staging=True) for tensor in theirs], writable=True)
+        trainer.read(export.handle, [trainer.register(tensor, staging=True) for tensor in ours]).result()
+        assert all(map(torch.equal, theirs, ours))
+
+        pages = torch.randn(4096, 8192).bfloat16().pin_memory()
+        order = torch.randperm(4096)
+        ranges = torch.stack([order, torch.arange(4096), torch.ones_like(order)], 1) * 16384
+        trainer.write_many(export.handle, pages, ranges, notify=(1, b""))
+        ps.recv(1).result()
+        assert torch.equal(theirs[0].view(-1, 8192)[order].cpu(), pages)

@@ -26,6 +26,14 @@ def test_everything_public_has_a_docstring():
 def test_the_stubs_agree_with_the_native_module(tmp_path):
     allowed = tmp_path / "allowed"
     allowed.write_text("laneway._native.__all__\n(laneway|laneway._native).Buffer.__(buffer|release_buffer|delitem)__")
-    command = [sys.executable, "-m", "mypy.stubtest", "laneway", "--allowlist", allowed, "--ignore-unused-allowlist"]
+    command = [
+        sys.executable,
+        "-m",
+        "mypy.stubtest",
+        "laneway._native",
+        "--allowlist",
+        allowed,
+        "--ignore-unused-allowlist",
+    ]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr

@@ -2,13 +2,12 @@
 
 import gc
 import importlib
-from concurrent.futures import ThreadPoolExecutor
+import io
 
 import pytest
 
 import laneway
-import push_weights
-from rig import echo
+from rig import LOADERS, MANIFEST, Dev, echo
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("default")]
 
@@ -30,23 +29,66 @@ def test_a_tensor_is_the_buffers_own_bytes_and_keeps_them_after_close(torch, ps,
     assert torch.equal(tensor, torch.arange(1024.0).roll(512))
 
 
-def test_a_cpu_tensor_is_refused_with_the_remedy(torch, trainer, to_ps):
-    with pytest.raises(TypeError, match=r"tensor\.numpy\(\)"):
-        to_ps.call(0, torch.zeros(4))
-    with pytest.raises(TypeError, match="alloc"):
-        trainer.register(torch.zeros(4))
+@pytest.mark.parametrize("dtype", ["bool", "int64", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64"])
+@pytest.mark.parametrize("shape", [(), (0, 3), (5, 1, 7), (700, 1000)])
+def test_a_tensor_of_any_dtype_is_exported_and_filled(torch, ps, trainer, to_ps, dtype, shape):
+    theirs = (100 * torch.rand(shape)).to(getattr(torch, dtype))
+    ours = torch.zeros_like(theirs)
+    with ps.export(theirs) as export:
+        trainer.read(export.handle, ours).result()
+    assert torch.equal(ours.flatten().view(torch.uint8), theirs.flatten().view(torch.uint8))
 
 
-def test_a_models_state_dict_arrives_whole(torch, ps, trainer, to_ps):
-    trained, served = (torch.nn.Sequential(torch.nn.Linear(33, 7), torch.nn.BatchNorm1d(7)) for _ in range(2))
-    trained(torch.randn(5, 33))
-    with ThreadPoolExecutor() as pool:
-        pushed = pool.submit(push_weights.push, trainer, [to_ps], trained.state_dict())
-        weights = push_weights.load(ps, next(ps.requests()))
-        pushed.result()
-    served.load_state_dict({name: torch.from_numpy(array) for name, array in weights.items()})
-    sample = torch.randn(2, 33)
-    assert torch.equal(served.eval()(sample), trained.eval()(sample))
+def test_a_parameter_is_filled_in_place_and_other_tensors_are_refused_with_advice_that_works(torch, ps, trainer, to_ps):
+    square = torch.arange(16.0).view(4, 4)
+    weight = torch.nn.Linear(4, 4).weight
+    with pytest.raises(ValueError, match=r"pass tensor\.contiguous\(\)"):
+        ps.export(square.T)
+    with ps.export(square.T.contiguous()) as export:
+        trainer.read(export.handle, weight).result()
+    assert torch.equal(weight, square.T)
+    for tensor, error, words in [
+        (square.to("meta"), TypeError, "is on the device meta"),
+        (square.to_sparse(), ValueError, "no dense tensor"),
+        (square.to(torch.complex64).conj(), ValueError, "no dense tensor"),
+        (square[0].expand(4, 4), ValueError, "not C-contiguous"),
+    ]:
+        with pytest.raises(error, match=words):
+            ps.export(tensor)
+    with pytest.raises(TypeError, match="needs no registering"):
+        trainer.register(square)
+
+
+def test_a_tensor_in_the_pool_needs_no_copy_and_is_saved_alone(torch, ps):
+    from laneway.torch import empty
+
+    small, large = empty(ps, 3, 5, dtype=torch.bfloat16).fill_(2), empty(ps, (1000, 1000))
+    assert ps.export([small, large[1:], empty(ps, 0, 3)]).zero_copy
+    file = io.BytesIO()
+    torch.save(small, file)
+    assert file.tell() < 4096
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue())), small)
+
+
+def test_data_loader_workers_join_a_transport_of_their_own(torch, tmp_path):
+    with Dev(tmp_path, f"{MANIFEST}---{LOADERS}") as dev:
+        trainer, workers = dev.join("trainer-0", local_rank=1), {}
+        echo(dev.join("ps-0", "loaders"))
+
+        def join(_):
+            workers["me"] = laneway.join("loaders", socket=dev.socket("trainer-0"), local_rank="any")
+
+        def fetch(_, index):
+            return int(workers["me"].peer("ps", 0).call(0, b"%d" % index).result()), workers["me"].rank
+
+        rows = type("Rows", (torch.utils.data.Dataset,), {"__len__": lambda _: 16, "__getitem__": fetch})()
+        loader = torch.utils.data.DataLoader(
+            rows, 4, num_workers=2, worker_init_fn=join, multiprocessing_context="fork"
+        )
+        for _ in range(3):
+            values, ranks = (torch.cat(column).tolist() for column in zip(*loader, strict=True))
+            assert (values, len(set(ranks))) == (list(range(16)), 2)
+        assert (trainer.rank, trainer.closed) == (1, False)
 
 
 def test_data_loader_workers_get_forked_and_leave_the_parent_unharmed(torch, ps, trainer, to_ps):

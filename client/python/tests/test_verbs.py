@@ -19,4 +19,4 @@ def test_in_a_guest(stand_in_path):
         if run.returncode != GUEST_FAILED:
             break
     assert run.returncode == 0, run.stdout + run.stderr
-    assert f"{2 + len(RELEASES)} passed" in run.stdout
+    assert f"{6 + len(RELEASES)} passed" in run.stdout

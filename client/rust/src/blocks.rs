@@ -24,7 +24,7 @@ impl BlockSource for Memfds {
         self.0.run(move || {
             if let Some(memory) = &block.memory {
                 // If this fails, the agent refuses the block, and so the operations that use it.
-                let _ = memory.populate(block.as_fd());
+                let _ = memory.populate(block.as_fd(), || Arc::strong_count(&block) > 1);
             }
             done();
         });

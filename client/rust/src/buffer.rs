@@ -1,26 +1,11 @@
-//! Memory for reads, writes and exports.
+//! Memory from the member's pool.
 
-use std::any::Any;
 use std::fmt;
 use std::ops::{Deref, Range};
 
-use laneway_protocol::memory::{Extent, LocalMemory};
+use laneway_protocol::memory::{Disposer, Extent, LocalMemory};
 
-/// What a read or write can use: a [`Buffer`] or a [`DeviceBuffer`] with no copy,
-/// or a `Vec<u8>` with one, which overlaps with the transfer.
-pub trait Memory: sealed::Sealed + Send + 'static {}
-
-/// Memory that can be exported: a [`Buffer`] or a [`DeviceBuffer`].
-pub trait Registered: Memory + Clone {}
-
-pub(crate) mod sealed {
-    use laneway_protocol::memory::LocalMemory;
-
-    pub trait Sealed: Sized {
-        fn into_local(self) -> LocalMemory;
-        fn from_local(local: LocalMemory) -> Option<Self>;
-    }
-}
+use crate::memory::{Memory, Registered, sealed};
 
 /// A handle to memory that lanes reach with no copy, from [`Member::alloc`](crate::Member::alloc).
 ///
@@ -91,69 +76,23 @@ impl fmt::Debug for Buffer {
     }
 }
 
-/// A handle to a GPU's memory, from [`Member::register`](crate::Member::register). It is never copied through the host.
-#[derive(Clone)]
-pub struct DeviceBuffer(pub(crate) Extent);
+impl Memory for Buffer {}
+impl Registered for Buffer {}
+impl sealed::Part for Buffer {}
 
-impl DeviceBuffer {
-    /// Its length in bytes.
-    pub fn len(&self) -> usize {
-        self.0.size()
-    }
-
-    /// Whether it has no bytes.
-    pub fn is_empty(&self) -> bool {
-        self.len() == 0
-    }
-
-    /// A handle to part of this one.
-    ///
-    /// # Panics
-    /// If `range` is not within it.
-    #[must_use]
-    pub fn slice(&self, range: Range<usize>) -> Self {
-        Self(self.0.slice(range))
-    }
-}
-
-impl fmt::Debug for DeviceBuffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "DeviceBuffer({} bytes)", self.len())
-    }
-}
-
-macro_rules! registered {
-    ($name:ident, mapped: $mapped:literal) => {
-        impl Memory for $name {}
-        impl Registered for $name {}
-
-        impl sealed::Sealed for $name {
-            fn into_local(self) -> LocalMemory {
-                LocalMemory::Pooled(self.0)
-            }
-
-            fn from_local(local: LocalMemory) -> Option<Self> {
-                match local {
-                    LocalMemory::Pooled(extent) if extent.is_mapped() == $mapped => Some(Self(extent)),
-                    _ => None,
-                }
-            }
-        }
-    };
-}
-
-registered!(Buffer, mapped: true);
-registered!(DeviceBuffer, mapped: false);
-
-impl Memory for Vec<u8> {}
-
-impl sealed::Sealed for Vec<u8> {
-    fn into_local(self) -> LocalMemory {
-        LocalMemory::Heap(Box::new(self))
+impl sealed::Sealed for Buffer {
+    fn into_local(self, _: &Disposer) -> LocalMemory {
+        LocalMemory::Pooled(self.0)
     }
 
     fn from_local(local: LocalMemory) -> Option<Self> {
-        let LocalMemory::Heap(heap) = local else { return None };
-        (heap as Box<dyn Any>).downcast().ok().map(|bytes| *bytes)
+        match local {
+            LocalMemory::Pooled(extent) if extent.is_mapped() => Some(Self(extent)),
+            _ => None,
+        }
+    }
+
+    fn share(&self) -> Option<Self> {
+        Some(self.clone())
     }
 }

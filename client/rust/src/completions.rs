@@ -51,6 +51,14 @@ impl Completions {
         }
     }
 
+    pub fn bytes_moved(&self, key: CompletionKey, endpoint: &Endpoint) -> u64 {
+        match self.entries.get(key) {
+            Some(Entry::Pending(op, _)) => endpoint.bytes_moved(*op),
+            Some(Entry::Done(completion)) => completion.bytes_moved,
+            Some(Entry::Detached) | None => 0,
+        }
+    }
+
     /// Empties the completion queue, up to the first completion that nobody will take, which it gives.
     #[inline]
     pub fn collect(&mut self, endpoint: &mut Endpoint, wakers: &mut Vec<Waker>) -> Option<Completion> {
@@ -103,7 +111,7 @@ impl Completions {
 
 #[cfg(test)]
 mod tests {
-    use laneway_ipc::message::Phase;
+    use laneway_ipc::message::{Incarnation, Phase};
     use laneway_protocol::ops::Condition;
     use laneway_protocol::testing;
 
@@ -112,7 +120,7 @@ mod tests {
 
     #[test]
     fn only_those_who_sleep_are_counted_and_woken_and_a_detached_operation_leaves_nothing() {
-        let mut endpoint = Endpoint::new(Phase::Ready, testing::pool(), testing::counted_tokens());
+        let mut endpoint = Endpoint::new(Incarnation(0), Phase::Ready, testing::pool(), testing::counted_tokens());
         let mut completions = Completions::default();
         let [asleep, polled, detached] =
             [(); 3].map(|()| completions.start(None, |params| endpoint.wait_until(params, Condition::Joined, 0)));

@@ -93,7 +93,9 @@ impl Driver {
         let path = self.path.display();
         self.shared.lock(|locked, now| {
             locked.read_ring(now);
-            locked.agent = None;
+            if locked.agent.take().is_some() {
+                locked.log(format_args!("lost the agent ({cause}); operations wait for the next"));
+            }
             locked.socket_is_full = false;
             let endpoint = &mut locked.endpoint;
             endpoint.on_agent_lost(now);

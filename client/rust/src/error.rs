@@ -46,6 +46,11 @@ impl Error {
         self.cause.may_have_run
     }
 
+    /// How much of a read or write had been finished. Its pieces end in no particular order.
+    pub fn bytes_moved(&self) -> u64 {
+        self.cause.bytes_moved
+    }
+
     /// The code that the handler gave to [`Request::fail`](crate::Request::fail).
     pub fn code(&self) -> Option<u32> {
         self.cause.code

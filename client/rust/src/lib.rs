@@ -31,40 +31,51 @@ mod blocking;
 mod blocks;
 mod buffer;
 mod completions;
+mod device_buffer;
 mod driver;
 mod error;
 mod event;
 mod export;
+mod host;
 mod id;
 mod join;
 mod locked;
 mod member;
+mod memory;
 mod message;
 mod operation;
 mod peer;
 mod presence;
 mod request;
 mod shared;
+mod stats;
 mod subscribers;
 mod threads;
 
-pub use buffer::{Buffer, DeviceBuffer, Memory, Registered};
+pub use buffer::Buffer;
+pub use device_buffer::DeviceBuffer;
 pub use error::Error;
 pub use event::{Event, Events};
 pub use export::{Access, Export};
+pub use host::{Host, ReadOnly};
 pub use id::MemberId;
 pub use join::{Join, join};
 #[doc(inline)]
+pub use laneway_cuda::CudaMemory;
+#[doc(inline)]
 pub use laneway_protocol::{ErrorKind, memory::MAX_BODY};
 pub use member::Member;
+pub use memory::{List, Memory, Registered};
 pub use message::Message;
 pub use operation::Operation;
 pub use peer::{Peer, Reply};
 pub use request::{Request, Requests};
+pub use stats::{Pending, Stats};
 
 /// The hooks of Laneway's Python package. They may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::binding::{Foreign, detach, is_forked, leave_to_expire, poll_ended, register, revoke};
+    pub use crate::binding::{Foreign, detach, into_local, is_forked, leave_to_expire, poll_ended, revoke};
     pub use crate::blocking::{NOBODY, block_for, is_nobody};
+    pub use crate::join::gpu_address;
 }

@@ -1,15 +1,17 @@
 //! What is behind a member's one lock: its endpoint, the rings to its agent, and all who wait for something.
 
-use std::any::Any;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
+use std::thread::Thread;
 use std::time::Instant;
 
 use laneway_ipc::ring::{Corrupt, Doorbell, Rings};
-use laneway_protocol::memory::{Disposer, LocalMemory};
 use laneway_protocol::ops::Completion;
+use laneway_protocol::roster::PeerEvent;
 use laneway_protocol::rpc::Incoming;
 use laneway_protocol::{Endpoint, Error, ErrorKind, Micros, PeerRef};
+use tracing::Level;
+use tracing::level_filters::LevelFilter;
 
 use crate::blocking::{SPIN, is_nobody};
 use crate::completions::Completions;
@@ -19,13 +21,18 @@ use crate::subscribers::Subscribers;
 const FULL_RING_POLL: Micros = 200;
 /// While the program has read the ring this recently, the driver looks at it only this often.
 const PROGRAM_POLLING: Micros = 1000;
-/// A `Vec` of this size takes long to free.
-const SLOW_TO_FREE: usize = 4 << 20;
 
 /// The rings to the present agent.
 pub(crate) struct AgentRings {
     pub rings: Rings,
     pub doorbell: Arc<Doorbell>,
+}
+
+/// How the thread that runs the member's copies stands.
+pub(crate) enum CopyThread {
+    Absent,
+    Busy,
+    Parked(Thread),
 }
 
 pub(crate) struct Locked {
@@ -45,17 +52,21 @@ pub(crate) struct Locked {
     wake_driver: bool,
     /// The driver waits for room in the socket, so further messages need not wake it.
     pub socket_is_full: bool,
-    disposer: Disposer,
+    pub copy_thread: CopyThread,
+    /// Lines for the log at the level INFO, which the driver passes on.
+    pub news: Vec<String>,
 }
 
 /// Who must be woken after a step.
 pub(crate) struct WakeUps {
     pub agent: Option<Arc<Doorbell>>,
     pub driver: bool,
+    /// How the copy thread stood, if it has work.
+    pub copy_thread: Option<CopyThread>,
 }
 
 impl Locked {
-    pub fn new(endpoint: Endpoint, disposer: Disposer) -> Self {
+    pub fn new(endpoint: Endpoint) -> Self {
         Self {
             endpoint,
             agent: None,
@@ -67,7 +78,8 @@ impl Locked {
             driver_timeout: 0,
             wake_driver: false,
             socket_is_full: false,
-            disposer,
+            copy_thread: CopyThread::Absent,
+            news: Vec::new(),
         }
     }
 
@@ -103,6 +115,12 @@ impl Locked {
             self.endpoint.settle(now);
         }
         while let Some((event, peer)) = self.endpoint.poll_event() {
+            match event {
+                PeerEvent::Down => self.log(format_args!("no lane to {peer} is ready")),
+                PeerEvent::Up => self.log(format_args!("the lanes to {peer} are ready")),
+                PeerEvent::Gone => self.log(format_args!("{peer} has gone")),
+                PeerEvent::Ready | PeerEvent::Draining => {}
+            }
             self.subscribers.publish(event, &peer, &mut self.wakers);
         }
         if !self.servers.is_empty() && (self.endpoint.has_requests() || self.endpoint.requests_have_ended()) {
@@ -118,11 +136,12 @@ impl Locked {
         if let Ok(output) = completion.result {
             self.endpoint.discard(output, now);
         }
-        if let Some(LocalMemory::Heap(bytes)) = completion.memory
-            && bytes.len() >= SLOW_TO_FREE
-            && (&*bytes as &dyn Any).is::<Vec<u8>>()
-        {
-            (self.disposer)(Box::new(bytes));
+    }
+
+    pub fn log(&mut self, line: std::fmt::Arguments) {
+        if Level::INFO <= LevelFilter::current() {
+            self.news.push(line.to_string());
+            self.wake_driver = true;
         }
     }
 
@@ -134,7 +153,9 @@ impl Locked {
         let timeout = if has_messages { 0 } else { self.next_timeout(now) };
         let driver = std::mem::take(&mut self.wake_driver) || timeout < self.driver_timeout;
         self.driver_timeout = self.driver_timeout.min(timeout);
-        WakeUps { agent, driver }
+        let copy_thread =
+            self.endpoint.has_copies().then(|| std::mem::replace(&mut self.copy_thread, CopyThread::Busy));
+        WakeUps { agent, driver, copy_thread }
     }
 
     /// Gives the doorbell if it must be rung.

@@ -6,20 +6,23 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
+use laneway_cuda::CudaMemory;
 use laneway_ipc::bulk::Direction;
 use laneway_ipc::message::{Phase, RankGrant};
-use laneway_protocol::memory::{Body, LocalMemory};
-use laneway_protocol::ops::{Condition, Output};
-use laneway_protocol::rma::{self, Handle, Target, TransferSpec};
+use laneway_protocol::exports::Handle;
+use laneway_protocol::memory::{Body, Extent, LocalMemory};
+use laneway_protocol::ops::{Condition, Output, Verb};
 use laneway_protocol::tagged::Pattern;
-use laneway_protocol::{self as protocol, Endpoint, PeerQuery};
+use laneway_protocol::transfers::{self, TransferSpec};
+use laneway_protocol::{self as protocol, Endpoint, Limits, PeerQuery};
 
+use crate::device_buffer::unsupported;
 use crate::operation::{self, Convert};
 use crate::presence::Presence;
 use crate::shared::Shared;
 use crate::{
     Access, Buffer, DeviceBuffer, Error, ErrorKind, Events, Export, MemberId, Memory, Message, Operation, Peer,
-    Registered, Requests, blocks,
+    Pending, Requests, Stats, blocks,
 };
 
 /// A tag and a body, to send to the export's owner.
@@ -67,7 +70,7 @@ impl Member {
     }
 
     /// Waits until the member of that role and rank is ready. The [`Peer`] is
-    /// bound to the incarnation that holds the rank then.
+    /// bound to the incarnation that holds the rank then. This member's own rank gives one that calls itself.
     pub fn peer(&self, role: &str, rank: u32) -> Operation<Peer> {
         self.find(PeerQuery::Rank { role: role.into(), rank })
     }
@@ -87,11 +90,24 @@ impl Member {
         })
     }
 
-    /// The peers of a role that are ready now, in order of rank.
+    /// The peers of a role that are ready now, in order of rank. This member is not among them.
+    ///
+    /// A role that this member's is not connected to has none, and a warning is logged the first time.
     pub fn peers(&self, role: &str) -> Vec<Peer> {
-        self.shared().with(|endpoint, _| {
-            endpoint.roster().ready_peers_of(role).map(|peer| Peer::new(self.shared().clone(), peer)).collect()
-        })
+        let (peers, warning) = self.shared().with(|endpoint, _| {
+            let peers = endpoint.roster().ready_peers_of(role).map(|peer| Peer::new(self.shared().clone(), peer));
+            (Vec::from_iter(peers), endpoint.warn_once_of_role(role))
+        });
+        if let Some(warning) = warning {
+            tracing::warn!(target: "laneway", "{warning}");
+        }
+        peers
+    }
+
+    /// How many members a role of the transport has when it is complete: its `replicas` times its `processesPerPod`.
+    /// `None` if the Transport gives it no `replicas`.
+    pub fn role_size(&self, role: &str) -> Result<Option<u32>, Error> {
+        self.shared().with(|endpoint, _| endpoint.membership().role_size(role)).map_err(Error::of)
     }
 
     /// The requests that peers make. Several threads or tasks may take from it at once.
@@ -130,6 +146,44 @@ impl Member {
     /// [`ErrorKind::Forked`].
     pub fn closed(&self) -> Option<Error> {
         self.shared().with(|endpoint, _| endpoint.membership().closed.clone()).map(Error::of)
+    }
+}
+
+/// Seeing what is going on.
+impl Member {
+    /// What this member has done since it joined, and what it holds now.
+    pub fn stats(&self) -> Stats {
+        let pool_bytes = self.shared().pool.host_bytes();
+        self.shared().with(|endpoint, _| {
+            let counters = endpoint.counters();
+            Stats {
+                calls: counters.calls,
+                sends: counters.sends,
+                reads: counters.reads,
+                writes: counters.writes,
+                bytes_read: counters.bytes_read,
+                bytes_written: counters.bytes_written,
+                failures: counters.failures,
+                timeouts: counters.timeouts,
+                pending: endpoint.pending_count() as u64,
+                exports: endpoint.export_count() as u64,
+                pool_bytes,
+                copy_bytes: endpoint.copy_bytes() as u64,
+            }
+        })
+    }
+
+    /// The operations in progress, oldest first, with what each is waiting for.
+    pub fn pending(&self) -> Vec<Pending> {
+        let pending = self.shared().with(|endpoint, now| endpoint.pending(now)).into_iter().map(|op| Pending {
+            kind: op.verb.name(),
+            peer: op.peer.map(|peer| Peer::new(self.shared().clone(), peer)),
+            age: op.age,
+            bytes_moved: op.bytes_moved,
+            bytes_total: op.bytes_total,
+            reason: op.cause,
+        });
+        pending.collect()
     }
 }
 
@@ -173,33 +227,56 @@ impl Member {
     /// Takes a range of GPU memory, given as a dma-buf. That needs the `Verbs` provider.
     /// The descriptor is duplicated, and the memory stays pinned for a while after its last use.
     ///
-    /// This has not yet run on hardware.
+    /// No RDMA device has moved such memory yet.
     pub fn register(&self, dma_buf: impl AsFd, range: Range<usize>) -> Result<DeviceBuffer, Error> {
-        self.adopt(dma_buf.as_fd(), range, None)
+        self.check_dma_bufs()?;
+        self.adopt(dma_buf.as_fd(), range, None).map(DeviceBuffer::dma_buf)
     }
 
-    pub(crate) fn adopt(
+    /// Takes a range of a CUDA device's memory, by its dma-buf. It does not wait for the work that fills the range.
+    ///
+    /// With `staging`, it is copied through pinned host memory wherever lanes cannot reach a dma-buf, as on `Tcp` and
+    /// `Local`, or the GPU gives none. Without, it is never copied.
+    pub fn register_cuda(&self, memory: CudaMemory, staging: bool) -> Result<DeviceBuffer, Error> {
+        self.closed().map_or(Ok(()), Err)?;
+        let memory = Arc::new(memory);
+        let dma_buf = || {
+            let (fd, range) = memory.dma_buf().map_err(|error| Error::of(unsupported(error)))?;
+            self.check_dma_bufs()?;
+            self.adopt(fd.as_fd(), range, Some(Box::new(memory.clone())))
+        };
+        if staging || memory.size() == 0 {
+            let dma_buf = self.check_dma_bufs().and_then(|()| dma_buf()).ok();
+            return Ok(DeviceBuffer::staged(memory, dma_buf));
+        }
+        dma_buf().map(DeviceBuffer::dma_buf)
+    }
+
+    fn check_dma_bufs(&self) -> Result<(), Error> {
+        self.closed().map_or(Ok(()), Err)?;
+        if self.shared().with(|endpoint, _| endpoint.membership().config.dma_bufs) {
+            return Ok(());
+        }
+        let message = "cannot register a dma-buf: Tcp and Local cannot reach one, and the Transport does not list Verbs in \
+                       fabric.providers. List it, or register the memory with staging";
+        Err(Error::new(ErrorKind::Unsupported, message))
+    }
+
+    fn adopt(
         &self,
-        dma_buf: BorrowedFd<'_>,
+        fd: BorrowedFd<'_>,
         range: Range<usize>,
         owner: Option<Box<dyn Send + Sync>>,
-    ) -> Result<DeviceBuffer, Error> {
-        let shared = self.shared();
-        let supported = shared.with(|endpoint, _| {
-            endpoint.membership().check_open()?;
-            Ok(endpoint.membership().config.dma_bufs)
-        });
-        if !supported.map_err(Error::of)? {
-            let message = "cannot register a dma-buf: Tcp and Local cannot reach one, and the Transport does not list Verbs in \
-                           fabric.providers. List it, or copy the data to memory from `alloc`";
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        blocks::adopt_dma_buf(&shared.pool, &shared.threads, dma_buf, range, owner).map(DeviceBuffer).map_err(Error::of)
+    ) -> Result<Extent, Error> {
+        blocks::adopt_dma_buf(&self.shared().pool, &self.shared().threads, fd, range, owner).map_err(Error::of)
     }
 
     /// Lets peers reach `memory`, until the export is revoked, expires, or this member leaves.
-    pub fn export<M: Registered>(&self, memory: M, access: Access) -> Result<Export<M>, Error> {
-        Export::new(self.shared(), self.id(), &self.grant.transport_uid, memory, access, self.timeout)
+    ///
+    /// Ordinary memory is *staged*: this process copies it for its peers, a piece at a time. If that cannot be exported,
+    /// [`Error::into_memory`] gives it back.
+    pub fn export<M: Memory>(&self, memory: M, access: Access) -> Result<Export<M>, Error> {
+        Export::new(self.shared(), &self.grant.transport_uid, memory, access, self.timeout)
     }
 }
 
@@ -208,10 +285,11 @@ impl Member {
 /// Each of these takes its memory and hands it back: as its result, or in
 /// [`Error::into_memory`]. The owner's program takes no part. A transfer that is
 /// refused, for its handle, its ranges or its rights, has touched no memory.
+/// With a handle of this member's own, it is a local copy.
 impl Member {
     /// Fills `memory` from the export, starting at `offset` in the export.
     pub fn read<M: Memory>(&self, handle: &[u8], memory: M, offset: u64) -> Operation<M> {
-        let memory = memory.into_local();
+        let memory = memory.into_local(&self.shared().disposer);
         self.transfer(Direction::Read, handle, &[(offset, 0, memory.size() as u64)], memory, None)
     }
 
@@ -221,13 +299,13 @@ impl Member {
     /// place. A write that fails may have landed in part, and more of it may land until
     /// the export is revoked.
     pub fn write<M: Memory>(&self, handle: &[u8], memory: M, offset: u64, notify: Notify<'_>) -> Operation<M> {
-        let memory = memory.into_local();
+        let memory = memory.into_local(&self.shared().disposer);
         self.transfer(Direction::Write, handle, &[(offset, 0, memory.size() as u64)], memory, notify)
     }
 
     /// Like [`read`](Self::read), for ranges of (remote offset, local offset, length). They move in no particular order.
     pub fn read_many<M: Memory>(&self, handle: &[u8], memory: M, ranges: &[(u64, u64, u64)]) -> Operation<M> {
-        self.transfer(Direction::Read, handle, ranges, memory.into_local(), None)
+        self.transfer(Direction::Read, handle, ranges, memory.into_local(&self.shared().disposer), None)
     }
 
     /// Like [`write`](Self::write), for ranges of (remote offset, local offset, length). They move in no particular order.
@@ -238,7 +316,7 @@ impl Member {
         ranges: &[(u64, u64, u64)],
         notify: Notify<'_>,
     ) -> Operation<M> {
-        self.transfer(Direction::Write, handle, ranges, memory.into_local(), notify)
+        self.transfer(Direction::Write, handle, ranges, memory.into_local(&self.shared().disposer), notify)
     }
 
     fn transfer<M: Memory>(
@@ -252,7 +330,7 @@ impl Member {
         let spec = self.transfer_spec(direction, handle, ranges, &memory, notify);
         Operation::start(self.shared(), self.timeout, operation::memory, |endpoint, params, now| match spec {
             Ok(spec) => endpoint.transfer(params, spec, memory, now),
-            Err(error) => endpoint.refuse(params, error, Some(memory), now),
+            Err(error) => endpoint.refuse(Verb::Transfer(direction), params, error, Some(memory), now),
         })
     }
 
@@ -265,19 +343,13 @@ impl Member {
         memory: &LocalMemory,
         notify: Notify<'_>,
     ) -> Result<TransferSpec, protocol::Error> {
-        let (peer, token) = Handle::parse(handle, &self.grant.transport_uid)?;
-        if peer == self.id().0 {
-            let message = "that export is this member's own: use its memory directly";
-            return Err(protocol::Error::new(ErrorKind::Unsupported, message));
-        }
-        if let LocalMemory::Pooled(extent) = memory {
-            self.shared().check_owner(extent)?;
-        }
-        let mut spec = TransferSpec::new(Target { peer, token, direction, overflow: false }, ranges, memory.size())?;
+        let handle = Handle::parse(handle, &self.grant.transport_uid)?;
+        self.shared().check_owner_of_all(memory)?;
+        let mut spec = TransferSpec::new(self.id().0, &handle, direction, ranges, memory, Limits::default())?;
         if let Some((tag, body)) = notify {
             let body =
                 if body.len() <= 4096 { Body::Owned(body.into()) } else { Body::pooled(&self.shared().pool, &[body])? };
-            spec.notify = Some(rma::Notify { tag, body });
+            spec.notify = Some(transfers::Notify { tag, body });
         }
         Ok(spec)
     }

@@ -61,6 +61,11 @@ impl<T> Operation<T> {
         self.poll_ended(NOBODY).is_ready()
     }
 
+    /// How much of a read or write has been finished, in steps of at most 16 MiB.
+    pub fn bytes_moved(&self) -> u64 {
+        self.shared.lock(|locked, _| locked.completions.bytes_moved(self.key, &locked.endpoint))
+    }
+
     /// Ends it with [`Cancelled`](crate::ErrorKind::Cancelled), unless it has ended.
     /// A call that has been sent may still run. One that has memory ends when that is free again.
     pub fn cancel(&self) {
@@ -85,8 +90,9 @@ impl<T> Operation<T> {
         }));
         self.done_with = true;
         Poll::Ready(match result {
+            // Only in a forked child does something else still hold the memory.
             Ok(output) => {
-                Ok((self.convert)(&self.shared, output, memory).expect("each operation has one kind of result"))
+                (self.convert)(&self.shared, output, memory).ok_or_else(|| Error::of(protocol::Error::forked()))
             }
             Err(error) => Err(Error::with_memory(error, memory)),
         })
@@ -110,7 +116,7 @@ fn detach(locked: &mut Locked, key: CompletionKey, now: Micros) {
 fn missing_completion(locked: &Locked) -> Completion {
     let closed = locked.endpoint.membership().closed.clone();
     let error = closed.unwrap_or_else(|| protocol::Error::new(ErrorKind::Cancelled, "the result was taken"));
-    Completion { user_data: 0, result: Err(error.ran(true)), memory: None }
+    Completion { user_data: 0, result: Err(error.ran(true)), memory: None, bytes_moved: 0 }
 }
 
 impl<T> Future for Operation<T> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use laneway_ipc::SlotSizes;
 use laneway_protocol::memory::{Body, Extent, LocalMemory, total_len};
-use laneway_protocol::ops::{LentSlot, Output};
+use laneway_protocol::ops::{LentSlot, Output, Verb};
 use laneway_protocol::rpc::{CallSpec, Payload, Purpose};
 use laneway_protocol::{Error, PeerKey, PeerRef};
 
@@ -104,10 +104,11 @@ impl Peer {
     }
 
     fn start<T>(&self, purpose: Purpose, parts: &[&[u8]], into: Option<Extent>, convert: Convert<T>) -> Operation<T> {
+        let verb = if matches!(purpose, Purpose::Message { .. }) { Verb::Send } else { Verb::Call };
         let payload = self.payload(parts, into.as_ref());
         Operation::start(&self.shared, self.timeout, convert, |endpoint, params, now| match payload {
             Ok(payload) => endpoint.call(params, &self.peer, CallSpec { purpose, payload }, into, now),
-            Err(error) => endpoint.refuse(params, error, into.map(LocalMemory::Pooled), now),
+            Err(error) => endpoint.refuse(verb, params, error, into.map(LocalMemory::Pooled), now),
         })
     }
 

@@ -4,13 +4,13 @@ use std::fmt;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use laneway_protocol::NEVER;
 use laneway_protocol::memory::{Body, gather, total_len};
 use laneway_protocol::rpc::{Answer, Incoming};
 
-use crate::blocking::block_on;
+use crate::blocking::{NOBODY, block_for, block_on};
 use crate::shared::Shared;
 use crate::{Error, Peer};
 
@@ -39,6 +39,16 @@ impl Requests {
     /// The next request. Dropping the future loses none.
     pub async fn recv(&self) -> Option<Request> {
         poll_fn(|context| self.poll(context.waker())).await
+    }
+
+    /// Blocks for at most `timeout`, which may be zero. `Pending` if no request has come, and `None` at the end.
+    pub fn recv_timeout(&self, timeout: Duration) -> Poll<Option<Request>> {
+        match self.poll(NOBODY) {
+            Poll::Pending if !timeout.is_zero() => {
+                block_for(timeout, |waker| self.poll(waker)).map_or(Poll::Pending, Poll::Ready)
+            }
+            polled => polled,
+        }
     }
 }
 

@@ -2,25 +2,30 @@
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use laneway_ipc::message::Phase;
-use laneway_protocol::memory::{Extent, Pool};
+use laneway_ipc::message::{Incarnation, Phase};
+use laneway_protocol::memory::{Disposer, Extent, LocalMemory, Pool};
 use laneway_protocol::{Endpoint, Error, ErrorKind, Micros, micros};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::blocking::is_nobody;
 use crate::blocks::Memfds;
-use crate::locked::Locked;
+use crate::locked::{CopyThread, Locked};
 use crate::threads::Threads;
 
+/// The copy thread ends when it has had no work for this long.
+const COPY_THREAD_IDLE: Duration = Duration::from_millis(200);
+
 pub(crate) struct Shared {
+    this: Weak<Self>,
     locked: Mutex<Locked>,
     /// The zero of the endpoint's clock.
     origin: Instant,
     pub threads: Arc<Threads>,
+    pub disposer: Disposer,
     pub pool: Pool,
 }
 
@@ -30,16 +35,23 @@ pub(crate) fn random() -> io::Result<u64> {
     Ok(u64::from_ne_bytes(bytes))
 }
 
-fn new_locked(phase: Phase, pool: &Pool, threads: &Arc<Threads>) -> Locked {
+fn new_locked(incarnation: Incarnation, phase: Phase, pool: &Pool) -> Locked {
     let tokens = || random().expect("it gave the incarnation, and cannot fail later");
-    Locked::new(Endpoint::new(phase, pool.clone(), Box::new(tokens)), threads.disposer())
+    Locked::new(Endpoint::new(incarnation, phase, pool.clone(), Box::new(tokens)))
 }
 
 impl Shared {
-    pub fn new(phase: Phase) -> io::Result<Self> {
+    pub fn new(incarnation: Incarnation, phase: Phase) -> io::Result<Arc<Self>> {
         let threads = Threads::new()?;
         let pool = Pool::new(Box::new(Memfds(threads.clone())));
-        Ok(Self { locked: Mutex::new(new_locked(phase, &pool, &threads)), origin: Instant::now(), threads, pool })
+        Ok(Arc::new_cyclic(|this| Self {
+            this: this.clone(),
+            locked: Mutex::new(new_locked(incarnation, phase, &pool)),
+            origin: Instant::now(),
+            disposer: threads.disposer(),
+            threads,
+            pool,
+        }))
     }
 
     pub fn instant(&self, time: Micros) -> Option<Instant> {
@@ -52,6 +64,10 @@ impl Shared {
             return Ok(());
         }
         Err(Error::new(ErrorKind::Denied, "that buffer belongs to another member: use one of this member's"))
+    }
+
+    pub fn check_owner_of_all(&self, memory: &LocalMemory) -> Result<(), Error> {
+        memory.parts().iter().filter_map(LocalMemory::extent).try_for_each(|extent| self.check_owner(extent))
     }
 
     /// Runs `step` under the lock, and then wakes whoever it gave work to.
@@ -76,13 +92,53 @@ impl Shared {
         if wake_ups.driver {
             self.threads.wake_driver();
         }
+        match wake_ups.copy_thread {
+            Some(CopyThread::Absent) => self.start_copy_thread(),
+            Some(CopyThread::Parked(thread)) => thread.unpark(),
+            Some(CopyThread::Busy) | None => {}
+        }
         wake_all(wakers);
+    }
+
+    #[cold]
+    fn start_copy_thread(&self) {
+        let this = self.this.clone();
+        self.threads.run(move || {
+            let mut is_idle = false;
+            while this.upgrade().is_some_and(|shared| shared.run_copies(is_idle)) {
+                let parked_at = Instant::now();
+                std::thread::park_timeout(COPY_THREAD_IDLE);
+                is_idle = parked_at.elapsed() >= COPY_THREAD_IDLE;
+            }
+        });
+    }
+
+    /// Runs copies until none waits. False if the thread is to end, which it does if it `was_idle` and found none.
+    fn run_copies(&self, mut was_idle: bool) -> bool {
+        loop {
+            let job = self.lock(|locked, _| {
+                let job = locked.endpoint.next_copy();
+                locked.copy_thread = match job {
+                    Some(_) => CopyThread::Busy,
+                    None if was_idle => CopyThread::Absent,
+                    None => CopyThread::Parked(std::thread::current()),
+                };
+                job
+            });
+            let Some(job) = job else { return !was_idle };
+            let copied = job.run();
+            was_idle = false;
+            self.lock(|locked, now| {
+                locked.endpoint.on_copied(copied);
+                locked.read_ring(now);
+            });
+        }
     }
 
     /// What a forked child sees in place of its parent's state, which a thread that it lacks may have locked.
     #[cold]
     fn stand_in_after_fork(&self) -> Locked {
-        let mut locked = new_locked(Phase::Joining, &self.pool, &self.threads);
+        let mut locked = new_locked(Incarnation(0), Phase::Joining, &self.pool);
         locked.close(Error::forked(), 0);
         locked
     }

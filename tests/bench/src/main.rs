@@ -73,6 +73,10 @@ enum Name {
     Growth,
     /// The Python package beside the Rust library
     Python,
+    /// Exports of ordinary memory beside those with no copy, and the memory of the copies, which needs 9 GiB
+    Staged,
+    /// laneway.torch beside gloo, on a real model
+    Weights,
     /// The longest gap in replies when a lane is reset
     Reset,
     /// The same when it silently drops everything
@@ -170,6 +174,8 @@ async fn measure(
         Name::IdlePeers => speed::idle_peers::measure().await,
         Name::Growth => speed::growth::measure().await,
         Name::Python => speed::python::measure(&args.python).await,
+        Name::Staged => speed::staged::measure().await,
+        Name::Weights => speed::weights::measure(&args.python).await,
         Name::Reset => failover::measure(started(cluster).await?, network, Fault::Reset, args.faults).await,
         Name::Silence => failover::measure(started(cluster).await?, network, Fault::Silence, args.faults).await,
         Name::Rebuild => rebuild::measure(started(cluster).await?, network, args.faults).await,

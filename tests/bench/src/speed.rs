@@ -11,8 +11,10 @@ mod peers;
 pub mod python;
 pub mod ring;
 mod rows;
+pub mod staged;
 pub mod store;
 pub mod streams;
+pub mod weights;
 
 use crate::report::Row;
 
@@ -22,6 +24,7 @@ const ROUNDS: usize = 7;
 enum Unit {
     /// Of seconds.
     Microseconds,
+    Milliseconds,
     MillionsASecond,
     /// Of bytes a second.
     Gigabytes,
@@ -63,6 +66,7 @@ impl Comparison<'_> {
         }
         let (scale, unit) = match self.unit {
             Unit::Microseconds => (1e6, "µs"),
+            Unit::Milliseconds => (1e3, "ms"),
             Unit::MillionsASecond => (1e-6, "M/s"),
             Unit::ThousandsASecond => (1e-3, "k/s"),
             Unit::Gigabytes => (1e-9, "GB/s"),

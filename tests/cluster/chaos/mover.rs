@@ -1,4 +1,5 @@
-//! The work of a mover. Movers stand in a ring, and each has an export that the one before it writes.
+//! The work of a mover. Movers stand in a ring, and each has two exports that the one before it writes in turn:
+//! one from the pool, and one of ordinary memory.
 //!
 //! A round is some messages, a write with a notify, a large call, and a read of what was written. Both ends can work
 //! out every byte from the round's number, so anything lost, doubled, out of order or early is seen.
@@ -8,7 +9,7 @@ use laneway::{Access, Export, Member, Peer};
 
 use super::rig::MOVERS;
 
-/// Larger than two of the pieces in which ordinary memory is copied. A round fits well within one block of the pool.
+/// Larger than two chunks of a transfer. A round fits well within one block of the pool.
 const EXPORT: usize = 1200 << 10;
 const MESSAGES: [usize; 4] = [100_000, 0, 3000, 40];
 const LAST: u64 = u64::MAX;
@@ -50,7 +51,7 @@ impl Script {
 pub struct Sender {
     me: Member,
     next: Peer,
-    handle: Vec<u8>,
+    handles: [Vec<u8>; 2],
     script: Script,
     round: u32,
 }
@@ -59,22 +60,33 @@ pub struct Sender {
 pub struct Receiver {
     me: Member,
     previous: Peer,
-    export: Export,
+    pooled: Export,
+    staged: Export<Vec<u8>>,
 }
 
 pub async fn meet(me: &Member) -> (Sender, Receiver) {
     let neighbour = async |step| me.peer(me.role(), (me.rank() + step) % MOVERS).await.expect("a neighbour");
     let (next, previous) = (neighbour(1).await, neighbour(MOVERS - 1).await);
-    let export = me.export(me.alloc(EXPORT).expect("memory"), Access::READ_WRITE.to(&previous)).expect("an export");
-    previous.send(0, export.handle()).await.expect("the handle's delivery");
-    let handle = me.recv_matching(0, 0, Some(&next)).await.expect("a handle").body().to_vec();
-    let sender = Sender { me: me.clone(), next, handle, script: Script::of(me.rank()), round: 0 };
-    (sender, Receiver { me: me.clone(), previous, export })
+    let access = Access::READ_WRITE.to(&previous);
+    let pooled = me.export(me.alloc(EXPORT).expect("memory"), access).expect("an export");
+    let staged = me.export(vec![0; EXPORT], access).expect("an export");
+    for handle in [pooled.handle(), staged.handle()] {
+        previous.send(0, handle).await.expect("the handle's delivery");
+    }
+    let handle = async || me.recv_matching(0, 0, Some(&next)).await.expect("a handle").body().to_vec();
+    let handles = [handle().await, handle().await];
+    let sender = Sender { me: me.clone(), next, handles, script: Script::of(me.rank()), round: 0 };
+    (sender, Receiver { me: me.clone(), previous, pooled, staged })
+}
+
+fn is_staged(round: u32) -> bool {
+    round % 4 >= 2
 }
 
 impl Sender {
     pub async fn round(&mut self) {
-        let Self { me, next, handle, script, round } = &*self;
+        let Self { me, next, handles, script, round } = &*self;
+        let handle = &handles[usize::from(is_staged(*round))];
         let (data, mut messages) = (script.data(*round), script.messages(*round));
         let notify = messages.pop();
         let sends = join_all(messages.into_iter().map(|(tag, body)| next.send(tag, body)));
@@ -114,7 +126,11 @@ impl Receiver {
                 assert!((message.tag(), message.body()) == (tag, body), "{message:?} came in place of {tag:#x}");
             }
             // The next write waits for the reply.
-            assert!(self.export.memory().starts_with(script.data(round)), "round {round} notified before its data");
+            let is_in_place = match is_staged(round) {
+                true => self.staged.with(|bytes| bytes.starts_with(script.data(round))),
+                false => self.pooled.memory().starts_with(script.data(round)),
+            };
+            assert!(is_in_place, "round {round} notified before its data");
             let request = self.me.requests().recv().await.expect("a request");
             assert!((request.op(), request.body()) == (round, script.request(round)), "{request:?} in round {round}");
             request.reply(script.reply(round)).expect("a reply");

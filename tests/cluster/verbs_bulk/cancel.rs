@@ -46,11 +46,17 @@ pub async fn cancellations_at_random_moments_leak_nothing(pair: &Pair<'_>) {
     owner.complete(Work::Revoke).await;
     assert_eq!(owner.look().await, [OLD].into());
 
-    let after = at_rest(pair).await;
+    // Idle blocks go after a while, so the baseline may have had more of them, or fewer.
+    let after = wait::until("no more blocks than before", async || {
+        let after = at_rest(pair).await;
+        ensure!(after.iter().zip(&baseline).all(|(now, before)| now[0] <= before[0]), "{after:?}, from {baseline:?}");
+        Ok(after)
+    })
+    .await;
     println!("     {CACHED:?} of both agents went from {baseline:?} to {after:?}");
     // A device registers a block at its first use there.
-    for ([blocks, registrations], [before, _]) in after.into_iter().zip(baseline) {
-        assert!(blocks == before && registrations <= blocks * RAILS as u64);
+    for [blocks, registrations] in after {
+        assert!(registrations <= blocks * RAILS as u64);
     }
     pair.assert_windows_as_configured().await;
 }

@@ -8,7 +8,7 @@ use laneway_engine::frame::Frame;
 use laneway_ipc::message::{ToAgent, ToMember, Versions};
 use laneway_ipc::ring::Rings;
 use laneway_ipc::{Near, SharedMemory};
-use laneway_protocol::rma::Handle;
+use laneway_protocol::exports::Handle;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

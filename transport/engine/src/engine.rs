@@ -45,6 +45,7 @@ pub struct Engine<P> {
     completions: Vec<Completion>,
     last_turn: Instant,
     last_bulk: Instant,
+    next_turn_is_background: bool,
     last_bulk_beside_calls: Option<Instant>,
     /// While the member is leaving, this holds the lane sets that have not yet been seen to part.
     leaving: Option<Vec<LaneSetId>>,
@@ -63,6 +64,7 @@ impl<P: Provider> Engine<P> {
             completions: Vec::new(),
             last_turn: now,
             last_bulk: now,
+            next_turn_is_background: false,
             last_bulk_beside_calls: None,
             leaving: None,
             expelled: false,
@@ -225,8 +227,13 @@ impl<P: Provider> Engine<P> {
         match descriptor {
             _ if self.expelled => {}
             Descriptor::Turn { lane_set, up_seq, slot, turn } => {
-                self.last_turn = now;
-                self.with_lane_set(lane_set, |set, shared| result = set.submit(up_seq, slot, turn, &mut shared.env));
+                let background = std::mem::take(&mut self.next_turn_is_background);
+                if !background {
+                    self.last_turn = now;
+                }
+                self.with_lane_set(lane_set, |set, shared| {
+                    result = set.submit(up_seq, slot, turn, background, &mut shared.env)
+                });
             }
             Descriptor::Transfer(transfer) => self.with_lane_set(transfer.lane_set, |set, shared| {
                 result = set.start_transfer(transfer, &mut shared.env);
@@ -234,6 +241,7 @@ impl<P: Provider> Engine<P> {
             Descriptor::Stop { lane_set, id } => {
                 self.with_lane_set(lane_set, |set, shared| set.stop_transfer(id, &mut shared.env));
             }
+            Descriptor::Background => self.next_turn_is_background = true,
             Descriptor::Export(export) => result = self.shared.exports.add(export, &mut self.shared.env),
             Descriptor::Revoke(token) => self.shared.exports.revoke(token, &mut self.shared.env),
             _ => result = Err("it sent a descriptor that only an agent may send".into()),

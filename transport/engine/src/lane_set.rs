@@ -72,7 +72,10 @@ pub(crate) struct LaneSet {
     slots: SlotTable,
     /// For each slot, when the member last began a call in it, and on which lane.
     calls: Vec<(Instant, LaneId)>,
+    /// For each slot, whether the member's last call in it is part of a transfer.
+    background: Vec<bool>,
     transfers: Transfers,
+    /// Of any other call.
     last_turn: Instant,
     /// When a turn or a chunk last passed, or the lane set last went Down.
     last_active: Instant,
@@ -93,6 +96,7 @@ impl LaneSet {
             attached_after: env.last_up_seq,
             slots: SlotTable::new(params.geometry.slots),
             calls: vec![(env.now, LaneId(0)); params.geometry.slots as usize],
+            background: vec![false; params.geometry.slots as usize],
             transfers: Transfers::new(id, lanes),
             last_turn: env.now,
             last_active: env.now,
@@ -153,6 +157,7 @@ impl LaneSet {
         up_seq: UpSeq,
         slot: SlotIndex,
         turn: Turn,
+        background: bool,
         env: &mut Env<P>,
     ) -> Result<(), String> {
         if self.up_seq != Some(up_seq) {
@@ -184,14 +189,19 @@ impl LaneSet {
             Turn::Cancel { call } => env.provider.send(connection, &Frame::Cancel { slot, call }),
         }
         match turn {
-            Turn::Request { .. } | Turn::Resume { .. } => self.calls[slot.index()] = (env.now, lane),
+            Turn::Request { .. } | Turn::Resume { .. } => {
+                self.calls[slot.index()] = (env.now, lane);
+                self.background[slot.index()] = background;
+            }
             Turn::Response { .. } => env.traffic.calls_served += 1,
             Turn::Cancel { .. } => {}
         }
         if let Lane::Live(live) = &mut self.lanes[lane.index()] {
             live.liveness.owes_pong = false;
         }
-        self.last_turn = env.now;
+        if !background {
+            self.last_turn = env.now;
+        }
         self.last_active = env.now;
         Ok(())
     }
@@ -203,7 +213,9 @@ impl LaneSet {
         if let Lane::Live(live) = &mut self.lanes[lane.index()] {
             live.liveness.owes_pong = true;
         }
-        self.last_turn = env.now;
+        if !(matches!(turn, Turn::Response { .. }) && self.background.get(slot.index()) == Some(&true)) {
+            self.last_turn = env.now;
+        }
         self.last_active = env.now;
         match self.slots.take(Sender::Peer, slot, turn) {
             Verdict::Pass => {

@@ -49,6 +49,9 @@ pub enum Descriptor {
     Revoked(Token),
     /// From the agent: a peer wants an export that it has not been told of.
     Ask(Token),
+    /// From the member, from version 2: its next turn is of a call that is part of a transfer. Unlike the program's
+    /// calls, that is no reason to keep few bytes in flight, or to leave it a processor.
+    Background,
 }
 
 impl Descriptor {
@@ -63,7 +66,7 @@ impl Descriptor {
             | Self::Transfer(Transfer { lane_set, .. })
             | Self::Stop { lane_set, .. }
             | Self::Ended { lane_set, .. } => Some(lane_set),
-            Self::Export(_) | Self::Revoke(_) | Self::Revoked(_) | Self::Ask(_) => None,
+            Self::Export(_) | Self::Revoke(_) | Self::Revoked(_) | Self::Ask(_) | Self::Background => None,
         }
     }
 }

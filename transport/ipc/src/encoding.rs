@@ -94,6 +94,7 @@ pub(crate) fn encode(descriptor: Descriptor) -> Words {
         Descriptor::Revoke(token) => words(13, PLAIN, lane_set, [token.0]),
         Descriptor::Revoked(token) => words(14, PLAIN, lane_set, [token.0]),
         Descriptor::Ask(token) => words(15, PLAIN, lane_set, [token.0]),
+        Descriptor::Background => words(16, PLAIN, lane_set, []),
     }
 }
 
@@ -141,6 +142,7 @@ pub(crate) fn decode(words: Words) -> Option<Descriptor> {
         13 => Descriptor::Revoke(Token(words[1])),
         14 => Descriptor::Revoked(Token(words[1])),
         15 => Descriptor::Ask(Token(words[1])),
+        16 => Descriptor::Background,
         _ => return None,
     })
 }
@@ -162,6 +164,6 @@ mod tests {
                 kinds |= 1 << kind;
             }
         }
-        assert_eq!(kinds, 0xfffe);
+        assert_eq!(kinds, 0x1_fffe);
     }
 }

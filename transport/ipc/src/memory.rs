@@ -32,7 +32,7 @@ impl SharedMemory {
     /// against the member's cgroup and not the agent's.
     pub fn create(name: &str, len: usize) -> io::Result<(Self, OwnedFd)> {
         let (memory, fd) = Self::reserve(name, len)?;
-        memory.populate(fd.as_fd())?;
+        memory.populate(fd.as_fd(), || true)?;
         Ok((memory, fd))
     }
 
@@ -45,10 +45,11 @@ impl SharedMemory {
         Ok((Self::map(fd.as_fd(), len)?, fd))
     }
 
-    /// Allocates the pages, and leaves alone any that have been written.
-    pub fn populate(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
+    /// Allocates the pages, and leaves alone any that have been written. It stops early once they are not `wanted`.
+    pub fn populate(&self, fd: BorrowedFd<'_>, wanted: impl Fn() -> bool) -> io::Result<()> {
         // Only faults through the mapping heed its wish for huge pages. Old kernels lack the advice.
-        if self.len >= HUGE_PAGE && self.steps().all(|step| self.advise(&step, Advice::LinuxPopulateWrite).is_ok()) {
+        let mut steps = self.steps().take_while(|_| wanted());
+        if self.len >= HUGE_PAGE && steps.all(|step| self.advise(&step, Advice::LinuxPopulateWrite).is_ok()) {
             return Ok(());
         }
         Ok(rustix::io::retry_on_intr(|| fs::fallocate(fd, FallocateFlags::empty(), 0, self.len as u64))?)

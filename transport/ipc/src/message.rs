@@ -21,7 +21,7 @@ pub struct Versions {
 }
 
 /// The versions of these messages, the rings and the cells' headers.
-pub const VERSIONS: Versions = Versions { oldest: 1, newest: 1 };
+pub const VERSIONS: Versions = Versions { oldest: 1, newest: 2 };
 
 impl Versions {
     /// The newest version in both ranges.
@@ -68,6 +68,11 @@ pub struct Join {
     pub granted: Option<RankGrant>,
 }
 
+impl Join {
+    /// From version 2: asks for the lowest local rank that is free.
+    pub const ANY_LOCAL_RANK: u32 = u32::MAX;
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RankGrant {
     pub transport_uid: String,
@@ -108,6 +113,23 @@ pub enum ToAgent {
     RefusedBlock {
         id: BlockId,
     },
+    /// From version 2. It is sent once a second while the member has such operations, and once more when it has none.
+    Pending(PendingReport),
+}
+
+/// A member's calls, sends, reads and writes that have not ended.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PendingReport {
+    pub operations: u32,
+    /// Of those whose peer is known: the peer of the oldest, and its age.
+    pub oldest: Option<(Identity, Duration)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RoleSize {
+    pub name: String,
+    /// How many members the role has when it is complete. `None` if the transport does not say.
+    pub members: Option<u32>,
 }
 
 /// What the transport's declaration says to a member. It may change.
@@ -179,6 +201,8 @@ pub enum ToMember {
     },
     /// The namespace is at its limit on this node.
     DropIdleBlocks,
+    /// From version 2: every role of the transport. It comes before [`Self::Joined`], and again when it changes.
+    RoleSizes(Vec<RoleSize>),
 }
 
 #[cfg(test)]

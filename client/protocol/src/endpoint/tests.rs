@@ -8,6 +8,7 @@ use laneway_ipc::descriptor::{Turn, UpSeq};
 use laneway_ipc::{Cell, Geometry, SlotSizes};
 
 use super::*;
+use crate::rpc::Payload;
 use crate::testing;
 
 const SIZES: SlotSizes = SlotSizes { request: 2048, response: 64 };
@@ -18,7 +19,7 @@ const PARAMS: OpParams = OpParams { user_data: 0, timeout: None };
 const ANY: Pattern = Pattern { tag: 0, mask: 0, peer: None };
 
 fn endpoint() -> Endpoint {
-    let mut endpoint = Endpoint::new(Phase::Ready, testing::pool(), testing::counted_tokens());
+    let mut endpoint = Endpoint::new(Incarnation(0), Phase::Ready, testing::pool(), testing::counted_tokens());
     let grant = RankGrant { transport_uid: "uid".into(), role: "node".into(), rank: 0 };
     let config = MemberConfig { request_timeout: Duration::from_secs(5), roles: Vec::new(), dma_bufs: false };
     endpoint.on_agent_connected(1, grant, config);
@@ -221,4 +222,23 @@ fn what_gone_peers_have_left_holds_live_ones_back_until_it_is_discarded() {
         let result = pair.receiver.0.poll_completion().unwrap().result;
         assert!(matches!(result, Ok(Output::Message(message)) if message.tag == tag));
     }
+}
+
+#[test]
+fn a_call_gets_a_slot_beside_messages_that_are_held_back_and_the_slot_that_is_reserved() {
+    let mut pair = Pair::new();
+    let rights = Rights { writable: false, to: None };
+    pair.sender.0.export(testing::Bytes::memory(vec![0; 1]), rights, crate::NEVER).unwrap();
+    pair.fill();
+    for _ in 0..GEOMETRY.slots {
+        pair.send(1, 2000);
+    }
+    let peer = pair.sender.0.roster().ready_peers().next().unwrap();
+    for _ in 0..GEOMETRY.slots {
+        let spec = CallSpec { purpose: Purpose::Request { op: 0 }, payload: Payload::Parts(&[]) };
+        pair.sender.0.call(PARAMS, &peer, spec, None, 0);
+    }
+    pair.run_for(0);
+    // Of the seven that are left, the messages have at most three.
+    assert!((4..=6).contains(&std::iter::from_fn(|| pair.receiver.0.next_request(0)).count()));
 }

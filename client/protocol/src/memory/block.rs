@@ -1,8 +1,9 @@
 //! One block of the pool, and where blocks come from.
 
+use std::any::Any;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use laneway_ipc::{BlockId, BlockKind, SharedMemory};
 
@@ -27,6 +28,8 @@ pub trait BlockSource: Send + Sync {
 pub struct PoolBlock {
     pub id: BlockId,
     pub len: u64,
+    /// Keeps its pages pinned for a GPU's copies. It is dropped before the memory is unmapped.
+    pub pinned: OnceLock<Box<dyn Any + Send + Sync>>,
     /// `None` for a dma-buf, which only a device can reach.
     pub memory: Option<SharedMemory>,
     /// It is kept, to give to the next agent.
@@ -35,11 +38,11 @@ pub struct PoolBlock {
 
 impl PoolBlock {
     pub fn shared(id: BlockId, len: usize, memory: SharedMemory, memfd: OwnedFd) -> Self {
-        Self { id, len: len as u64, memory: Some(memory), fd: memfd }
+        Self { id, len: len as u64, pinned: OnceLock::new(), memory: Some(memory), fd: memfd }
     }
 
     pub fn dma_buf(id: BlockId, len: u64, fd: OwnedFd) -> Self {
-        Self { id, len, memory: None, fd }
+        Self { id, len, pinned: OnceLock::new(), memory: None, fd }
     }
 
     pub fn kind(&self) -> BlockKind {

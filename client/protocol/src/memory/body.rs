@@ -64,6 +64,11 @@ pub fn alloc_body(pool: &Pool, len: usize) -> Result<Extent, Error> {
 }
 
 impl Body {
+    /// Room to fill. A long body is in the pool, from where a peer can fetch it.
+    pub fn with_len(pool: &Pool, len: usize) -> Result<Self, Error> {
+        if len <= 4096 { Ok(Self::Owned(vec![0; len])) } else { alloc_body(pool, len).map(Self::Pooled) }
+    }
+
     pub fn pooled(pool: &Pool, parts: &[&[u8]]) -> Result<Self, Error> {
         let mut extent = alloc_body(pool, total_len(parts))?;
         gather(parts, extent.bytes_mut());
@@ -78,7 +83,7 @@ impl Body {
     }
 
     /// Writes the bytes, in place.
-    pub fn fill(&mut self, write: impl FnOnce(&mut [u8])) {
+    pub fn fill<T>(&mut self, write: impl FnOnce(&mut [u8]) -> T) -> T {
         match self {
             Self::Owned(bytes) => write(bytes),
             Self::InCell(region, range) => region.memory.fill(range.clone(), write),

@@ -1,7 +1,7 @@
 //! Keeping slow destructors off the thread that happens to let go of a value last.
 
 use std::fmt;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -19,6 +19,17 @@ impl<T: Send> Deferred<T> {
     /// With no disposer, the value is dropped in place.
     pub fn new(value: T, disposer: Option<Disposer>) -> Self {
         Self { value: Some(value), disposer }
+    }
+
+    pub fn into_inner(mut self) -> T {
+        self.disposer = None;
+        self.value.take().expect("it is taken only once")
+    }
+}
+
+impl<T: Send> DerefMut for Deferred<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.value.as_mut().expect("it is taken only by drop")
     }
 }
 

@@ -12,12 +12,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use laneway_ipc::{BlockId, SharedMemory};
 
 use super::block::{BlockSource, PoolBlock};
-use super::block_table::{BlockRef, BlockState, BlockTable, SHARED_BLOCK};
+use super::block_table::{BlockRef, BlockState, BlockTable, block_len};
 use super::deferred::Deferred;
 use super::free_list::rounded;
 use crate::{Error, ErrorKind};
 
-const HUGE_PAGE: usize = 2 << 20;
 const LARGEST: usize = 1 << 40;
 
 struct Inner {
@@ -86,11 +85,14 @@ impl Pool {
             return Ok(self.extent(block, range, used, None));
         }
 
+        table.make_room(block_len(size) as u64);
         let id = table.next_id()?;
-        let block = self.0.source.create(id, size.max(SHARED_BLOCK).next_multiple_of(HUGE_PAGE));
+        let block = self.0.source.create(id, block_len(size));
         let block = Arc::new(block.map_err(|error| exhausted(&error))?);
         table.add_host(block.clone(), size);
         drop(table);
+        // The agent hears of any blocks that have gone before it hears of this one.
+        self.update(|_| {});
         let pool = self.clone();
         self.0.source.populate(block.clone(), Box::new(move || pool.update(|table| table.on_populated(id))));
         Ok(self.extent(block, 0..size, 0..len, None))
@@ -138,6 +140,10 @@ impl Pool {
         self.update(|table| table.evict(0));
     }
 
+    pub(super) fn sweep(&self) {
+        self.update(BlockTable::sweep);
+    }
+
     /// The blocks that have become ready or have gone since this was last called.
     pub(super) fn take_changes(&self) -> Option<BTreeSet<BlockId>> {
         if !self.0.changed.load(Ordering::Relaxed) || self.0.source.is_forked() {
@@ -159,6 +165,11 @@ impl Pool {
         self.lock().allocations()
     }
 
+    /// Of all its blocks of host memory, the idle ones included.
+    pub fn host_bytes(&self) -> u64 {
+        if self.0.source.is_forked() { 0 } else { self.lock().host_bytes() }
+    }
+
     pub fn owns(&self, extent: &Extent) -> bool {
         Arc::ptr_eq(&self.0, &extent.allocation.pool.0)
     }
@@ -175,6 +186,10 @@ impl Drop for Allocation {
 impl Extent {
     pub fn block(&self) -> BlockId {
         self.allocation.block.id
+    }
+
+    pub(crate) fn pool_block(&self) -> &PoolBlock {
+        &self.allocation.block
     }
 
     #[inline]
@@ -256,6 +271,7 @@ impl fmt::Debug for Extent {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::memory::block_table::SHARED_BLOCK;
     use crate::testing;
 
     fn blocks(pool: &Pool) -> Vec<BlockId> {
@@ -294,6 +310,32 @@ mod tests {
         assert_eq!(blocks(&pool), [BlockId(2), BlockId(3)]);
         assert_eq!(pool.alloc(900 << 20).unwrap().block(), BlockId(2));
         assert_eq!(pool.alloc(1).unwrap().block(), BlockId(4));
+    }
+
+    #[test]
+    fn the_pool_holds_about_what_is_in_use_whatever_the_sizes() {
+        for size in [(1 << 20) + 1, (5 << 20) + (1 << 19), (8 << 20) + 4096, 17 << 20] {
+            let pool = testing::pool();
+            let live: Vec<_> = (0..60).map(|_| pool.alloc(size).unwrap()).collect();
+            assert!(pool.host_bytes() <= (live.len() * (size + 4096) + SHARED_BLOCK) as u64, "{size}");
+        }
+        let pool = testing::pool();
+        for mib in 18..=100 {
+            drop(pool.alloc(mib << 20).unwrap());
+        }
+        assert!(pool.host_bytes() <= (150 + 16) << 20);
+    }
+
+    #[test]
+    fn a_block_goes_once_it_has_been_idle_from_one_sweep_to_the_next() {
+        let pool = testing::pool();
+        drop([pool.alloc(1 << 30).unwrap(), pool.alloc(1).unwrap()]);
+        pool.sweep();
+        drop(pool.alloc(1).unwrap());
+        pool.sweep();
+        assert_eq!(blocks(&pool), [BlockId(2)]);
+        pool.sweep();
+        assert_eq!(blocks(&pool), []);
     }
 
     #[test]

@@ -14,6 +14,8 @@ pub struct Completion {
     pub result: Result<Output, Error>,
     /// The program's memory, which nothing touches any more. An `Unfenced` operation gives none back.
     pub memory: Option<LocalMemory>,
+    /// How much of a read or write was finished.
+    pub bytes_moved: u64,
 }
 
 #[derive(Debug)]

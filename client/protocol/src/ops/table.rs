@@ -8,6 +8,7 @@ use laneway_ipc::message::Incarnation;
 use slotmap::DenseSlotMap;
 
 use super::completion::{Completion, Output};
+use super::counters::{Counters, Verb};
 use super::deadlines::Deadlines;
 use crate::memory::LocalMemory;
 use crate::seq_queue::Seq;
@@ -56,7 +57,9 @@ pub enum OpKind {
 
 pub struct Op {
     user_data: u64,
+    pub verb: Verb,
     pub kind: OpKind,
+    pub started: Micros,
     pub timeout: Duration,
     pub deadline: Micros,
     /// When it is next looked at, which may be before or after its deadline.
@@ -67,6 +70,9 @@ pub struct Op {
     pub pending_error: Option<Error>,
     /// Part of it has had its effect.
     pub may_have_run: bool,
+    /// Of a read or write: the bytes of the pieces that have been finished, and of all.
+    pub bytes_moved: u64,
+    pub bytes_total: u64,
 }
 
 #[derive(Default)]
@@ -75,20 +81,34 @@ pub struct Ops {
     table: DenseSlotMap<OpId, Op>,
     deadlines: Deadlines<OpId>,
     completion_queue: VecDeque<Completion>,
+    /// The ends of the library's own calls, which the program must not see.
+    own_calls: VecDeque<Completion>,
+    pub counters: Counters,
 }
 
 impl Ops {
-    pub fn start(&mut self, user_data: u64, timeout: Duration, memory: Option<LocalMemory>, now: Micros) -> OpId {
+    pub fn start(
+        &mut self,
+        verb: Verb,
+        user_data: u64,
+        timeout: Duration,
+        memory: Option<LocalMemory>,
+        now: Micros,
+    ) -> OpId {
         let deadline = now.saturating_add(micros(timeout));
         let id = self.table.insert(Op {
             user_data,
+            verb,
             kind: OpKind::New,
+            started: now,
             timeout,
             deadline,
             timer: deadline,
             memory,
             pending_error: None,
             may_have_run: false,
+            bytes_moved: 0,
+            bytes_total: 0,
         });
         self.deadlines.set(id, NEVER, deadline);
         id
@@ -102,8 +122,18 @@ impl Ops {
         self.table.get_mut(id)
     }
 
+    /// Those of the program's.
+    pub fn iter(&self) -> impl Iterator<Item = (OpId, &Op)> {
+        self.table.iter().filter(|(_, op)| op.verb != Verb::Stage)
+    }
+
     pub fn ids(&self) -> Vec<OpId> {
-        self.table.keys().collect()
+        self.iter().map(|(id, _)| id).collect()
+    }
+
+    /// An operation's memory, unless it has been aborted.
+    pub fn usable_memory(&self, id: OpId) -> Option<&LocalMemory> {
+        self.table.get(id).filter(|op| op.pending_error.is_none())?.memory.as_ref()
     }
 
     pub fn assign(&mut self, id: OpId, kind: OpKind) {
@@ -143,11 +173,14 @@ impl Ops {
         self.deadlines.set(id, op.timer, NEVER);
         if let Err(error) = &mut result {
             error.may_have_run |= op.may_have_run;
+            error.bytes_moved = op.bytes_moved;
         }
-        self.completion_queue.push_back(Completion { user_data: op.user_data, result, memory: op.memory });
+        self.counters.count(op.verb, op.bytes_moved, result.as_ref().err());
+        let queue = if op.verb == Verb::Stage { &mut self.own_calls } else { &mut self.completion_queue };
+        queue.push_back(Completion { user_data: op.user_data, result, memory: op.memory, bytes_moved: op.bytes_moved });
     }
 
-    /// Fails an operation: at once, or if the agent has its memory (`lent`), when a layer sees that come back.
+    /// Fails an operation: at once, or if its memory is `lent`, when a layer sees that come back.
     pub fn abort(&mut self, id: OpId, error: Error, lent: bool, now: Micros) {
         let Some(op) = self.table.get_mut(id) else { return };
         if lent {
@@ -158,15 +191,18 @@ impl Ops {
         }
     }
 
-    /// Ends an operation without waiting any longer for the agent.
-    pub fn complete_unfenced(&mut self, id: OpId, cause: &Error) {
+    /// Ends an operation without waiting any longer for the agent or, if it is `copying`, for the copy thread.
+    pub fn complete_unfenced(&mut self, id: OpId, cause: &Error, copying: bool) {
         let Some(op) = self.table.get_mut(id) else { return };
         // Ordinary memory is only ever copied, so the agent never had it.
-        let error = match op.memory.take_if(|memory| matches!(memory, LocalMemory::Pooled(_))) {
+        let error = match op.memory.take_if(|memory| copying || memory.is_lendable()) {
             Some(_) => {
-                let message =
-                    format!("the agent has not confirmed that the memory is free, so it stays lent ({cause})");
-                Error::new(ErrorKind::Unfenced, message)
+                let why = if copying {
+                    "a copy of the memory has not ended"
+                } else {
+                    "the agent has not confirmed that the memory is free"
+                };
+                Error::new(ErrorKind::Unfenced, format!("{why}, so it stays lent ({cause})"))
             }
             None => cause.clone(),
         };
@@ -176,6 +212,11 @@ impl Ops {
     #[inline]
     pub fn poll_completion(&mut self) -> Option<Completion> {
         self.completion_queue.pop_front()
+    }
+
+    #[inline]
+    pub fn poll_own_call(&mut self) -> Option<Completion> {
+        self.own_calls.pop_front()
     }
 }
 
@@ -187,7 +228,7 @@ mod tests {
     const SECOND: Duration = Duration::from_secs(1);
 
     fn with_buffer(ops: &mut Ops) -> OpId {
-        ops.start(7, SECOND, Some(LocalMemory::Pooled(testing::pool().alloc(64).unwrap())), 0)
+        ops.start(Verb::Call, 7, SECOND, Some(LocalMemory::Pooled(testing::pool().alloc(64).unwrap())), 0)
     }
 
     #[test]
@@ -211,7 +252,7 @@ mod tests {
         assert_eq!(ops.pop_due(FENCE_TIMEOUT), None);
         assert_eq!(ops.pop_due(FENCE_TIMEOUT + 10), Some(op));
 
-        ops.complete_unfenced(op, &Error::cancelled());
+        ops.complete_unfenced(op, &Error::cancelled(), false);
         let completion = ops.poll_completion().unwrap();
         assert_eq!(completion.result.unwrap_err().kind, ErrorKind::Unfenced);
         assert!(completion.memory.is_none());

@@ -1,9 +1,10 @@
-//! The member's exports. This is their one true record: each agent is told of them anew.
+//! The ranges of the pool that the agent lets peers reach. This is their one true record: each agent is told of them
+//! anew.
 //!
 //! The library never sees an rkey. To revoke an export it asks its agent, which takes the keys back from the peers,
 //! and the export holds its memory until the agent has said that this is done, or is known to be fenced.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::mpsc;
 
 use laneway_ipc::bulk::{Export, MAX_EXPORTS, Token};
@@ -11,65 +12,66 @@ use laneway_ipc::descriptor::Descriptor;
 use laneway_ipc::message::Incarnation;
 
 use crate::agent::{Agent, AgentState};
-use crate::base::Base;
 use crate::memory::Extent;
-use crate::ops::{Ops, Output};
-use crate::{Error, ErrorKind, Micros, NEVER, OpId};
+use crate::{Error, ErrorKind};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Rights {
     pub writable: bool,
     /// The only peer that may use the export.
     pub to: Option<Incarnation>,
-    pub expires: Micros,
+}
+
+/// What an export's memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Use {
+    /// A body that did not fit its slot.
+    Body,
+    Staging,
+    /// Some or all of the program's export that has this token.
+    PartOf(Token),
 }
 
 /// Has its export revoked soon after it is dropped.
 #[derive(Debug)]
-pub struct ExportGuard {
+pub(crate) struct ExportGuard {
     pub token: Token,
-    dropped: Option<mpsc::Sender<Token>>,
-}
-
-impl ExportGuard {
-    /// Tells whether it was armed.
-    pub fn disarm(&mut self) -> bool {
-        self.dropped.take().is_some()
-    }
+    dropped: mpsc::Sender<Token>,
 }
 
 impl Drop for ExportGuard {
     fn drop(&mut self) {
-        if let Some(dropped) = &self.dropped {
-            // With no receiver there is no export either.
-            let _ = dropped.send(self.token);
-        }
+        // With no receiver there is no export either.
+        let _ = self.dropped.send(self.token);
     }
 }
 
 struct Entry {
     export: Export,
     memory: Extent,
-    expires: Micros,
-    /// It holds a body that did not fit its slot, and not memory of the program's.
-    is_body: bool,
-    /// Set while it is being revoked: the operations that wait for that.
-    revoking: Option<Vec<OpId>>,
+    used_as: Use,
+    revoking: bool,
 }
 
-pub(crate) struct Exports {
+pub(crate) struct AgentExports {
     entries: BTreeMap<Token, Entry>,
-    expiries: BTreeSet<(Micros, Token)>,
     random: Box<dyn FnMut() -> u64 + Send>,
     /// The tokens of the guards that have been dropped.
     dropped: mpsc::Receiver<Token>,
     for_guards: mpsc::Sender<Token>,
+    /// The program's exports of which a part has come back, once for each part.
+    revoked_parts: VecDeque<Token>,
 }
 
-impl Exports {
+pub(crate) fn too_many() -> Error {
+    let message = format!("a member may have {MAX_EXPORTS} exports at once, and each zero-copy part of a list is one");
+    Error::new(ErrorKind::LimitExceeded, message)
+}
+
+impl AgentExports {
     pub fn new(random: Box<dyn FnMut() -> u64 + Send>) -> Self {
         let (for_guards, dropped) = mpsc::channel();
-        Self { entries: BTreeMap::new(), expiries: BTreeSet::new(), random, dropped, for_guards }
+        Self { entries: BTreeMap::new(), random, dropped, for_guards, revoked_parts: VecDeque::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -80,18 +82,30 @@ impl Exports {
         self.entries.values().map(|entry| &entry.memory)
     }
 
+    pub fn new_token(&mut self) -> Token {
+        Token((self.random)())
+    }
+
+    pub fn check_room(&self, count: usize) -> Result<(), Error> {
+        if self.entries.len() + count > MAX_EXPORTS { Err(too_many()) } else { Ok(()) }
+    }
+
+    /// Exports a buffer of the library's own.
     pub fn add(
         &mut self,
         memory: Extent,
         rights: Rights,
-        is_body: bool,
+        used_as: Use,
         agent: &mut Agent,
     ) -> Result<ExportGuard, Error> {
-        if self.entries.len() >= MAX_EXPORTS {
-            let message = format!("a member may have {MAX_EXPORTS} exports at once");
-            return Err(Error::new(ErrorKind::LimitExceeded, message));
-        }
-        let token = Token((self.random)());
+        self.check_room(1)?;
+        let token = self.new_token();
+        self.insert(token, memory, rights, used_as, agent);
+        Ok(ExportGuard { token, dropped: self.for_guards.clone() })
+    }
+
+    /// There must be room.
+    pub fn insert(&mut self, token: Token, memory: Extent, rights: Rights, used_as: Use, agent: &mut Agent) {
         let export = Export {
             token,
             block: memory.block(),
@@ -100,59 +114,42 @@ impl Exports {
             writable: rights.writable,
             to: rights.to,
         };
-        self.entries.insert(token, Entry { export, memory, expires: rights.expires, is_body, revoking: None });
-        if rights.expires != NEVER {
-            self.expiries.insert((rights.expires, token));
-        }
+        self.entries.insert(token, Entry { export, memory, used_as, revoking: false });
         agent.descriptors.push(Descriptor::Export(export));
-        Ok(ExportGuard { token, dropped: Some(self.for_guards.clone()) })
     }
 
-    /// `op` is completed once no peer can touch the memory.
-    pub fn revoke(&mut self, token: Token, op: Option<OpId>, base: &mut Base) {
-        let Some(entry) = self.entries.get_mut(&token) else { return complete_all(op, &mut base.ops) };
-        if entry.revoking.is_none() {
-            self.expiries.remove(&(entry.expires, token));
-            base.agent.descriptors.push(Descriptor::Revoke(token));
+    pub fn revoke(&mut self, token: Token, agent: &mut Agent) {
+        let Some(entry) = self.entries.get_mut(&token) else { return };
+        if !std::mem::replace(&mut entry.revoking, true) {
+            agent.descriptors.push(Descriptor::Revoke(token));
         }
-        entry.revoking.get_or_insert_default().extend(op);
-        if base.agent.state == AgentState::Fenced {
-            self.on_revoked(token, &mut base.ops);
+        if agent.state == AgentState::Fenced {
+            self.on_revoked(token);
         }
     }
 
-    /// Leaves only the bodies that peers have yet to fetch.
-    pub fn revoke_all_but_bodies(&mut self, base: &mut Base) {
-        let tokens = self.entries.iter().filter(|(_, entry)| !entry.is_body).map(|(&token, _)| token);
-        for token in Vec::from_iter(tokens) {
-            self.revoke(token, None, base);
-        }
-    }
-
-    /// Revokes the exports whose guards have been dropped, or whose time is up.
-    pub fn revoke_lapsed(&mut self, now: Micros, base: &mut Base) {
+    /// Revokes the exports whose guards have been dropped.
+    #[inline]
+    pub fn revoke_dropped(&mut self, agent: &mut Agent) {
         if self.entries.is_empty() {
             return;
         }
         while let Ok(token) = self.dropped.try_recv() {
-            self.revoke(token, None, base);
+            self.revoke(token, agent);
         }
-        while let Some(&(time, token)) = self.expiries.first()
-            && time <= now
+    }
+
+    pub fn on_revoked(&mut self, token: Token) {
+        if self.entries.get(&token).is_some_and(|entry| entry.revoking)
+            && let Some(Entry { used_as: Use::PartOf(whole), .. }) = self.entries.remove(&token)
         {
-            self.revoke(token, None, base);
+            self.revoked_parts.push_back(whole);
         }
     }
 
-    pub fn next_timeout(&self) -> Micros {
-        self.expiries.first().map_or(NEVER, |&(time, _)| time)
-    }
-
-    pub fn on_revoked(&mut self, token: Token, ops: &mut Ops) {
-        if let Some(waiting) = self.entries.get_mut(&token).and_then(|entry| entry.revoking.take()) {
-            self.entries.remove(&token);
-            complete_all(waiting, ops);
-        }
+    #[inline]
+    pub fn pop_revoked_part(&mut self) -> Option<Token> {
+        self.revoked_parts.pop_front()
     }
 
     /// Answers an agent that asks for an export. One that we have is on its way to the agent already.
@@ -166,15 +163,9 @@ impl Exports {
         agent.descriptors.extend(self.entries.values().map(|entry| Descriptor::Export(entry.export)));
     }
 
-    pub fn on_agent_fenced(&mut self, ops: &mut Ops) {
+    pub fn on_agent_fenced(&mut self) {
         for token in Vec::from_iter(self.entries.keys().copied()) {
-            self.on_revoked(token, ops);
+            self.on_revoked(token);
         }
-    }
-}
-
-fn complete_all(waiting: impl IntoIterator<Item = OpId>, ops: &mut Ops) {
-    for op in waiting {
-        ops.complete(op, Ok(Output::Nothing));
     }
 }

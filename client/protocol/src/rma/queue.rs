@@ -9,8 +9,8 @@ use laneway_ipc::bulk::{self, MAX_TRANSFERS, Status, TransferId};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, UpSeq};
 use laneway_ipc::message::Incarnation;
 
-use super::spec::{Target, TransferBuffers};
-use crate::OpId;
+use super::buffers::{Target, TransferBuffers};
+use crate::PieceId;
 use crate::agent::Agent;
 use crate::memory::Extent;
 
@@ -23,7 +23,7 @@ enum Position {
 
 struct Transfer {
     /// `None` for the fetch of a body.
-    op: Option<OpId>,
+    piece: Option<PieceId>,
     target: Target,
     buffers: TransferBuffers,
     position: Position,
@@ -34,7 +34,7 @@ struct Transfer {
 }
 
 pub(crate) struct EndedTransfer {
-    pub op: Option<OpId>,
+    pub piece: Option<PieceId>,
     pub id: TransferId,
     pub target: Target,
     pub status: Status,
@@ -81,7 +81,8 @@ impl TransferQueue {
         self.peers.get(&peer).is_some_and(|queue| !queue.is_empty())
     }
 
-    pub(super) fn pop_ended(&mut self) -> Option<EndedTransfer> {
+    #[inline]
+    pub fn pop_ended(&mut self) -> Option<EndedTransfer> {
         self.ended.pop_front()
     }
 
@@ -96,16 +97,16 @@ impl TransferQueue {
         }
     }
 
-    pub(super) fn start(
+    pub fn start(
         &mut self,
-        op: Option<OpId>,
+        piece: Option<PieceId>,
         target: Target,
         buffers: TransferBuffers,
         agent: &mut Agent,
     ) -> TransferId {
         let id = self.next_id();
         let position = if target.overflow { Position::Body(self.started) } else { Position::Bulk(self.started) };
-        let transfer = Transfer { op, target, buffers, position, lane_set: None, stopped: false, touched: false };
+        let transfer = Transfer { piece, target, buffers, position, lane_set: None, stopped: false, touched: false };
         self.transfers.insert(id, transfer);
         self.peers.entry(target.peer).or_default().waiting.insert(position, id);
         self.submit(target.peer, agent);
@@ -139,8 +140,10 @@ impl TransferQueue {
     }
 
     fn end(&mut self, id: TransferId, status: Status, agent: &mut Agent) {
-        let Some(Transfer { op, target, buffers, position, touched, .. }) = self.transfers.remove(&id) else { return };
-        self.ended.push_back(EndedTransfer { op, id, target, status, touched, memory: buffers.memory });
+        let Some(Transfer { piece, target, buffers, position, touched, .. }) = self.transfers.remove(&id) else {
+            return;
+        };
+        self.ended.push_back(EndedTransfer { piece, id, target, status, touched, memory: buffers.memory });
         if let Some(queue) = self.peers.get_mut(&target.peer) {
             queue.submitted.remove(&id);
             queue.waiting.remove(&position);

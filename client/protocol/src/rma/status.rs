@@ -6,11 +6,15 @@ use laneway_ipc::message::Incarnation;
 use crate::roster::Roster;
 use crate::{Error, ErrorKind};
 
-pub(super) fn to_result(status: Status, peer: Incarnation, roster: &Roster) -> Result<(), Error> {
-    let owner = || match roster.key_of(peer).and_then(|key| roster.get(key)) {
+pub(crate) fn name_of(peer: Incarnation, roster: &Roster) -> String {
+    match roster.key_of(peer).and_then(|key| roster.get(key)) {
         Some(known) => known.identity.to_string(),
         None => format!("member {peer}"),
-    };
+    }
+}
+
+pub(crate) fn to_result(status: Status, peer: Incarnation, roster: &Roster) -> Result<(), Error> {
+    let owner = || name_of(peer, roster);
     let (kind, message) = match status {
         Status::Done => return Ok(()),
         Status::Stopped if roster.is_gone(peer) => return Err(Error::peer_gone(owner())),
@@ -31,7 +35,7 @@ fn not_registered(whose: &str, why: RegistrationError) -> (ErrorKind, String) {
             ErrorKind::Unsupported,
             format!(
                 "the lanes cannot reach {whose} dma-buf: that needs the Verbs provider, listed before Tcp and Local, \
-                 and a device and kernel that register dma-bufs. Or copy it to memory from `alloc`"
+                 and a device and kernel that register dma-bufs. Or register it with staging"
             ),
         ),
         RegistrationError::Errno(errno) if errno == rustix::io::Errno::DQUOT.raw_os_error() => (

@@ -24,7 +24,7 @@ impl Rig {
 
     fn look_up(&mut self, query: PeerQuery) {
         let roles = [PeerRole { name: "ps".into(), slot_sizes: SlotSizes { request: 64, response: 64 } }];
-        let op = self.ops.start(0, Duration::MAX, None, 0);
+        let op = self.ops.start(crate::ops::Verb::FindPeer, 0, Duration::MAX, None, 0);
         self.roster.look_up(op, query, &roles, &mut self.ops);
     }
 

@@ -16,7 +16,7 @@ use super::reorder::{Numbered, ReorderBuffer};
 use super::skew::Skew;
 use super::slots::{Effects, OutgoingBody, Slots};
 use super::types::{Answer, Backpressure, InboundMessage, Incoming, RemoteBody};
-use crate::memory::{Body, Pool, alloc_body};
+use crate::memory::{Body, Pool};
 use crate::seq_queue::{Seq, SeqQueue};
 use crate::{CallId, Error, Micros};
 
@@ -35,6 +35,7 @@ enum Envelope {
         tag: Option<u64>,
         number: u64,
     },
+    Staged,
 }
 
 #[derive(Debug)]
@@ -49,6 +50,8 @@ enum State {
         reading: bool,
         writing: bool,
     },
+    /// The library itself is serving it. It is answered soon, so it cannot be cancelled and holds up no drain.
+    Staged,
     /// A message or a skip, which gets this answer when the member has taken the messages up to it.
     Undelivered(Kind),
     Answered {
@@ -72,6 +75,7 @@ struct Call {
     slot: Option<SlotIndex>,
     /// The caller has taken its turn since the last Up, and we have not.
     our_turn: bool,
+    is_staged: bool,
 }
 
 /// How many calls are in the states that are asked about, so that no question needs a scan.
@@ -93,7 +97,7 @@ impl Counts {
         let apply = |count: &mut u32| *count = count.wrapping_add_signed(change);
         match state {
             State::Answered { outgoing, .. } if !matches!(outgoing.body, Body::Pooled(_)) => return,
-            State::Undelivered(_) => return,
+            State::Undelivered(_) | State::Staged => return,
             State::Unfetched(Envelope::Request { .. }, _) => apply(&mut self.requests_without_body),
             State::Fetching(Envelope::Request { .. }) => {
                 apply(&mut self.requests_without_body);
@@ -121,7 +125,9 @@ pub(super) struct Callee {
     /// The last call on each slot.
     by_slot: Vec<Option<CallId>>,
     requests: SeqQueue<CallId>,
-    /// The bodies to fetch. Those of messages must not wait behind requests that nobody takes.
+    /// The calls to the library itself that it has yet to take.
+    staged: VecDeque<(CallId, Body)>,
+    /// The bodies to fetch. Those of messages and of the library's own calls must not wait behind requests that nobody takes.
     message_fetches: SeqQueue<(CallId, RemoteBody)>,
     request_fetches: SeqQueue<(CallId, RemoteBody)>,
     messages: ReorderBuffer,
@@ -170,7 +176,7 @@ impl Callee {
                 State::Running { .. } => {
                     self.counts.replace(&mut call.state, State::Running { reading: false, writing: false });
                 }
-                State::Unfetched(..) | State::Fetching(_) | State::Undelivered(_) => {}
+                State::Unfetched(..) | State::Fetching(_) | State::Undelivered(_) | State::Staged => {}
             }
         }
     }
@@ -197,7 +203,7 @@ impl Callee {
         match *state {
             State::Queued(_, seq) => _ = self.requests.remove(seq),
             State::Unfetched(Envelope::Request { .. }, seq) => _ = self.request_fetches.remove(seq),
-            State::Unfetched(Envelope::Message { .. }, seq) => _ = self.message_fetches.remove(seq),
+            State::Unfetched(Envelope::Message { .. } | Envelope::Staged, seq) => _ = self.message_fetches.remove(seq),
             _ => {}
         }
         match *state {
@@ -234,7 +240,10 @@ impl Callee {
         if !self.calls.contains_key(&id) {
             let state = self.admit(id, &header, body, now);
             self.counts.add(&state, 1);
-            self.calls.insert(id, Call { state, slot: None, our_turn: false });
+            self.calls.insert(
+                id,
+                Call { state, slot: None, our_turn: false, is_staged: header.kind() == Some(Kind::Staged) },
+            );
         }
         self.on_resume(slots, slot, id, effects);
     }
@@ -249,6 +258,7 @@ impl Callee {
                 Envelope::Message { tag: Some(header.word.get()), number: self.messages.widen(code) }
             }
             Some(Kind::Batch) => Envelope::Message { tag: None, number: self.messages.widen(code) },
+            Some(Kind::Staged) => Envelope::Staged,
             Some(Kind::Skip) => return self.deliver(id, self.messages.widen(code), Numbered::Skip),
             Some(Kind::Receipt) => {
                 self.forget(CallId(header.word.get()));
@@ -264,15 +274,20 @@ impl Callee {
         };
         let Some(remote) = header.remote_body() else { return self.accept(id, envelope, body) };
         let fetches = match envelope {
-            Envelope::Message { .. } => &mut self.message_fetches,
+            Envelope::Message { .. } | Envelope::Staged => &mut self.message_fetches,
             Envelope::Request { .. } => &mut self.request_fetches,
         };
         State::Unfetched(envelope, fetches.push((id, remote)))
     }
 
     /// The state of a call that has its body.
-    fn accept(&mut self, id: CallId, envelope: Envelope, body: Body) -> State {
+    fn accept(&mut self, id: CallId, envelope: Envelope, mut body: Body) -> State {
         match envelope {
+            Envelope::Staged => {
+                body.leave_cell();
+                self.staged.push_back((id, body));
+                State::Staged
+            }
             Envelope::Request { op, deadline } => {
                 State::Queued(Incoming { id, op, body, deadline }, self.requests.push(id))
             }
@@ -335,7 +350,8 @@ impl Callee {
         }
         self.acknowledge_previous(slot, id);
         let Some(call) = self.calls.get_mut(&id) else {
-            let mut missing = Call { state: State::answered(Kind::Missing), slot: Some(slot), our_turn: true };
+            let mut missing =
+                Call { state: State::answered(Kind::Missing), slot: Some(slot), our_turn: true, is_staged: false };
             return respond(Some(slots), id, &mut missing, &mut self.counts, effects);
         };
         if let Some(before) = call.slot.replace(slot) {
@@ -353,6 +369,12 @@ impl Callee {
             _ => return,
         };
         self.refuse(Some(slots), id, kind, effects);
+    }
+
+    /// [`Self::answer`] must follow.
+    #[inline]
+    pub fn next_staged(&mut self) -> Option<(CallId, Body)> {
+        self.staged.pop_front()
     }
 
     pub fn peek_message(&self) -> Option<&InboundMessage> {
@@ -402,11 +424,13 @@ impl Callee {
             *writing = true;
             return Ok(body);
         }
-        if len <= 4096 { Ok(Body::Owned(vec![0; len])) } else { alloc_body(pool, len).map(Body::Pooled) }
+        Body::with_len(pool, len)
     }
 
     pub fn answer(&mut self, slots: Option<&Slots>, id: CallId, answer: Answer, effects: &mut Effects) {
-        let Some(call @ Call { state: State::Running { .. }, .. }) = self.calls.get_mut(&id) else { return };
+        let Some(call @ Call { state: State::Running { .. } | State::Staged, .. }) = self.calls.get_mut(&id) else {
+            return;
+        };
         let (kind, code, body) = match answer {
             Answer::Reply(body) => (Kind::Reply, 0, body),
             Answer::Failed { code, text } => (Kind::Failed, code, Body::Owned(text.into_bytes())),
@@ -430,6 +454,9 @@ fn respond(slots: Option<&Slots>, id: CallId, call: &mut Call, counts: &mut Coun
         }
         if let Ok(len) = slots.write(Cell::Response(slot), Header::new(id, *kind, *code), outgoing, effects) {
             call.our_turn = false;
+            if call.is_staged {
+                slots.announce_background(effects);
+            }
             slots.take_turn(slot, Turn::Response { len }, effects);
             break;
         }

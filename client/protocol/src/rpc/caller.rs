@@ -6,6 +6,9 @@
 //! A call keeps its slot until a response arrives, even after its operation has been aborted: until then the peer may
 //! still be reading the request's cell. It keeps the slot's number in a new region too, because the peer may have kept
 //! its old one.
+//!
+//! The calls that move the pieces of staged exports must not wait behind requests, whose handlers may be waiting for
+//! those very pieces. So they go first, in at most half the slots, and one slot can be kept for them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -39,6 +42,14 @@ enum CallKind {
     },
     /// Says why we take no more of the peer's messages, or that we take them again.
     Backpressure(Option<Backpressure>),
+    Stage,
+    Release,
+}
+
+impl CallKind {
+    fn is_staged(self) -> bool {
+        matches!(self, Self::Stage | Self::Release)
+    }
 }
 
 #[derive(Debug)]
@@ -88,6 +99,7 @@ impl Call {
             CallKind::Skip { number } => (Kind::Skip, number as u32, 0),
             CallKind::Receipt { call } => (Kind::Receipt, 0, call.0),
             CallKind::Backpressure(cause) => (Kind::Backpressure, cause.map_or(0, |cause| cause as u32), 0),
+            CallKind::Stage | CallKind::Release => (Kind::Staged, 0, 0),
         };
         Header {
             floor: floor.0.into(),
@@ -113,6 +125,12 @@ pub(super) struct Caller {
     waiting: BTreeSet<CallId>,
     /// The library's own calls go ahead of those, since a receipt frees the peer's memory.
     urgent: BTreeSet<CallId>,
+    /// The calls that wait to open a piece of a staged export.
+    stages: BTreeSet<CallId>,
+    /// How many slots the calls about such pieces have.
+    staged_slots: usize,
+    /// The program's calls and messages leave one slot to those.
+    pub reserves_a_slot: bool,
     by_slot: Vec<Option<CallId>>,
     /// A stack, so that a light load stays on warm cache lines.
     free: Vec<SlotIndex>,
@@ -152,6 +170,8 @@ impl Caller {
         self.by_slot.resize(slots as usize, None);
         self.free = (0..slots).rev().map(SlotIndex).filter(|slot| self.by_slot[slot.index()].is_none()).collect();
         self.lent = 0;
+        let is_staged = |id: &&CallId| self.calls.get(id).is_some_and(|call| call.kind.is_staged());
+        self.staged_slots = self.by_slot.iter().flatten().filter(is_staged).count();
     }
 
     /// Takes the slots from the calls beyond `slots`, and from every message, since there are fewer credits too.
@@ -204,6 +224,8 @@ impl Caller {
         let kind = match spec.purpose {
             Purpose::Request { op } => CallKind::Request { op },
             Purpose::Message { tag } => CallKind::Message { tag: Some(tag), number: None },
+            Purpose::Stage => CallKind::Stage,
+            Purpose::Release => CallKind::Release,
         };
         let body = match spec.payload {
             Payload::Whole(body) => body,
@@ -247,7 +269,8 @@ impl Caller {
     /// The cell that a new call would get, if it need not wait for one.
     fn cell_at_hand(&self, slots: &Slots, kind: CallKind, len: usize) -> Option<Body> {
         let lacks_credit = matches!(kind, CallKind::Message { .. }) && self.messages_must_wait();
-        let is_next = self.waiting.is_empty() && self.urgent.is_empty() && self.may_call() && !lacks_credit;
+        let is_first = self.waiting.is_empty() && self.urgent.is_empty() && self.stages.is_empty();
+        let is_next = is_first && self.may_call() && !lacks_credit && !kind.is_staged();
         let slot = self.free.last().filter(|_| slots.is_up() && is_next)?;
         slots.body_in(Cell::Request(*slot), len)
     }
@@ -267,17 +290,26 @@ impl Caller {
         match kind {
             CallKind::Request { .. } => &mut self.waiting,
             CallKind::Message { .. } | CallKind::Skip { .. } => &mut self.without_credit,
-            CallKind::Receipt { .. } | CallKind::Backpressure(_) => &mut self.urgent,
+            CallKind::Receipt { .. } | CallKind::Backpressure(_) | CallKind::Release => &mut self.urgent,
+            CallKind::Stage => &mut self.stages,
         }
     }
 
+    /// Whether a call or message of the program's may take a free slot.
     fn may_call(&self) -> bool {
-        self.fetching.len() < self.by_slot.len()
+        // Of two slots, a message that is held back would take the only one that is left for calls.
+        let has_enough = self.by_slot.len() > 2 || (self.by_slot.len() == 2 && self.unacknowledged.is_empty());
+        let is_reserved = self.reserves_a_slot && has_enough && self.free.len() + self.staged_slots <= 1;
+        self.fetching.len() < self.by_slot.len() && !is_reserved
     }
 
-    /// Messages take at most half the slots, so that a receiver that pushes back stalls no call.
+    fn program_slots(&self) -> usize {
+        self.by_slot.len().saturating_sub(usize::from(self.reserves_a_slot))
+    }
+
+    /// Messages take at most half of the program's slots, so that a receiver that pushes back stalls no call.
     fn has_credit(&self, number: u64) -> bool {
-        self.unacknowledged.first().is_none_or(|oldest| number - oldest < (self.by_slot.len() as u64 / 2).max(1))
+        self.unacknowledged.first().is_none_or(|oldest| number - oldest < (self.program_slots() as u64 / 2).max(1))
     }
 
     /// At an Up: takes a turn for every call that has a slot, or can get one.
@@ -309,12 +341,21 @@ impl Caller {
         {
             self.free.pop();
             self.by_slot[slot.index()] = Some(id);
+            self.staged_slots += usize::from(self.calls.get(&id).is_some_and(|call| call.kind.is_staged()));
             self.take_turn(slots, slot, id, now, effects);
         }
     }
 
     fn next_for_a_slot(&mut self) -> Option<CallId> {
-        if self.urgent.is_empty() && self.may_call() { self.waiting.pop_first() } else { self.urgent.pop_first() }
+        if !self.urgent.is_empty() {
+            self.urgent.pop_first()
+        } else if !self.stages.is_empty() && self.staged_slots < (self.by_slot.len() / 2).max(1) {
+            self.stages.pop_first()
+        } else if self.may_call() {
+            self.waiting.pop_first()
+        } else {
+            None
+        }
     }
 
     /// Sends a call's request or, if the peer may have it already, resumes it.
@@ -334,6 +375,9 @@ impl Caller {
             Ok(len) => {
                 call.sent = true;
                 call.cancelled = false;
+                if call.kind.is_staged() {
+                    slots.announce_background(effects);
+                }
                 slots.take_turn(slot, Turn::Request { len }, effects);
             }
             Err(error) if call.number().is_some() => {
@@ -350,6 +394,7 @@ impl Caller {
         let (header, mut body) = slots.read(Cell::Response(slot), len).unwrap_or_default();
         let kind = header.kind().filter(|_| header.call.get() == id.0);
         let wanted = call.op.is_some();
+        let is_staged = call.kind.is_staged();
 
         match (kind, header.remote_body()) {
             (Some(Kind::Missing), _) if call.must_arrive() => {
@@ -364,7 +409,8 @@ impl Caller {
                 }
             }
             (Some(Kind::Reply), None) => {
-                let lend = wanted && slots.may_lend(&body, self.lent);
+                let has_spare = 2 * (self.lent as usize + 1) < self.program_slots();
+                let lend = wanted && !is_staged && has_spare && slots.may_lend(&body, self.lent);
                 if !lend {
                     body.leave_cell();
                 }
@@ -382,6 +428,7 @@ impl Caller {
             self.free.push(slot);
         }
         let Some(call) = self.by_slot[slot.index()].take().and_then(|id| self.calls.remove(&id)) else { return };
+        self.staged_slots -= usize::from(call.kind.is_staged());
         if let Some(number) = call.number() {
             self.unacknowledged.remove(&number);
         }

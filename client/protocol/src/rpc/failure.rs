@@ -22,7 +22,14 @@ pub(super) fn to_error(peer: &str, kind: Option<Kind>, code: u32, body: &[u8]) -
         Some(Kind::Unfetched) => error(ErrorKind::LimitExceeded, "could not allocate or pin memory for the body"),
         Some(Kind::Unreadable) => error(ErrorKind::Unsupported, "could not read the request: upgrade its library"),
         Some(
-            Kind::Request | Kind::Reply | Kind::Message | Kind::Batch | Kind::Skip | Kind::Receipt | Kind::Backpressure,
+            Kind::Request
+            | Kind::Reply
+            | Kind::Message
+            | Kind::Batch
+            | Kind::Skip
+            | Kind::Receipt
+            | Kind::Backpressure
+            | Kind::Staged,
         )
         | None => error(ErrorKind::Unsupported, "sent a response that this library cannot read").ran(true),
     }

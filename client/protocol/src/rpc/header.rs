@@ -62,6 +62,8 @@ pub(super) enum Kind {
     /// From a receiver: why it takes no more messages, or that it takes them again. It only explains a timeout, so
     /// it needs no protocol version: a library that does not know it answers [`Self::Unreadable`], which is ignored.
     Backpressure = 16,
+    /// A call to the library itself, about a piece of a staged export. Only a library that knows it gives such handles.
+    Staged = 17,
 }
 
 impl Header {
@@ -94,6 +96,7 @@ impl Header {
             Receipt,
             Batch,
             Backpressure,
+            Staged,
         ]
         .into_iter()
         .find(|&kind| kind as u32 == self.kind.get())
@@ -113,9 +116,9 @@ mod tests {
         let rest = [it.floor, it.sent_at, it.deadline, it.word, it.remote_token, it.remote_len];
         assert_eq!(rest.map(U64::get), [4, 5, 6, 7, 8, 9]);
 
-        let kinds = (1..=16_u32).map(|kind| format!("{:?}", Header { kind: kind.into(), ..it }.kind().unwrap()));
+        let kinds = (1..=17_u32).map(|kind| format!("{:?}", Header { kind: kind.into(), ..it }.kind().unwrap()));
         let known = "Request Reply Failed Dropped TooLarge Abandoned Missing Expired Draining Unreadable Unfetched \
-                     Message Skip Receipt Batch Backpressure";
+                     Message Skip Receipt Batch Backpressure Staged";
         assert_eq!(kinds.collect::<Vec<_>>().join(" "), known);
 
         let mut packed = Vec::new();

@@ -14,10 +14,10 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::header::Header;
 use super::types::Reply;
-use crate::agent::Agent;
+use crate::agent::{Agent, AgentState};
 use crate::memory::{Body, Deferred, Pool};
-use crate::rma::{ExportGuard, Exports, Rights};
-use crate::{Error, NEVER, OpId};
+use crate::rma::{AgentExports, ExportGuard, Rights, Use};
+use crate::{Error, OpId};
 
 /// A shorter body is copied out of its cell, which costs less than lending it.
 const LEND_FROM: usize = 1024;
@@ -26,7 +26,7 @@ const LEND_FROM: usize = 1024;
 pub(super) struct Effects<'a> {
     pub agent: &'a mut Agent,
     pub pool: &'a Pool,
-    pub exports: &'a mut Exports,
+    pub exports: &'a mut AgentExports,
     pub finished: &'a mut VecDeque<(OpId, Result<Reply, Error>)>,
 }
 
@@ -93,8 +93,8 @@ impl Slots {
                     *body = Body::pooled(effects.pool, &[body])?;
                 }
                 if let (None, Body::Pooled(extent)) = (&export, &body) {
-                    let rights = Rights { writable: false, to: Some(self.peer), expires: NEVER };
-                    *export = Some(effects.exports.add(extent.clone(), rights, true, effects.agent)?);
+                    let rights = Rights { writable: false, to: Some(self.peer) };
+                    *export = Some(effects.exports.add(extent.clone(), rights, Use::Body, effects.agent)?);
                 }
                 header.remote_token = export.as_ref().map_or(0, |export| export.token.0).into();
                 header.remote_len = (body.len() as u64).into();
@@ -116,6 +116,13 @@ impl Slots {
     pub fn take_turn(&self, slot: SlotIndex, turn: Turn, effects: &mut Effects) {
         if let Some(up_seq) = self.up_seq {
             effects.agent.descriptors.push(Descriptor::Turn { lane_set: self.lane_set, up_seq, slot, turn });
+        }
+    }
+
+    /// Tells an agent that knows of such calls that the next turn is part of a transfer.
+    pub fn announce_background(&self, effects: &mut Effects) {
+        if self.is_up() && matches!(effects.agent.state, AgentState::Connected { version: 2.. }) {
+            effects.agent.descriptors.push(Descriptor::Background);
         }
     }
 

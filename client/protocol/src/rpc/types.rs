@@ -8,8 +8,16 @@ use crate::{CallId, Micros};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Purpose {
-    Request { op: u32 },
-    Message { tag: u64 },
+    Request {
+        op: u32,
+    },
+    Message {
+        tag: u64,
+    },
+    /// For the peer's library: opens a piece of a staged export.
+    Stage,
+    /// For the peer's library: closes one.
+    Release,
 }
 
 #[derive(Debug)]

@@ -196,6 +196,7 @@ impl<'a> Connection<'a> {
                 let doorbell = Arc::new(Doorbell::from(doorbell));
                 self.state = State::Joined(doorbell.clone());
                 self.shared.lock(|locked, _| {
+                    locked.log(format_args!("joined as {}-{}", grant.role, grant.rank));
                     locked.endpoint.on_agent_connected(version, grant, config);
                     locked.agent = Some(AgentRings { rings, doorbell });
                 });
@@ -221,6 +222,10 @@ impl<'a> Connection<'a> {
             let membership = endpoint.membership();
             Join { phase: membership.phase, granted: membership.grant.clone(), ..join.clone() }
         });
+        if version < 2 && join.granted.is_none() && join.local_rank == Join::ANY_LOCAL_RANK {
+            let message = "this node's agent cannot choose a local rank: upgrade it, or give one";
+            return Err(Ended::Failed(Error::new(ErrorKind::Unsupported, message)));
+        }
         // A forked child can keep the socket open, so the agent watches the process itself.
         let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).ok();
         let fds: Vec<BorrowedFd> = [Some(&memfd), pidfd.as_ref()].into_iter().flatten().map(AsFd::as_fd).collect();

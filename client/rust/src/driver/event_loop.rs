@@ -18,9 +18,10 @@ pub(super) struct Iteration {
     pub socket_is_full: bool,
 }
 
-/// Reads the ring, ends what is overdue, runs `exchange`, and logs the endpoint's warnings.
+/// Reads the ring, ends what is overdue, runs `exchange`, and passes on the lines for the log.
 pub(super) fn iterate(shared: &Shared, exchange: impl FnOnce(&mut Locked, Micros)) -> Iteration {
     let mut warnings = Vec::new();
+    let mut news = Vec::new();
     let iteration = shared.lock(|locked, now| {
         if let Some(error) = shared.threads.failure() {
             locked.endpoint.close(error, now);
@@ -29,6 +30,7 @@ pub(super) fn iterate(shared: &Shared, exchange: impl FnOnce(&mut Locked, Micros
         locked.tick(now);
         exchange(locked, now);
         warnings.extend(std::iter::from_fn(|| locked.endpoint.poll_warning()));
+        news.append(&mut locked.news);
         Iteration {
             sleep_until: shared.instant(locked.prepare_to_sleep(now)),
             closed: locked.is_closed(),
@@ -36,9 +38,12 @@ pub(super) fn iterate(shared: &Shared, exchange: impl FnOnce(&mut Locked, Micros
             socket_is_full: locked.socket_is_full,
         }
     });
-    if !warnings.is_empty() {
+    if !warnings.is_empty() || !news.is_empty() {
         // A subscriber is the program's code, and may block.
         shared.threads.run(move || {
+            for line in news {
+                tracing::info!(target: "laneway", "{line}");
+            }
             for warning in warnings {
                 tracing::warn!(target: "laneway", "{warning}");
             }

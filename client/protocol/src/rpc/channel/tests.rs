@@ -7,7 +7,7 @@ use slotmap::SlotMap;
 use super::*;
 use crate::base::Base;
 use crate::memory::Body;
-use crate::rma::Exports;
+use crate::rma::AgentExports;
 use crate::rpc::batch;
 use crate::rpc::types::{Answer, CallSpec, Incoming, Payload, Purpose, Reply};
 use crate::{Error, ErrorKind, NEVER, OpId, testing};
@@ -24,7 +24,7 @@ struct Pair {
 struct End {
     channel: RpcChannel,
     base: Base,
-    exports: Exports,
+    exports: AgentExports,
     finished: VecDeque<(OpId, Result<Reply, Error>)>,
 }
 
@@ -36,7 +36,7 @@ impl End {
         Self {
             channel: RpcChannel::new(&Identity { role: peer.into(), rank: 0, incarnation: Incarnation(0) }),
             base: Base::new(testing::pool()),
-            exports: Exports::new(testing::counted_tokens()),
+            exports: AgentExports::new(testing::counted_tokens()),
             finished: VecDeque::new(),
         }
     }
@@ -379,6 +379,6 @@ fn a_callee_keeps_few_large_replies_however_many_calls_wait() {
         assert!((1..=3).contains(&(answered - fetched)) && kept <= 4, "{answered} answered, {kept} kept");
         pair.ends[CALLER].step(|channel, effects| channel.caller.send_receipt(channel.slots.as_ref(), id, 0, effects));
         let End { exports, base, .. } = &mut pair.ends[CALLEE];
-        exports.revoke_lapsed(0, base);
+        exports.revoke_dropped(&mut base.agent);
     }
 }

@@ -1,31 +1,39 @@
-//! The error of an operation that has timed out: what it was held up by, and where to look.
+//! What an operation is held up by, and where to look.
 
 use crate::base::Base;
+use crate::copy::Holder;
 use crate::ops::{Condition, OpKind};
 use crate::rpc::{Backpressure, Rpc};
 use crate::tagged::TagMatcher;
-use crate::{Error, ErrorKind, OpId, PeerKey, PeerQuery};
+use crate::{PeerKey, PeerQuery};
 
 const ADVICE: &str = "`laneway status` tells why";
 
-pub(super) fn error(op: OpId, base: &Base, rpc: &Rpc, tagged: &TagMatcher) -> Option<Error> {
-    let state = base.ops.get(op)?;
-    let message = format!("timed out after {:?}: {}", state.timeout, cause(&state.kind, base, rpc, tagged));
-    Some(Error::new(ErrorKind::Timeout, message))
+/// The peer that an operation waits for, if it waits for one that is known.
+pub(super) fn peer_of(kind: &OpKind, base: &Base) -> Option<PeerKey> {
+    match kind {
+        OpKind::Call(key, _) | OpKind::Send(key, _) | OpKind::FetchReply(key, _) => Some(*key),
+        OpKind::Transfer { owner } => base.roster.key_of(*owner),
+        OpKind::FindPeer(query) => base.roster.find(query),
+        OpKind::New | OpKind::Wait(_) | OpKind::Revoke | OpKind::Receive(_) => None,
+    }
 }
 
-fn cause(kind: &OpKind, base: &Base, rpc: &Rpc, tagged: &TagMatcher) -> String {
+pub(super) fn cause(kind: &OpKind, base: &Base, rpc: &Rpc, tagged: &TagMatcher) -> String {
     let key = match kind {
         _ if !base.agent.is_connected() => return base.agent.absence.clone(),
         OpKind::New | OpKind::Wait(Condition::Joined) => return base.agent.absence.clone(),
         OpKind::Wait(Condition::Drained) => {
             return "handlers still hold requests, or callers have yet to fetch their replies".into();
         }
+        OpKind::Wait(Condition::Released) | OpKind::Revoke
+            if matches!(base.copies.under_way(), Some(Holder::Export(_))) =>
+        {
+            return "an export is still being copied".into();
+        }
         OpKind::Wait(Condition::Released) | OpKind::Revoke => return "the agent does not answer".into(),
         OpKind::Receive(_) => return no_message(tagged.peers_held_back()),
-        OpKind::Call(key, _) | OpKind::Send(key, _) | OpKind::FetchReply(key, _) => Some(*key),
-        OpKind::Transfer { owner } => base.roster.key_of(*owner),
-        OpKind::FindPeer(query) => base.roster.find(query),
+        _ => peer_of(kind, base),
     };
     let Some((key, peer)) = key.and_then(|key| Some((key, base.roster.get(key)?))) else {
         return match kind {

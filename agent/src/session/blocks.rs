@@ -1,0 +1,109 @@
+//! Taking a member's blocks of memory, within its namespace's limit.
+//!
+//! Idle blocks count against that limit too. So a block that does not fit waits a moment, while the namespace's members
+//! are asked to let their idle ones go. Whatever names it waits meanwhile.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use laneway_dataplane::Connection;
+use laneway_engine::Command;
+use laneway_ipc::bulk::RegistrationError;
+use laneway_ipc::message::ToMember;
+use laneway_ipc::{Block, BlockId, BlockKind};
+use rustix::io::Errno;
+use tracing::debug;
+
+use super::socket::MemberSocket;
+use crate::connect::Offload;
+use crate::limits::MemberQuota;
+
+const WAIT_FOR_ROOM: Duration = Duration::from_millis(500);
+/// A member drops all its idle blocks within this time of the first.
+const DROPPING: Duration = Duration::from_millis(20);
+/// These are mapped, and count against no limit.
+const MOST_WAITING: usize = 16;
+
+struct Waiting {
+    id: BlockId,
+    len: u64,
+    block: Offload<Arc<Block>>,
+    until: Instant,
+}
+
+/// The blocks that wait for room, oldest first.
+#[derive(Default)]
+pub struct Blocks(VecDeque<Waiting>);
+
+fn failed(id: BlockId, error: &io::Error) -> Command<Connection> {
+    let errno = error.raw_os_error().unwrap_or(Errno::INVAL.raw_os_error());
+    Command::AddBlock { id, block: Err(RegistrationError::Errno(errno)) }
+}
+
+impl Blocks {
+    pub fn deadline(&self) -> Option<Instant> {
+        self.0.front().map(|waiting| waiting.until)
+    }
+
+    /// Gives the command for the worker, unless the block waits.
+    pub async fn add(
+        &mut self,
+        (id, len, kind, fd): (BlockId, u64, BlockKind, OwnedFd),
+        quota: &mut MemberQuota,
+        socket: &mut MemberSocket,
+    ) -> Option<Command<Connection>> {
+        let block = match Block::adopt_populated(id, len, kind, fd) {
+            Ok(block) => Offload::new(Arc::new(block)),
+            Err(error) => {
+                debug!(%error, len, "cannot take a block of memory");
+                return Some(failed(id, &error));
+            }
+        };
+        if quota.try_admit(Arc::<Block>::clone(&block), len) {
+            return Some(Command::AddBlock { id, block: Ok(block.into_inner()) });
+        }
+        let waiting = Waiting { id, len, block, until: Instant::now() + WAIT_FOR_ROOM };
+        if self.0.len() == MOST_WAITING || !quota.could_ever_fit(len) {
+            return Some(decide(waiting, quota, socket).await);
+        }
+        quota.announce_shortage();
+        socket.tell(ToMember::DropIdleBlocks, Vec::new());
+        self.0.push_back(waiting);
+        None
+    }
+
+    /// Takes or refuses the block that has waited longest, if its time is up.
+    pub async fn decide_overdue(
+        &mut self,
+        quota: &mut MemberQuota,
+        socket: &mut MemberSocket,
+    ) -> Option<Command<Connection>> {
+        let waiting = self.0.pop_front_if(|waiting| waiting.until <= Instant::now())?;
+        Some(decide(waiting, quota, socket).await)
+    }
+
+    /// For when the member has dropped a block that counted.
+    pub fn on_room(&mut self) {
+        for waiting in &mut self.0 {
+            waiting.until = waiting.until.min(Instant::now() + DROPPING);
+        }
+    }
+
+    /// For a block that the member has dropped. If it was waiting, the worker must first hear that it has failed.
+    pub fn withdraw(&mut self, id: BlockId) -> Option<Command<Connection>> {
+        self.0.remove(self.0.iter().position(|waiting| waiting.id == id)?)?;
+        Some(failed(id, &Errno::DQUOT.into()))
+    }
+}
+
+async fn decide(waiting: Waiting, quota: &mut MemberQuota, socket: &mut MemberSocket) -> Command<Connection> {
+    let Waiting { id, len, block, .. } = waiting;
+    if quota.admit(Arc::<Block>::clone(&block), len).await.is_ok() {
+        return Command::AddBlock { id, block: Ok(block.into_inner()) };
+    }
+    socket.tell(ToMember::BlockRefused { id }, Vec::new());
+    failed(id, &Errno::DQUOT.into())
+}
