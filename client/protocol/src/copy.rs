@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use laneway_ipc::bulk::Token;
+use laneway_ipc::memcpy::copy_slice;
 
 use crate::memory::{Body, LocalMemory};
 use crate::{CallId, Error, ErrorKind, OpId, PeerKey, PieceId};
@@ -127,14 +128,14 @@ pub fn places(ranges: &[Range<usize>], mut start: usize) -> impl Iterator<Item =
 /// [`CopiedMemory::gather`](crate::memory::CopiedMemory::gather) for a slice.
 pub fn gather(memory: &[u8], ranges: &[Range<usize>], into: &mut [u8]) {
     for (range, place) in places(ranges, 0) {
-        into[place].copy_from_slice(&memory[range]);
+        copy_slice(&memory[range], &mut into[place]);
     }
 }
 
 /// [`CopiedMemory::scatter`](crate::memory::CopiedMemory::scatter) for a slice.
 pub fn scatter(memory: &mut [u8], ranges: &[Range<usize>], from: &[u8]) {
     for (range, place) in places(ranges, 0) {
-        memory[range].copy_from_slice(&from[place]);
+        copy_slice(&from[place], &mut memory[range]);
     }
 }
 

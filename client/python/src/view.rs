@@ -75,7 +75,7 @@ impl View {
     pub fn write_at(&self, offset: usize, bytes: &[u8]) {
         assert!(self.is_writable && offset <= self.bytes.len() && bytes.len() <= self.bytes.len() - offset);
         // SAFETY: the range lies in memory that may be written, as just checked, and this copy allows an overlap.
-        unsafe { ptr::copy(bytes.as_ptr(), self.bytes.cast::<u8>().add(offset), bytes.len()) };
+        unsafe { laneway_ipc::memcpy::copy(bytes.as_ptr(), self.bytes.cast::<u8>().add(offset), bytes.len()) };
     }
 }
 

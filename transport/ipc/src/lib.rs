@@ -12,6 +12,7 @@ mod encoding;
 mod fork;
 mod geometry;
 mod ids;
+pub mod memcpy;
 mod memory;
 pub mod message;
 mod near;

@@ -16,6 +16,8 @@ use std::sync::atomic::AtomicU64;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use crate::memcpy;
+
 #[derive(Debug)]
 pub struct SharedMemory {
     base: NonNull<u8>,
@@ -143,7 +145,7 @@ impl SharedMemory {
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         let to = self.address(&(offset..offset + bytes.len()));
         // SAFETY: the range is mapped, as just checked, no reference to it is made, and this copy allows an overlap.
-        unsafe { std::ptr::copy(bytes.as_ptr(), to, bytes.len()) };
+        unsafe { memcpy::copy(bytes.as_ptr(), to, bytes.len()) };
     }
 
     /// Copies bytes out, which another process or a device may be changing.
@@ -151,7 +153,7 @@ impl SharedMemory {
     pub fn read(&self, offset: usize, bytes: &mut [u8]) {
         let from = self.address(&(offset..offset + bytes.len()));
         // SAFETY: the range is mapped, as just checked, no reference to it is made, and any byte is a valid `u8`.
-        unsafe { std::ptr::copy(from, bytes.as_mut_ptr(), bytes.len()) };
+        unsafe { memcpy::copy(from, bytes.as_mut_ptr(), bytes.len()) };
     }
 
     /// A member may have given one memfd twice, so the two can be the same bytes.
@@ -160,7 +162,7 @@ impl SharedMemory {
         let from = source.address(&range);
         let to = self.address(&(offset..offset + range.len()));
         // SAFETY: both ranges are mapped, as just checked, and no reference to either is made.
-        unsafe { std::ptr::copy(from, to, range.len()) };
+        unsafe { memcpy::copy(from, to, range.len()) };
     }
 
     /// The whole memory as words that both processes may touch at any time.

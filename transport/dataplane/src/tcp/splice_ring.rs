@@ -74,7 +74,7 @@ impl SpliceRing {
         let mut len = 0;
         for slice in slices {
             let part = &slice[..slice.len().min(room - len)];
-            target[len..len + part.len()].copy_from_slice(part);
+            laneway_ipc::memcpy::copy_slice(part, &mut target[len..len + part.len()]);
             len += part.len();
         }
         let bytes = [IoSliceRaw::from_slice(&target[..len])];
