@@ -275,7 +275,7 @@ impl Session {
             members: role.replicas.map(|replicas| replicas.saturating_mul(role.processes_per_pod)),
         });
         let sizes = Vec::from_iter(sizes);
-        if sizes != self.role_sizes && self.socket.version() >= Some(2) {
+        if sizes != self.role_sizes {
             self.socket.tell(ToMember::RoleSizes(sizes.clone()), Vec::new());
         }
         self.role_sizes = sizes;

@@ -114,6 +114,7 @@ fn the_messages_of_version_2_keep_their_bytes() {
     let reports = [PendingReport::default(), PendingReport { operations: 300, oldest }].map(ToAgent::Pending);
     let sizes = [Some(300), None].map(|members| RoleSize { name: "ps".into(), members });
     assert_golden("socket-2.txt", &[lines(reports), lines([ToMember::RoleSizes(sizes.into())])].concat());
+    assert_golden("socket-2-provider.txt", &lines([ToMember::Provider { peer: PEER, name: "Tcp".into() }]));
     assert_eq!(Join::ANY_LOCAL_RANK, u32::MAX);
 
     let (mut member, fd) = Rings::create().unwrap();

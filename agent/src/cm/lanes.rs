@@ -162,6 +162,10 @@ impl LaneSetEnd {
             EndState::Refused(Fault::permanent(format!("{reason}; is the agent older than the operator?")), None)
         } else {
             local.act(Action::Tell(ToMember::Attach { lane_set, peer: peer.clone(), geometry }));
+            local.act(Action::Tell(ToMember::Provider {
+                peer: peer.incarnation,
+                name: format!("{:?}", set.spec.provider),
+            }));
             EndState::AwaitingRegion
         };
         let count = u8::try_from(lanes.len()).unwrap_or(u8::MAX);

@@ -82,7 +82,10 @@ impl MemberSocket {
     }
 
     pub fn tell(&mut self, message: ToMember, fds: Vec<OwnedFd>) {
-        self.queue.push_back((message, fds));
+        // A library is not told what its version has no message for.
+        if message.since_version() <= self.version().unwrap_or(1) {
+            self.queue.push_back((message, fds));
+        }
     }
 
     async fn flush(socket: &AsyncFd<OwnedFd>, queue: &mut VecDeque<(ToMember, Vec<OwnedFd>)>) -> io::Result<()> {

@@ -34,6 +34,8 @@ pub struct PeerState {
     pub identity: Arc<Identity>,
     pub phase: Phase,
     pub is_up: bool,
+    /// Of its latest lane set.
+    pub provider: Option<String>,
     has_been_up: bool,
     on_demand: bool,
     /// The present agent has named it.
@@ -103,6 +105,7 @@ impl Roster {
             identity: identity.clone(),
             phase: Phase::Joining,
             is_up: false,
+            provider: None,
             has_been_up: false,
             on_demand: false,
             confirmed: false,
@@ -118,6 +121,7 @@ impl Roster {
             identity,
             phase: Phase::Ready,
             is_up: true,
+            provider: None,
             has_been_up: true,
             on_demand: false,
             confirmed: true,
@@ -146,6 +150,12 @@ impl Roster {
             peer.on_demand = on_demand;
             peer.confirmed = true;
         });
+    }
+
+    pub(crate) fn set_provider(&mut self, peer: Incarnation, name: String) {
+        if let Some(key) = self.key_of(peer) {
+            self.peers[key].provider = Some(name);
+        }
     }
 
     pub(crate) fn set_up(&mut self, key: PeerKey, is_up: bool, ops: &mut Ops) {

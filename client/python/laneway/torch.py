@@ -7,6 +7,7 @@ with Subscriber(me, model, source="trainer") as subscriber:
     version = subscriber.pull(timeout=60)
 """
 
+import ctypes
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -33,6 +34,13 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
+def _view(tensor: torch.Tensor) -> memoryview:
+    """Of a contiguous tensor on the CPU. It is many times quicker to slice, and to hand to the library."""
+    array: Any = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    array.tensor = tensor
+    return memoryview(array).cast("B") if tensor.nbytes else memoryview(bytearray())
+
+
 class _Model:
     """A module or a state dict, which is looked at anew for each version."""
 
@@ -52,6 +60,8 @@ class _Model:
                 type(tensor) not in (torch.Tensor, torch.nn.Parameter)
                 or tensor.layout != torch.strided
                 or tensor.is_quantized
+                or tensor.is_conj()
+                or tensor.is_neg()
             ):
                 raise TypeError(f"{name!r} is a {type(tensor).__name__} that is no plain, dense tensor")
             if tensor.device.type not in ("cpu", "cuda"):
@@ -75,7 +85,7 @@ class _Model:
                 f"{name!r} is not contiguous, so it needs a copy: publish a snapshot, or pull with atomic=True"
             )
         if not tensor.is_cuda:
-            return _bytes(tensor)
+            return _view(tensor)
         if (place := self.place(name)) not in self._registered:
             self._registered[place] = self._me.register(tensor, staging=True)
         return self._registered[place]

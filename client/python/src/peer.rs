@@ -46,6 +46,12 @@ impl Peer {
         self.peer.id().into()
     }
 
+    /// What carries the lanes to it: "Verbs", "Tcp" or "Local". None if it has none, or the agent does not say.
+    #[getter]
+    fn provider(&self) -> Option<String> {
+        self.peer.provider()
+    }
+
     /// Its role.
     #[getter]
     fn role(&self) -> &str {

@@ -9,7 +9,7 @@ import pytest
 
 import laneway
 from laneway import _native
-from rig import MANIFEST, Dev, succeed, until
+from rig import MANIFEST, PATIENCE, ROOT, Dev, succeed, until
 
 pytestmark = pytest.mark.gpu
 
@@ -122,3 +122,30 @@ def test_staging_carries_tensors_between_gpus_and_the_host(torch, tmp_path, prov
         trainer.write_many(export.handle, pages, ranges, notify=(1, b""))
         ps.recv(1).result()
         assert torch.equal(theirs[0].view(-1, 8192)[order].cpu(), pages)
+
+
+@pytest.mark.parametrize(("copy", "atomic"), [(True, False), (False, False), (True, True)])
+def test_a_model_on_the_gpu_is_synced_and_relayed(torch, tmp_path, copy, atomic):
+    from laneway.torch import Publisher, Subscriber
+
+    def model():
+        layers = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(6)))
+        layers[5].weight = layers[0].weight
+        return layers.to("cuda", torch.bfloat16)
+
+    trained, first, second = model(), model(), model()
+    with Dev(tmp_path, (ROOT / "examples/python/sync_weights.yaml").read_text()) as dev:
+        publisher = dev.enter_context(Publisher(dev.join("trainer-0", "sync-weights"), trained))
+        subscribers = [
+            dev.enter_context(Subscriber(dev.join(f"server-{rank}", "sync-weights"), it, "trainer", atomic=atomic))
+            for rank, it in enumerate([first, second])
+        ]
+        for step in range(2):
+            publisher.retract()
+            for parameter in trained.parameters():
+                parameter.detach().mul_(1.5)
+            publisher.publish(step, copy=copy)
+            assert [subscriber.pull(PATIENCE) for subscriber in subscribers] == [step, step]
+            ones = torch.ones(2048, device="cuda", dtype=torch.bfloat16)
+            assert torch.equal(first(ones), trained(ones))
+            assert torch.equal(second(ones), trained(ones))

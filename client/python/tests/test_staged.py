@@ -147,3 +147,10 @@ def test_the_copies_of_many_transfers_share_one_bound(ps, trainer, to_ps):
             read.result()
     assert (ours == data).all()
     until(lambda: ps.stats().copy_bytes == trainer.stats().copy_bytes == 0)
+
+
+def test_a_closed_member_gives_its_idle_memory_back_though_the_program_keeps_it(ps):
+    ps.alloc(32 << 20).close()
+    assert ps.stats().pool_bytes == 32 << 20
+    ps.close()
+    assert ps.stats().pool_bytes == 0

@@ -239,3 +239,22 @@ def test_a_pull_that_fails_never_falls_back_to_an_older_version(job, pool, halt)
     resume()
     with pytest.raises(laneway.PeerGone):
         pull.result()
+
+
+@pytest.mark.parametrize(("nodes", "provider", "direct"), [("1", "Local", 3), ("9", "Tcp", 1)])
+def test_subscribers_on_the_sources_node_read_from_it_and_not_from_a_relay(
+    tmp_path, monkeypatch, nodes, provider, direct
+):
+    trained, handles, advance = model(), [], pieces.Pieces.advance
+    monkeypatch.setattr(
+        pieces.Pieces,
+        "advance",
+        lambda it, *args, **options: (handles.append(args[0].hex()), advance(it, *args, **options)),
+    )
+    with Job(tmp_path, MANIFEST.replace("[Verbs, Tcp]", "[Local, Tcp]"), "--nodes", nodes) as job:
+        publisher, subscribers = job.publisher(trained), job.subscribers(3)
+        expected = trained.randomize()
+        publisher.publish(1)
+        assert [it.pull(PATIENCE) for it in subscribers] == [1] * 3
+        assert [(it._source.provider, it.arrays.contents()) for it in subscribers] == [(provider, expected)] * 3
+        assert (len(handles), handles.count(publisher._offer["handle"])) == (3, direct)

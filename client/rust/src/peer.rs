@@ -48,6 +48,12 @@ impl Peer {
         self.peer.identity.rank
     }
 
+    /// What carries the lanes to it: `"Verbs"`, `"Tcp"` or `"Local"`. `None` before it has lanes, once it is gone, for
+    /// this member itself, and under an agent of version 0.1.0.
+    pub fn provider(&self) -> Option<String> {
+        self.shared.with(|endpoint, _| endpoint.roster().get(self.key())?.provider.clone())
+    }
+
     /// A handle whose calls take this timeout in place of the transport's
     /// `requestTimeout`. [`Duration::MAX`] means none.
     #[must_use]

@@ -48,6 +48,8 @@ impl Presence {
         if let Some(driver) = driver {
             let _ = driver.join();
         }
+        // The program may keep a handle for long, and nothing sweeps the pool any more.
+        self.shared.pool.drop_idle();
     }
 }
 

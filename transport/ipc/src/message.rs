@@ -203,6 +203,18 @@ pub enum ToMember {
     DropIdleBlocks,
     /// From version 2: every role of the transport. It comes before [`Self::Joined`], and again when it changes.
     RoleSizes(Vec<RoleSize>),
+    /// From version 2: what carries the lanes to a peer, as a Transport spells it. It follows each [`Self::Attach`].
+    Provider {
+        peer: Incarnation,
+        name: String,
+    },
+}
+
+impl ToMember {
+    /// The first version that has it.
+    pub fn since_version(&self) -> u16 {
+        if matches!(self, Self::RoleSizes(_) | Self::Provider { .. }) { 2 } else { 1 }
+    }
 }
 
 #[cfg(test)]

@@ -136,7 +136,7 @@ impl Pool {
         });
     }
 
-    pub(crate) fn drop_idle(&self) {
+    pub fn drop_idle(&self) {
         self.update(|table| table.evict(0));
     }
 

@@ -164,7 +164,8 @@ class Subscriber(Holder):
             if self._source:
                 self._send(self._source, {"kind": "turn", "key": version.key}, publisher=True)
             self._wait(lambda: self._ahead is not None or self._source is None, deadline)
-            relays = self._relays_ahead()
+            # On one node a relay spares no link, and costs a copy.
+            relays = [] if self._source and self._source.provider == "Local" else self._relays_ahead()
 
         tried: set[Peer] = set()
         while pieces.filled < pieces.size:
@@ -172,9 +173,7 @@ class Subscriber(Holder):
                 # The source goes on serving a version that it no longer offers.
                 offers = [*first_offers.items(), *self._offers.items()]
                 whole = {peer: offer.handle for peer, offer in offers if offer.version.key == version.key}
-                others = sorted(
-                    whole.keys() - tried, key=lambda peer: (peer != self._source, hash((peer, self._me.id)))
-                )
+                others = sorted(whole.keys() - tried, key=self._preference)
             if not relays and not others:
                 return False
             peer = relays.pop() if relays else others[-1]
@@ -196,6 +195,11 @@ class Subscriber(Holder):
             finally:
                 pieces.stop()
         return True
+
+    def _preference(self, holder: Peer) -> tuple[bool, bool, int]:
+        """Highest for one on this node. Of those the source is best, and of the others worst. Ties are spread."""
+        is_local = holder.provider == "Local"
+        return is_local, (holder == self._source) == is_local, hash((holder, self._me.id))
 
     def _relays_ahead(self) -> list[Peer]:
         return [self._siblings[other] for other in self._ahead or [] if other in self._siblings]
