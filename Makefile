@@ -15,9 +15,11 @@ CARGO_TEST := cargo test $(CARGO_FLAGS) --no-fail-fast --config "target.'cfg(uni
 VENV := $(CURDIR)/.tools/venv/bin
 WHEELS := $(or $(CARGO_TARGET_DIR),target)/wheels
 PYTEST := LANEWAY_TEST_BIN=$(abspath $(BIN)) $(VENV)/pytest
+VLLM := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/laneway/vllm
+VLLM_PD := tests/lab/isolated $(VLLM)/conda/bin/python tests/lab/vllm_pd.py $(VLLM)
 SCRIPTS = $(shell grep -rlE '^.!/.*\b(ba)?sh$$' .ci scripts tests)
 
-.PHONY: build demo wheel wheel-dev install-wheel lint test test-python test-compat test-torch test-gpu test-wheels chaos bench image dist
+.PHONY: build demo wheel wheel-dev install-wheel lint test test-python test-compat test-torch test-gpu test-vllm test-wheels chaos bench image dist
 .NOTPARALLEL:
 
 build: setup-build
@@ -30,7 +32,8 @@ demo: setup-build
 
 wheel: setup-wheel
 	rm -f $(WHEELS)/laneway-*.whl
-	$(VENV)/maturin build --release --interpreter $(VENV)/python
+	$(VENV)/python scripts/wheel_backend.py
+	MATURIN_NO_MISSING_BUILD_BACKEND_WARNING=1 $(VENV)/maturin build --release --interpreter $(VENV)/python
 
 # In a target directory of its own, since its programs have the names of those with verbs.
 wheel-dev: setup-wheel
@@ -74,6 +77,13 @@ test-torch: setup-torch build install-wheel
 test-gpu: setup-gpu build install-wheel
 	$(PYTEST) -m gpu $(PYTEST_ARGS)
 
+# The wheel in vLLM's own environment, outside the checkout. UCX runs beside it, and its requests may fail (status 3).
+test-vllm: setup-vllm build wheel
+	tests/lab/vllm-env $(VLLM)
+	$(VLLM)/conda/bin/python -m pip install --quiet --force-reinstall --no-deps $(WHEELS)/laneway-*.whl
+	$(VLLM_PD) LANEWAY --laneway $(abspath $(BIN))/laneway
+	$(VLLM_PD) UCX || test $$? = 3
+
 test-wheels: setup-test wheel wheel-dev
 	LANEWAY_TEST_WHEELS=$(abspath $(WHEELS)) $(PYTEST) -m wheels $(PYTEST_ARGS)
 
@@ -93,6 +103,7 @@ image:
 
 dist: setup-build
 	cargo build $(CARGO_FLAGS) $(PROGRAMS:%=--bin %) --bin kubectl-laneway
+	cargo build --release --locked --package laneway-c
 	scripts/dist
 
 setup-%:

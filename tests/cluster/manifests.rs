@@ -1,7 +1,8 @@
 //! What a real API server makes of the manifests that `laneway validate` is tested with.
 
+use anyhow::ensure;
 use laneway_tests::api::ApiServer;
-use laneway_tests::{Outcome, binary, command, manifests, refusal_word};
+use laneway_tests::{Outcome, binary, command, manifests, refusal_word, repository, wait};
 
 #[tokio::test]
 async fn kubectl_refuses_each_bad_manifest_by_name_and_takes_each_good_one() {
@@ -16,6 +17,24 @@ async fn kubectl_refuses_each_bad_manifest_by_name_and_takes_each_good_one() {
     for file in manifests("good") {
         assert!(apply(file).await.success().contains("transport.laneway.dev/"));
     }
+}
+
+#[tokio::test]
+async fn the_vllm_example_is_admitted_at_the_restricted_level() {
+    let server = ApiServer::start().await;
+    let kubectl = async |args: &[&str]| Outcome::of(&mut server.kubectl(args)).await;
+    // Of a workload's pods, Pod Security only warns.
+    kubectl(&["label", "namespace", "default", "pod-security.kubernetes.io/warn=restricted"]).await.success();
+    wait::until("a warning of an unconfined pod", async || {
+        let outcome = kubectl(&["create", "deployment", "unconfined", "--image=none", "--dry-run=server"]).await;
+        ensure!(outcome.stderr.contains("violate PodSecurity \"restricted"), "{outcome}");
+        Ok(())
+    })
+    .await;
+    let example = repository("examples/vllm");
+    let applied =
+        kubectl(&["apply", "--dry-run=server", "--warnings-as-errors", "-f", example.to_str().unwrap()]).await;
+    assert_eq!(applied.success().lines().count(), 8);
 }
 
 #[tokio::test]

@@ -4,6 +4,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::OnceLock;
 
 use libloading::Library;
+use libloading::os::unix;
+
+const LIBRARY: &str = "libcuda.so.1";
 
 /// Why the driver cannot do something.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -46,6 +49,7 @@ functions! {
     cuDevicePrimaryCtxRelease_v2(Device);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
+    cuCtxGetDevice(*mut Device);
     cuCtxSynchronize();
     cuStreamCreate(*mut Handle, c_uint);
     cuStreamDestroy_v2(Handle);
@@ -77,7 +81,7 @@ impl Driver {
             return Ok(driver);
         }
         // SAFETY: loading the driver's library has no precondition.
-        let library = unsafe { Library::new("libcuda.so.1") }
+        let library = unsafe { Library::new(LIBRARY) }
             .map_err(|error| Error(format!("there is no GPU here: cannot load the CUDA driver ({error})")))?;
         let driver = Self::resolve(library);
         // SAFETY: it takes no pointer.
@@ -122,7 +126,21 @@ pub fn device_count() -> Result<u32, Error> {
 /// Of a GPU as this process numbers them, which a container does anew.
 pub fn pci_address(ordinal: u32) -> Result<String, Error> {
     let driver = Driver::get()?;
-    let device = driver.device(ordinal.cast_signed())?;
+    address_of(driver, driver.device(ordinal.cast_signed())?)
+}
+
+/// Of the GPU whose context is current on this thread, if there is one. This neither loads nor initializes CUDA.
+pub fn current_pci_address() -> Option<String> {
+    // SAFETY: the library is only looked up, so none of its code runs.
+    let library = unsafe { unix::Library::open(Some(LIBRARY), unix::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()?;
+    let driver = Driver::resolve(library.into());
+    let mut device = 0;
+    // SAFETY: the pointer is to a number of ours.
+    unsafe { call!(driver, cuCtxGetDevice(&mut device)) }.ok()?;
+    address_of(&driver, device).ok()
+}
+
+fn address_of(driver: &Driver, device: Device) -> Result<String, Error> {
     let mut text = [0_u8; 32];
     // SAFETY: the buffer has more than that many bytes.
     unsafe { call!(driver, cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, device)) }?;

@@ -8,5 +8,5 @@ mod driver;
 mod memory;
 
 pub use context::Pinned;
-pub use driver::{Error, device_count, pci_address};
+pub use driver::{Error, current_pci_address, device_count, pci_address};
 pub use memory::{CudaMemory, Producer};

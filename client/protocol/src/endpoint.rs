@@ -241,6 +241,9 @@ impl Endpoint {
     fn on_timer(&mut self, op: OpId, now: Micros) {
         let Some(state) = self.base.ops.get(op) else { return };
         if let Some(error) = state.pending_error.clone() {
+            if self.base.ops.goes_on_waiting(op, self.is_being_copied(op), now) {
+                return;
+            }
             return self.complete_unfenced(op, &error);
         }
         match state.kind {
@@ -275,12 +278,20 @@ impl Endpoint {
 
     /// Ends an operation without waiting any longer for its memory.
     fn complete_unfenced(&mut self, op: OpId, cause: &Error) {
-        let copying = match self.base.copies.under_way() {
+        self.base.ops.complete_unfenced(op, cause, self.is_being_copied(op));
+    }
+
+    fn is_being_copied(&self, op: OpId) -> bool {
+        match self.base.copies.under_way() {
             Some(Holder::Op(holder)) => holder == op,
             Some(Holder::Export(token)) => self.exports.revoker(token) == Some(op),
             None => false,
-        };
-        self.base.ops.complete_unfenced(op, cause, copying);
+        }
+    }
+
+    /// From now on, an operation that is given up waits for its memory however long that takes.
+    pub fn wait_for_fences(&mut self) {
+        self.base.ops.waits_for_fences = true;
     }
 }
 
@@ -323,6 +334,7 @@ impl Endpoint {
             ToMember::Refused { refusal, reason } => self.close(Error::refused(refusal, reason), now),
             ToMember::Config(config) => self.set_config(config),
             ToMember::RoleSizes(sizes) => self.membership.role_sizes = Some(sizes),
+            ToMember::Provider { peer, name } => self.base.roster.set_provider(peer, name),
             ToMember::Present { peer, phase, on_demand } => self.on_present(peer, phase, on_demand, now),
             ToMember::RosterComplete => {
                 for peer in self.base.roster.unconfirmed() {

@@ -1,11 +1,9 @@
 import ctypes
 import gc
-import subprocess
-from pathlib import Path
 
 import pytest
 
-from rig import Dev, until
+from rig import Dev, compile_stand_in, until
 
 
 @pytest.fixture
@@ -31,12 +29,7 @@ def to_ps(ps, trainer):
 
 @pytest.fixture(scope="session")
 def stand_in_path(pytestconfig):
-    """The guest is too slow to compile it, and takes the host's."""
-    source, library = Path(__file__).with_name("libcuda.c"), pytestconfig.cache.mkdir("cuda") / "libcuda.so.1"
-    if not library.exists() or library.stat().st_mtime < source.stat().st_mtime:
-        flags = ["-Wall", "-Werror", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
-        subprocess.check_call(["cc", *flags, source, "-o", library])
-    return library
+    return compile_stand_in(pytestconfig)
 
 
 @pytest.fixture

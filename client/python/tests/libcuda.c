@@ -146,6 +146,7 @@ int cuDevicePrimaryCtxRelease_v2(int device) {
 }
 
 int cuCtxPushCurrent_v2(intptr_t context) { return current = context, OK; }
+int cuCtxGetDevice(int *device) { return *device = current, !initialized ? NOT_INITIALIZED : current ? OK : INVALID_CONTEXT; }
 int cuCtxPopCurrent_v2(intptr_t *context) { return *context = current, current = 0, OK; }
 
 int cuPointerGetAttribute(int *value, int attribute, uint64_t address) {

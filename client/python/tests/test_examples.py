@@ -98,7 +98,7 @@ def test_an_aborted_requests_pages_serve_the_next(tmp_path, examples, provider):
 
 
 def test_the_docs_have_snippets():
-    assert {"README.md-0", "python.md-2", "0.1.0-readme_0"} <= SNIPPETS.keys()
+    assert {"README.md-1", "python.md-2", "0.1.0-readme_0"} <= SNIPPETS.keys()
 
 
 @pytest.mark.parametrize("name", SNIPPETS)

@@ -26,7 +26,7 @@ def run(directory, *roles, manifest=MANIFEST):
 
 
 def readme(language):
-    return re.search(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    return re.search(rf"\n```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
 
 
 def test_the_fixture_gives_a_job_whose_members_call_each_other(laneway_job):

@@ -1,12 +1,16 @@
-//! What the Python package needs beyond the public interface, because its objects are shared and collected.
+//! What the bindings need beyond the public interface: the Python package, the C API and the NIXL backend.
 
 use std::task::{Poll, Waker};
 use std::time::Duration;
 
+use laneway_ipc::bulk::Direction;
+use laneway_protocol::Limits;
+use laneway_protocol::exports::Handle;
 use laneway_protocol::memory::{Disposer, LocalMemory};
+use laneway_protocol::transfers::{RangeSpec, TransferSpec};
 
 use crate::memory::sealed::Sealed;
-use crate::{Export, Member, Memory, Operation};
+use crate::{Error, Export, Member, Memory, Operation};
 
 /// Cheaper than [`Member::closed`], and takes no lock that a fork may have left held.
 pub fn is_forked(member: &Member) -> bool {
@@ -32,6 +36,29 @@ pub fn leave_to_expire<M>(mut export: Export<M>) {
 pub fn revoke<M: Memory>(mut export: Export<M>, timeout: Option<Duration>) -> Operation<M> {
     export.timeout = timeout;
     export.revoke()
+}
+
+/// From now on, a transfer that is given up waits for its memory however long that takes. It is `Unfenced` only if the
+/// member is closed meanwhile.
+pub fn wait_for_fences(member: &Member) {
+    member.shared().with(|endpoint, _| endpoint.wait_for_fences());
+}
+
+/// Refuses a handle that is damaged, or is of another transport.
+pub fn parse_handle(member: &Member, handle: &[u8]) -> Result<Handle, Error> {
+    member.parse_handle(handle).map_err(Error::of)
+}
+
+/// A read or a write of memory of this member's, whose ranges may overlap in the destination.
+pub fn transfer(
+    member: &Member,
+    direction: Direction,
+    handle: &Handle,
+    memory: LocalMemory,
+    ranges: &[RangeSpec],
+) -> Operation<Foreign> {
+    let spec = TransferSpec::allowing_overlaps(member.id().0, handle, direction, ranges, &memory, Limits::default());
+    member.start_transfer(direction, spec, memory)
 }
 
 /// So that memory of several kinds can go in one list.

@@ -72,10 +72,14 @@ pub use peer::{Peer, Reply};
 pub use request::{Request, Requests};
 pub use stats::{Pending, Stats};
 
-/// The hooks of Laneway's Python package. They may change in any release.
+/// The hooks of Laneway's own bindings. They may change in any release.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::binding::{Foreign, detach, into_local, is_forked, leave_to_expire, poll_ended, revoke};
+    pub use crate::binding::{
+        Foreign, detach, into_local, is_forked, leave_to_expire, parse_handle, poll_ended, revoke, transfer,
+        wait_for_fences,
+    };
     pub use crate::blocking::{NOBODY, block_for, is_nobody};
     pub use crate::join::gpu_address;
+    pub use crate::threads::spawn;
 }

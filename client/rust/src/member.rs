@@ -327,11 +327,23 @@ impl Member {
         memory: LocalMemory,
         notify: Notify<'_>,
     ) -> Operation<M> {
-        let spec = self.transfer_spec(direction, handle, ranges, &memory, notify);
+        self.start_transfer(direction, self.transfer_spec(direction, handle, ranges, &memory, notify), memory)
+    }
+
+    pub(crate) fn start_transfer<M: Memory>(
+        &self,
+        direction: Direction,
+        spec: Result<TransferSpec, protocol::Error>,
+        memory: LocalMemory,
+    ) -> Operation<M> {
         Operation::start(self.shared(), self.timeout, operation::memory, |endpoint, params, now| match spec {
             Ok(spec) => endpoint.transfer(params, spec, memory, now),
             Err(error) => endpoint.refuse(Verb::Transfer(direction), params, error, Some(memory), now),
         })
+    }
+
+    pub(crate) fn parse_handle(&self, handle: &[u8]) -> Result<Handle, protocol::Error> {
+        Handle::parse(handle, &self.grant.transport_uid)
     }
 
     /// Does what needs no lock: the checks, and the copy of the notify.
@@ -343,7 +355,7 @@ impl Member {
         memory: &LocalMemory,
         notify: Notify<'_>,
     ) -> Result<TransferSpec, protocol::Error> {
-        let handle = Handle::parse(handle, &self.grant.transport_uid)?;
+        let handle = self.parse_handle(handle)?;
         self.shared().check_owner_of_all(memory)?;
         let mut spec = TransferSpec::new(self.id().0, &handle, direction, ranges, memory, Limits::default())?;
         if let Some((tag, body)) = notify {

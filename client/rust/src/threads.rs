@@ -1,6 +1,7 @@
 //! The library's threads: how each is started, and the helpers that do what would hold up a deadline.
 //!
-//! No thread of the library's takes a signal, so the program may block one for `sigwait` at any time.
+//! No thread of the library's takes a signal, so the program may block one for `sigwait` at any time. A helper runs on
+//! the processors that the joining thread had, and not on those of whichever thread happens to start it.
 
 use std::any::Any;
 use std::collections::VecDeque;
@@ -15,12 +16,13 @@ use laneway_protocol::memory::Disposer;
 use laneway_protocol::{Error, ErrorKind};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use rustix::event::{EventfdFlags, eventfd};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 /// So many that a few huge blocks do not hold up a new peer's slots.
 const MOST_HELPERS: usize = 16;
 
 /// Starts a thread that has every signal blocked from its first instruction.
-pub(crate) fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub fn spawn(name: &str, work: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     let mut blocked = SigSet::all();
     // A thread's own fault cannot wait, and blocking it would only skip the handler that reports it.
     for fault in [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGFPE, Signal::SIGILL] {
@@ -55,12 +57,20 @@ pub(crate) struct Threads {
     /// Set when a helper has panicked. The driver then closes the member.
     failure: OnceLock<Error>,
     fork_guard: ForkGuard,
+    /// `None` on a machine with more processors than a set holds.
+    processors: Option<CpuSet>,
 }
 
 impl Threads {
     pub fn new() -> io::Result<Arc<Self>> {
         let wake_up = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        Ok(Arc::new(Self { queue: Mutex::default(), wake_up, failure: OnceLock::new(), fork_guard: ForkGuard::here() }))
+        Ok(Arc::new(Self {
+            queue: Mutex::default(),
+            wake_up,
+            failure: OnceLock::new(),
+            fork_guard: ForkGuard::here(),
+            processors: sched_getaffinity(None).ok(),
+        }))
     }
 
     #[inline]
@@ -111,6 +121,10 @@ impl Threads {
     }
 
     fn work(&self) {
+        if let Some(processors) = &self.processors {
+            // It fails if the pod has since been moved off all of them.
+            let _ = sched_setaffinity(None, processors);
+        }
         loop {
             let mut queue = self.queue();
             let Some(task) = queue.tasks.pop_front() else {
@@ -144,6 +158,18 @@ mod tests {
         let mask = mask.recv().unwrap();
         assert!(mask.contains(Signal::SIGTERM) && mask.contains(Signal::SIGINT) && !mask.contains(Signal::SIGSEGV));
         assert!(!SigSet::thread_get_mask().unwrap().contains(Signal::SIGTERM));
+    }
+
+    #[test]
+    fn a_helper_has_the_processors_of_the_join_though_its_starter_has_since_been_pinned() {
+        let all = sched_getaffinity(None).unwrap();
+        let threads = Threads::new().unwrap();
+        let mut one = CpuSet::new();
+        one.set(rustix::thread::sched_getcpu());
+        sched_setaffinity(None, &one).unwrap();
+        let (sender, processors) = std::sync::mpsc::channel();
+        threads.run(move || sender.send(sched_getaffinity(None).unwrap()).unwrap());
+        assert!(processors.recv().unwrap() == all);
     }
 
     #[test]

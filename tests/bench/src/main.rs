@@ -77,6 +77,8 @@ enum Name {
     Staged,
     /// laneway.torch beside gloo, on a real model
     Weights,
+    /// The NIXL backend beside UCX's, and beside Mooncake
+    Nixl,
     /// The longest gap in replies when a lane is reset
     Reset,
     /// The same when it silently drops everything
@@ -176,6 +178,7 @@ async fn measure(
         Name::Python => speed::python::measure(&args.python).await,
         Name::Staged => speed::staged::measure().await,
         Name::Weights => speed::weights::measure(&args.python).await,
+        Name::Nixl => speed::nixl::measure(&args.python).await,
         Name::Reset => failover::measure(started(cluster).await?, network, Fault::Reset, args.faults).await,
         Name::Silence => failover::measure(started(cluster).await?, network, Fault::Silence, args.faults).await,
         Name::Rebuild => rebuild::measure(started(cluster).await?, network, args.faults).await,

@@ -7,6 +7,7 @@ pub mod grpc;
 pub mod guest;
 pub mod idle_peers;
 mod job;
+pub mod nixl;
 mod peers;
 pub mod python;
 pub mod ring;

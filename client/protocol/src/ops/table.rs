@@ -84,6 +84,8 @@ pub struct Ops {
     /// The ends of the library's own calls, which the program must not see.
     own_calls: VecDeque<Completion>,
     pub counters: Counters,
+    /// For a program that has no way to leave memory alone once its operation has ended.
+    pub waits_for_fences: bool,
 }
 
 impl Ops {
@@ -191,6 +193,16 @@ impl Ops {
         }
     }
 
+    /// For an aborted operation whose timer is due. True if it must not end yet, and then it is looked at again.
+    pub fn goes_on_waiting(&mut self, id: OpId, copying: bool, now: Micros) -> bool {
+        let is_lent = |op: &Op| op.memory.as_ref().is_some_and(|memory| copying || memory.is_lendable());
+        let waits = self.waits_for_fences && self.table.get(id).is_some_and(is_lent);
+        if waits {
+            self.set_timer(id, now + FENCE_TIMEOUT);
+        }
+        waits
+    }
+
     /// Ends an operation without waiting any longer for the agent or, if it is `copying`, for the copy thread.
     pub fn complete_unfenced(&mut self, id: OpId, cause: &Error, copying: bool) {
         let Some(op) = self.table.get_mut(id) else { return };
@@ -256,5 +268,17 @@ mod tests {
         let completion = ops.poll_completion().unwrap();
         assert_eq!(completion.result.unwrap_err().kind, ErrorKind::Unfenced);
         assert!(completion.memory.is_none());
+    }
+
+    #[test]
+    fn a_member_that_waits_for_fences_does_so_only_for_memory_that_can_still_be_touched() {
+        let mut ops = Ops::default();
+        let lent = with_buffer(&mut ops);
+        let ordinary = ops.start(Verb::Call, 8, SECOND, Some(testing::Bytes::memory(vec![0])), 0);
+        assert!(!ops.goes_on_waiting(lent, false, 0));
+
+        ops.waits_for_fences = true;
+        assert!(ops.goes_on_waiting(lent, false, 0) && ops.goes_on_waiting(ordinary, true, 0));
+        assert!(!ops.goes_on_waiting(ordinary, false, 0));
     }
 }

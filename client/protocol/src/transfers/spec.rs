@@ -115,14 +115,27 @@ impl TransferSpec {
         memory: &LocalMemory,
         limits: Limits,
     ) -> Result<Self, Error> {
+        let spec = Self::allowing_overlaps(me, handle, direction, ranges, memory, limits)?;
+        // Version 0.1.0 took overlapping ranges, and so its kinds of memory and of handle still do.
+        if matches!(memory, LocalMemory::List(_)) || !handle.runs.is_empty() || spec.subject.is_own {
+            check_disjoint(ranges, direction)?;
+        }
+        Ok(spec)
+    }
+
+    /// Like [`Self::new`], but a byte that several ranges lead to gets the value of any one of them.
+    pub fn allowing_overlaps(
+        me: Incarnation,
+        handle: &Handle,
+        direction: Direction,
+        ranges: &[RangeSpec],
+        memory: &LocalMemory,
+        limits: Limits,
+    ) -> Result<Self, Error> {
         let subject = Subject { owner: handle.owner, export: handle.token, direction, is_own: handle.owner == me };
         check_bounds(ranges, memory.size() as u64, handle.size())?;
         if direction == Direction::Read {
             memory.check_destination()?;
-        }
-        // Version 0.1.0 took overlapping ranges, and so its kinds of memory and of handle still do.
-        if matches!(memory, LocalMemory::List(_)) || !handle.runs.is_empty() || subject.is_own {
-            check_disjoint(ranges, direction)?;
         }
         if subject.is_own && !memory.is_copyable() {
             return Err(copy::not_copyable());
