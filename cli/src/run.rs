@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::task::JoinSet;
 
@@ -15,6 +15,7 @@ use crate::{child, output, validate};
 
 /// From SIGTERM until SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
+const GROUP_POLL: Duration = Duration::from_millis(10);
 /// A longer line is cut in two.
 const LONGEST_LINE: u64 = 1 << 16;
 const MOST_PROCESSES: usize = 4096;
@@ -105,7 +106,8 @@ impl Running {
         let mut command = child::tethered(Path::new("/bin/sh"));
         command.args(["-c", process.command]).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.env("LANEWAY_SOCKET", dev.socket(&process.pod)).env("KUBECONFIG", dev.kubeconfig());
-        command.env("LOCAL_RANK", process.local_rank.to_string()).env("PYTHONUNBUFFERED", "1");
+        command.env("LOCAL_RANK", process.local_rank.to_string()).env_remove("LANEWAY_LOCAL_RANK");
+        command.env("PYTHONUNBUFFERED", "1");
         let mut child = command.spawn()?;
         let group = child.id().context("it has no process id")?.cast_signed();
         self.groups.insert(group);
@@ -137,11 +139,17 @@ impl Running {
     }
 
     async fn stop(mut self) {
-        for sent in [Signal::TERM, Signal::KILL] {
-            for &group in &self.groups {
-                signal(group, sent);
-            }
-            let _ = tokio::time::timeout(GRACE, async { while self.next_exit().await.is_some() {} }).await;
+        for &group in &self.groups {
+            signal(group, Signal::TERM);
+        }
+        // A group's leader is a shell, which ends at once. Nothing tells when the last of the others has.
+        let deadline = Instant::now() + GRACE;
+        while !self.groups.is_empty() && Instant::now() < deadline {
+            tokio::time::sleep(GROUP_POLL).await;
+            self.groups.retain(|&group| Pid::from_raw(group).is_some_and(|it| test_kill_process_group(it).is_ok()));
+        }
+        for &group in &self.groups {
+            signal(group, Signal::KILL);
         }
         // A process that has left its group may keep a pipe open.
         let _ = tokio::time::timeout(GRACE, self.outputs.join_all()).await;

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use kube::ResourceExt;
 use kube::api::ListParams;
-use laneway_crds::{Config, Pairing, Role, TRANSPORT_LABEL, TransportMember};
+use laneway_crds::{Config, Pairing, Role, TRANSPORT_LABEL, TransportMember, node_label};
 use laneway_ipc::message::{Join, Refusal};
 use laneway_k8s::with_timeout;
 
@@ -79,7 +79,9 @@ fn pairs_by_local_rank(config: &Config, role: &Role) -> bool {
 
 async fn lowest_free_local_rank(agent: &Agent, role: &Role, like: &Claim, since: Instant) -> Result<u32, ClaimError> {
     let spec = &like.object.spec;
-    let members = holders(role, like).await?.into_values().flatten();
+    // A pod's members are all on its node, so the list does not grow with the job.
+    let on_this_node = format!("{TRANSPORT_LABEL}={},{}", spec.transport, node_label(&agent.node_name));
+    let members = select_holders(role, like, &on_this_node).await?.into_values().flatten();
     let siblings: BTreeMap<_, _> =
         members.filter(|it| it.spec.pod_uid == spec.pod_uid).map(|it| (role.local_rank(it.spec.rank), it)).collect();
     // This member's own object is what an earlier try left half done.
@@ -104,10 +106,12 @@ async fn lowest_free_local_rank(agent: &Agent, role: &Role, like: &Claim, since:
 
 /// The role's members, by the index of their pods.
 async fn holders(role: &Role, like: &Claim) -> kube::Result<BTreeMap<u32, Vec<TransportMember>>> {
+    select_holders(role, like, &format!("{TRANSPORT_LABEL}={}", like.object.spec.transport)).await
+}
+
+async fn select_holders(role: &Role, like: &Claim, labels: &str) -> kube::Result<BTreeMap<u32, Vec<TransportMember>>> {
     let spec = &like.object.spec;
-    let listed =
-        with_timeout(like.api.list(&ListParams::default().labels(&format!("{TRANSPORT_LABEL}={}", spec.transport))))
-            .await?;
+    let listed = with_timeout(like.api.list(&ListParams::default().labels(labels))).await?;
     let mut holders = BTreeMap::<_, Vec<_>>::new();
     for member in
         listed.into_iter().filter(|it| it.spec.role == role.name && it.spec.transport_uid == spec.transport_uid)

@@ -1,6 +1,6 @@
 //! A device's primary context, which frameworks allocate in, with a stream for Laneway's copies.
 
-use std::ffi::c_uint;
+use std::ffi::{c_int, c_uint};
 use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
@@ -8,6 +8,8 @@ use crate::driver::{Device, Driver, Error, Handle, call};
 
 /// Its work does not wait for the program's kernels on the default stream, nor they for it.
 const STREAM_NON_BLOCKING: c_uint = 1;
+/// Otherwise a graph that any thread is capturing forbids this one to wait for a stream, and is spoilt if it tries.
+const CAPTURE_MODE_RELAXED: c_int = 2;
 /// The pages count as pinned in every context.
 const HOST_REGISTER_PORTABLE: c_uint = 1;
 
@@ -53,7 +55,13 @@ impl Context {
         }
         // SAFETY: the context is retained.
         unsafe { call!(self.driver, cuCtxPushCurrent_v2(self.handle)) }?;
-        let result = work();
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a number of ours.
+        let mut exchange_mode = || unsafe { call!(self.driver, cuThreadExchangeStreamCaptureMode(&mut mode)) };
+        let result = exchange_mode().and_then(|()| {
+            let result = work();
+            exchange_mode().and(result)
+        });
         // SAFETY: it was pushed just now, and the pointer is to a handle of ours.
         let popped = unsafe { call!(self.driver, cuCtxPopCurrent_v2(&mut ptr::null_mut())) };
         result.and_then(|value| popped.map(|()| value))

@@ -51,6 +51,7 @@ functions! {
     cuCtxPopCurrent_v2(*mut Handle);
     cuCtxGetDevice(*mut Device);
     cuCtxSynchronize();
+    cuThreadExchangeStreamCaptureMode(*mut c_int);
     cuStreamCreate(*mut Handle, c_uint);
     cuStreamDestroy_v2(Handle);
     cuStreamSynchronize(Handle);

@@ -31,6 +31,7 @@ static struct { char *_Atomic start; size_t size; } pinned[64];
 static __thread struct { void *to; const void *from; size_t size; } copies[4096];
 static __thread int queued;
 static __thread intptr_t current;
+static __thread int capture_mode;
 
 static const struct piece *find(uint64_t address) {
     for (size_t i = 0; i < sizeof pieces / sizeof *pieces; i++)
@@ -43,7 +44,7 @@ void stand_in_launch(uint64_t address, uint64_t size, uint64_t stream, int byte)
     kernel = (typeof(kernel)){address, size, stream, byte};
 }
 
-int stand_in_contexts_held(void) { return retained + streams + pinned_ranges + (current != 0); }
+int stand_in_contexts_held(void) { return retained + streams + pinned_ranges + (current != 0) + capture_mode; }
 int stand_in_unpinned_copies(void) { return unpinned_copies; }
 char *stand_in_memory(void) { return memory; }
 
@@ -60,8 +61,15 @@ int cuCtxSynchronize(void) { return finish(1); }
 
 int cuStreamSynchronize(intptr_t stream) {
     if (stream != COPY_STREAM + current) return finish((uint64_t)stream == kernel.stream);
+    // As if another thread were capturing a graph.
+    if (capture_mode != 2) return 900;
     for (int i = 0; i < queued; i++) memcpy(copies[i].to, copies[i].from, copies[i].size);
     return queued = 0, OK;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int before = capture_mode;
+    return capture_mode = *mode, *mode = before, OK;
 }
 
 int cuStreamCreate(intptr_t *stream, unsigned flags) {

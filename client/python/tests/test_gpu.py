@@ -149,3 +149,13 @@ def test_a_model_on_the_gpu_is_synced_and_relayed(torch, tmp_path, copy, atomic)
             ones = torch.ones(2048, device="cuda", dtype=torch.bfloat16)
             assert torch.equal(first(ones), trained(ones))
             assert torch.equal(second(ones), trained(ones))
+
+
+def test_staging_goes_on_while_the_program_captures_a_graph_and_does_not_spoil_that(torch, ps, trainer):
+    served, counter = torch.ones(8 * MIB, dtype=torch.uint8, device="cuda"), torch.zeros(1, device="cuda")
+    export, graph, copy = ps.export(ps.register(served, staging=True)), torch.cuda.CUDAGraph(), bytearray(8 * MIB)
+    with torch.cuda.graph(graph):
+        counter += 1
+        trainer.read(export.handle, copy).result()
+    graph.replay()
+    assert (counter.item(), copy.count(1)) == (1, 8 * MIB)

@@ -64,6 +64,21 @@ def test_run_fails_with_any_process_and_leaves_none_behind(tmp_path):
     until(lambda: not command_line.exists() or not command_line.read_bytes())
 
 
+def test_run_lets_a_process_under_a_shell_finish_its_handler_of_sigterm(tmp_path, monkeypatch):
+    monkeypatch.setenv("LANEWAY_LOCAL_RANK", "7")
+    (tmp_path / "serve.py").write_text(
+        "import os, pathlib, signal\n"
+        "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])\n"
+        "shell = os.getppid()\n"
+        "pathlib.Path('started').touch()\n"
+        "signal.sigwait([signal.SIGTERM])\n"
+        "while os.path.exists(f'/proc/{shell}'): pass\n"
+        "print('saved', os.environ.get('LANEWAY_LOCAL_RANK'))\n"
+    )
+    done = run(tmp_path, f"ps={shlex.quote(sys.executable)} serve.py; :", "trainer=until test -e started; do :; done")
+    assert (done.returncode, done.stdout) == (0, "ps-0 | saved None\n")
+
+
 @pytest.mark.parametrize(
     ("roles", "words"),
     [(["pss=true"], 'no role "pss"'), (["ps"], "expected ROLE=COMMAND"), (["ps=true", "ps=true"], "two commands")],

@@ -7,7 +7,7 @@ import io
 import pytest
 
 import laneway
-from rig import LOADERS, MANIFEST, Dev, echo
+from rig import LOADERS, MANIFEST, PATIENCE, Dev, echo
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("default")]
 
@@ -106,3 +106,26 @@ def test_data_loader_workers_get_forked_and_leave_the_parent_unharmed(torch, ps,
         with pytest.raises(laneway.Forked):
             next(iter(loader(lambda _: to_ps.call(0, b"").result())))
     assert to_ps.call(0, b"unharmed").result() == b"unharmed"
+
+
+def test_a_state_dict_in_the_pool_is_synced_and_one_that_is_not_contiguous_is_by_the_advice_given(torch, ps, trainer):
+    from laneway.torch import Publisher, Subscriber, empty
+
+    trained = {"pooled": empty(ps, 300, 300).normal_(), "turned": torch.randn(3, 5).T, "none": torch.empty(0)}
+    ours = {"pooled": empty(trainer, 300, 300), "turned": torch.zeros(3, 5).T, "none": torch.empty(0)}
+    with Publisher(ps, trained) as publisher:
+        with pytest.raises(ValueError, match=r"'turned' is not contiguous.*publish a snapshot"):
+            publisher.publish(1, copy=False)
+        publisher.publish(1)
+        with Subscriber(trainer, ours, "ps") as subscriber, pytest.raises(ValueError, match="atomic=True"):
+            subscriber.pull(PATIENCE)
+        with Subscriber(trainer, ours, "ps", atomic=True) as subscriber:
+            assert subscriber.pull(PATIENCE) == 1
+        assert all(torch.equal(ours[name], trained[name]) for name in trained)
+
+        del trained["turned"], ours["turned"]
+        trained["pooled"].normal_()
+        publisher.publish(2, copy=False)
+        with Subscriber(trainer, ours, "ps") as subscriber:
+            assert subscriber.pull(PATIENCE) == 2
+        assert torch.equal(ours["pooled"], trained["pooled"])

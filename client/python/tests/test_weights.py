@@ -8,12 +8,15 @@ import pytest
 
 import laneway
 from laneway._weights import pieces
+from laneway._weights import publisher as publisher_module
+from laneway._weights import subscriber as subscriber_module
 from laneway._weights.publisher import Publisher
 from laneway._weights.subscriber import Subscriber
 from laneway._weights.version import Layout
 from rig import PATIENCE, ROOT, SHORT, Dev, until
 
 MANIFEST = (ROOT / "examples/python/sync_weights.yaml").read_text().replace("replicas: 3", "replicas: 8")
+MANIFEST = MANIFEST.replace("replicas: 1", "replicas: 2")
 MANIFEST += f"  requestTimeout: {PATIENCE}s\n"
 PIECE = 64 << 10
 
@@ -57,21 +60,28 @@ def model(*, tied=True):
 
 
 class Job(Dev):
-    def publisher(self, arrays):
-        publisher = Publisher(self.join("trainer-0", "sync-weights"), lambda: arrays, "")
+    def publisher(self, arrays, rank=0):
+        publisher = Publisher(self.join(f"trainer-{rank}", "sync-weights"), lambda: arrays, "")
         return self.enter_context(publisher)
 
-    def subscriber(self, rank, arrays=None, atomic=False):
+    def subscriber(self, rank, arrays=None, atomic=False, source=0):
         arrays = model() if arrays is None else arrays
         me = self.join(f"server-{rank}", "sync-weights")
-        subscriber = self.enter_context(Subscriber(me, lambda: arrays, "", ("trainer", 0), atomic=atomic))
+        subscriber = self.enter_context(Subscriber(me, lambda: arrays, "", ("trainer", source), atomic=atomic))
         subscriber.arrays = arrays
         return subscriber
 
     def subscribers(self, count):
         everyone = [self.subscriber(rank) for rank in range(count)]
-        until(lambda: all(len(it._siblings) == count - 1 and it._source for it in everyone))
+        until(lambda: all(len(it._siblings) == count - 1 and it._source_is_open for it in everyone))
         return everyone
+
+
+@pytest.fixture(autouse=True)
+def no_timers(monkeypatch):
+    """So that a slow machine changes nothing. A test of a timer sets its own."""
+    monkeypatch.setattr(subscriber_module, "_STALL", PATIENCE)
+    monkeypatch.setattr(publisher_module, "_TIME_TO_BEGIN", 0)
 
 
 @pytest.fixture
@@ -258,3 +268,133 @@ def test_subscribers_on_the_sources_node_read_from_it_and_not_from_a_relay(
         assert [it.pull(PATIENCE) for it in subscribers] == [1] * 3
         assert [(it._source.provider, it.arrays.contents()) for it in subscribers] == [(provider, expected)] * 3
         assert (len(handles), handles.count(publisher._offer["handle"])) == (3, direct)
+
+
+def test_a_subscriber_takes_no_shard_from_a_sibling_that_follows_another_source(job):
+    shards = [model(), model()]
+    publishers = [job.publisher(shard, rank) for rank, shard in enumerate(shards)]
+    first, second = (job.subscriber(rank, source=rank) for rank in range(2))
+    expected = [shard.randomize() for shard in shards]
+    seen, on_offer = [], second._on_offer
+    second._on_offer = lambda peer, message: (on_offer(peer, message), seen.append(message["version"]))
+    publishers[0].publish(1)
+    assert first.pull(PATIENCE) == 1
+    until(lambda: any(seen))
+    assert second.poll() is None
+    publishers[1].publish(1)
+    assert (second.pull(PATIENCE), second.arrays.contents()) == (1, expected[1])
+
+
+def test_a_publisher_that_closes_at_once_serves_those_who_have_subscribed_and_then_they_serve_others(
+    job, pool, monkeypatch
+):
+    monkeypatch.setattr(publisher_module, "_TIME_TO_BEGIN", PATIENCE)
+    trained = model()
+    expected = trained.randomize()
+    publisher, [subscriber] = job.publisher(trained), job.subscribers(1)
+    publisher.publish(1)
+    closing = pool.submit(publisher.close)
+    until(closing.running)
+    assert subscriber.pull(PATIENCE) == 1
+    closing.result()
+    # The source's member is still there, and gives no turn.
+    late = job.subscriber(1)
+    until(lambda: late._source)
+    assert (late.pull(PATIENCE), late.arrays.contents()) == (1, expected)
+
+
+def test_a_pull_ends_when_its_publisher_closes_though_that_member_stays(job, pool, halt, monkeypatch):
+    monkeypatch.setattr(publisher_module, "_LINGER", 0)
+    publisher, subscriber = job.publisher(model()), job.subscriber(0)
+    publisher.publish(1)
+    has_halted, resume = halt(subscriber)
+    pull = pool.submit(subscriber.pull, PATIENCE)
+    has_halted()
+    publisher.close()
+    resume()
+    with pytest.raises(laneway.PeerGone):
+        pull.result()
+
+
+def test_a_slow_pull_finishes_however_many_versions_follow_and_at_most_two_are_held(job, pool, halt):
+    trained = model()
+    publisher, [subscriber] = job.publisher(trained), job.subscribers(1)
+    expected = trained.randomize()
+    publisher.publish(0)
+    has_halted, resume = halt(subscriber)
+    pull = pool.submit(subscriber.pull, PATIENCE)
+    has_halted()
+    for version in range(1, 5):
+        trained.randomize()
+        publisher.publish(version)
+        assert len(publisher._published) == 2
+    resume()
+    assert (pull.result(), subscriber.arrays.contents()) == (0, expected)
+
+
+def test_a_pull_from_a_source_that_dies_in_its_middle_goes_on_from_a_sibling(job, pool, halt, monkeypatch):
+    trained = model()
+    publisher, (first, second) = job.publisher(trained), job.subscribers(2)
+    expected = trained.randomize()
+    publisher.publish(1)
+    has_halted, resume = halt(first)
+    pull = pool.submit(first.pull, PATIENCE)
+    has_halted()
+    # The second is behind the first, and passes over that relay once it has stalled.
+    with monkeypatch.context() as patch:
+        patch.setattr(subscriber_module, "_STALL", SHORT)
+        assert second.pull(PATIENCE) == 1
+    until(lambda: len(first._offers) == 2)
+    publisher._me.close()
+    resume()
+    assert (pull.result(), first.arrays.contents(), second.arrays.contents()) == (1, expected, expected)
+
+
+def test_a_relay_that_cannot_stage_is_passed_over(job, monkeypatch):
+    trained, advance = model(), pieces.Pieces.advance
+    publisher, (first, second) = job.publisher(trained), job.subscribers(2)
+    expected = trained.randomize()
+    publisher.publish(1)
+    assert first.pull(PATIENCE) == 1
+    refused = []
+
+    def refusing(self, handle, *args, **options):
+        if handle == first._relay.export.handle:
+            refused.append(handle)
+            raise laneway.LimitExceeded("server-0 cannot stage its export")
+        advance(self, handle, *args, **options)
+
+    monkeypatch.setattr(pieces.Pieces, "advance", refusing)
+    assert (second.pull(PATIENCE), second.arrays.contents(), len(refused)) == (1, expected, 1)
+
+
+def test_a_subscriber_that_pulls_and_leaves_is_counted_though_the_publisher_hears_of_its_end_first(job):
+    publisher, [subscriber] = job.publisher(model()), job.subscribers(1)
+    events = publisher._me.events()
+    publisher.publish(1)
+    send = subscriber._send
+
+    def held_up(peer, message, **options):
+        if isinstance(message, dict) and message["kind"] == "done":
+            publisher._changed.acquire()
+            send(peer, {"kind": "nothing"}, **options)
+        return send(peer, message, **options)
+
+    subscriber._send = held_up
+    assert subscriber.pull(PATIENCE) == 1
+    subscriber.close()
+    subscriber._me.close()
+    assert any(event.kind == "gone" for event in events)
+    publisher._changed.release()
+    publisher.wait(1, PATIENCE)
+    assert len(publisher._filled) == 1
+
+
+@pytest.mark.parametrize("atomic", [False, True])
+def test_tensors_that_overlap_are_refused_by_name(job, atomic):
+    job.publisher(Arrays(a=np.ones(8), b=np.ones(8), c=np.ones(8))).publish(1)
+    shared = np.zeros(15)
+    subscriber = job.subscriber(0, Arrays(a=shared[:8], b=np.zeros(8), c=shared[7:]), atomic=atomic)
+    with pytest.raises(ValueError, match="'a' and 'c' overlap"):
+        subscriber.pull(PATIENCE)
+    assert not shared.any()

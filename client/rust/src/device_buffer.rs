@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use laneway_cuda::CudaMemory;
-use laneway_protocol::memory::{CopiedMemory, Disposer, Extent, LocalMemory, PoolBlock};
+use laneway_protocol::memory::{CopiedMemory, Deferred, Disposer, Extent, LocalMemory, PoolBlock};
 use laneway_protocol::{Error, ErrorKind};
 
 use crate::memory::{Memory, Registered, sealed};
@@ -21,7 +21,7 @@ impl DeviceBuffer {
         Self(LocalMemory::Pooled(extent))
     }
 
-    pub(crate) fn staged(memory: Arc<CudaMemory>, dma_buf: Option<Extent>) -> Self {
+    pub(crate) fn staged(memory: Arc<Deferred<CudaMemory>>, dma_buf: Option<Extent>) -> Self {
         let copied = Arc::new(Staged { range: 0..memory.size(), memory });
         Self(match dma_buf {
             Some(extent) => LocalMemory::Either(extent, copied),
@@ -87,7 +87,7 @@ pub(crate) fn unsupported(error: laneway_cuda::Error) -> Error {
 }
 
 struct Staged {
-    memory: Arc<CudaMemory>,
+    memory: Arc<Deferred<CudaMemory>>,
     range: Range<usize>,
 }
 

@@ -10,7 +10,7 @@ use laneway_cuda::CudaMemory;
 use laneway_ipc::bulk::Direction;
 use laneway_ipc::message::{Phase, RankGrant};
 use laneway_protocol::exports::Handle;
-use laneway_protocol::memory::{Body, Extent, LocalMemory};
+use laneway_protocol::memory::{Body, Deferred, Extent, LocalMemory};
 use laneway_protocol::ops::{Condition, Output, Verb};
 use laneway_protocol::tagged::Pattern;
 use laneway_protocol::transfers::{self, TransferSpec};
@@ -239,7 +239,8 @@ impl Member {
     /// `Local`, or the GPU gives none. Without, it is never copied.
     pub fn register_cuda(&self, memory: CudaMemory, staging: bool) -> Result<DeviceBuffer, Error> {
         self.closed().map_or(Ok(()), Err)?;
-        let memory = Arc::new(memory);
+        // Its owner's destructor is the program's code, and its last handle may be dropped under the member's lock.
+        let memory = Arc::new(Deferred::new(memory, Some(self.shared().disposer.clone())));
         let dma_buf = || {
             let (fd, range) = memory.dma_buf().map_err(|error| Error::of(unsupported(error)))?;
             self.check_dma_bufs()?;

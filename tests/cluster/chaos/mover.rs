@@ -9,8 +9,8 @@ use laneway::{Access, Export, Member, Peer};
 
 use super::rig::MOVERS;
 
-/// Larger than two chunks of a transfer. A round fits well within one block of the pool.
-const EXPORT: usize = 1200 << 10;
+/// Larger than a piece of a staged transfer. A round fits within one block of the pool.
+const EXPORT: usize = 2400 << 10;
 const MESSAGES: [usize; 4] = [100_000, 0, 3000, 40];
 const LAST: u64 = u64::MAX;
 

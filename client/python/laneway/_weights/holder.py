@@ -40,27 +40,30 @@ class Holder:
         self._closed = False
         self._gone: set[Peer] = set()
         self._offer: Message = {"kind": "offer", "version": None}
+        self._offer_body = json.dumps(self._offer).encode()
         # Those who have subscribed, each with the send of the last offer.
         self._audience: dict[Peer, Future[None] | None] = {}
         self._events = me.events()
         self._receive = me.recv(self._inbox, timeout=math.inf)
         self._thread = threading.Thread(target=self._serve, name="laneway-weights", daemon=True)
 
-    def _send(self, peer: Peer, message: Message, *, publisher: bool = False) -> "Future[None] | None":
+    def _send(self, peer: Peer, message: Message | bytes, *, publisher: bool = False) -> "Future[None] | None":
+        body = message if isinstance(message, bytes) else json.dumps(message).encode()
         with contextlib.suppress(Error):
-            return peer.send(tag_of(self._name, publisher=publisher), json.dumps(message).encode(), timeout=math.inf)
+            return peer.send(tag_of(self._name, publisher=publisher), body, timeout=math.inf)
         return None
 
     def _send_offer(self, peer: Peer) -> None:
         # One that has not left yet is out of date.
         if last := self._audience.get(peer):
             last.cancel()
-        self._audience[peer] = self._send(peer, self._offer)
+        self._audience[peer] = self._send(peer, self._offer_body)
 
     def _hold(self, version: Version | None, handle: bytes = b"") -> None:
         with self._changed:
             if version is not None or self._offer["version"] is not None:
                 self._offer = {"kind": "offer", "version": version, "handle": handle.hex()}
+                self._offer_body = json.dumps(self._offer).encode()
                 for peer in self._audience:
                     self._send_offer(peer)
 
@@ -100,7 +103,7 @@ class Holder:
                     with self._changed:
                         while event := self._events.poll():
                             self._on_event(event)
-                        if received and received[0] not in self._gone:
+                        if received:
                             self._dispatch(*received)
                         self._changed.notify_all()
         finally:
@@ -110,7 +113,10 @@ class Holder:
 
     def _dispatch(self, peer: Peer, body: bytes) -> None:
         try:
-            self._on_message(peer, json.loads(body))
+            message = json.loads(body)
+            # The news that a peer has gone can overtake its last messages, and that it has finished still holds.
+            if peer not in self._gone or message["kind"] == "done":
+                self._on_message(peer, message)
         except (KeyError, TypeError, ValueError):
             logging.getLogger("laneway").warning("%s sent something else under the tag of the weights", peer)
 

@@ -13,6 +13,8 @@ from .version import Tensors, Version, describe
 
 # How long closing waits for the pulls that are under way.
 _LINGER = 30
+# How long after a publish it also waits for the subscribers that have not begun.
+_TIME_TO_BEGIN = 5.0
 
 _Self = TypeVar("_Self", bound="Publisher")
 
@@ -33,6 +35,7 @@ class Publisher(Holder):
         self._latest: Version | None = None
         self._published: dict[str, _Published] = {}
         self._filled: set[Peer] = set()
+        self._begin_by = 0.0
         self._thread.start()
 
     def publish(self, version: Any, *, copy: bool = True) -> None:
@@ -47,18 +50,22 @@ class Publisher(Holder):
             raise ValueError("a version must not be None, which stands for no version")
         tensors = self._tensors()
         published_at = max(time.time_ns(), self._latest.published_at + 1 if self._latest else 0)
-        new = Version(f"{self._me.id}.{published_at}", published_at, label, describe(tensors))
+        new = Version(
+            f"{self._me.id}.{published_at}", f"{self._me.role}-{self._me.rank}", published_at, label, describe(tensors)
+        )
         live = [] if copy else [tensors.memory(names[0]) for names, _ in new.tensors]
 
-        # The last snapshot stays while it is being pulled, or slow subscribers might never finish one.
-        last = self._latest.key if self._latest else None
-        self._retract(lambda key, old: key != last or not (old.is_snapshot and old.pulling))
+        # The oldest snapshot that is being pulled stays, or slow subscribers might never finish one.
+        with self._changed:
+            kept = next((key for key, old in self._published.items() if old.is_snapshot and old.pulling), None)
+        self._retract(lambda key, old: key != kept or not old.pulling)
         tensors.synchronize()
         export = self._snapshot(new, tensors) if copy else self._me.export(live)
         with self._changed:
             self._latest = new
             self._published[new.key] = _Published(export, copy)
             self._filled.clear()
+            self._begin_by = time.monotonic() + _TIME_TO_BEGIN
             self._hold(new, export.handle)
 
     def _snapshot(self, version: Version, tensors: Tensors) -> Export:
@@ -119,8 +126,12 @@ class Publisher(Holder):
                 self._published.pop(key).export.revoke()
 
     def close(self) -> None:
-        """Lets the pulls that are under way finish, for 30 s at most, and then stops serving."""
+        """Stops serving. Subscribers first get until 5 s after the publish to begin a pull, and 30 s to finish one."""
         with self._changed:
+            self._changed.wait_for(
+                lambda: self._closed or not self._published or self._filled.issuperset(self._audience),
+                self._begin_by - time.monotonic(),
+            )
             self._changed.wait_for(
                 lambda: self._closed or not any(it.pulling for it in self._published.values()), _LINGER
             )

@@ -1,12 +1,27 @@
 """Pulling a model's versions, and relaying them."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from .. import Buffer, Error, Event, Export, Member, Peer, PeerGone, Revoked, Timeout, Unfenced
+from .. import (
+    Buffer,
+    Error,
+    Event,
+    Export,
+    LimitExceeded,
+    Member,
+    OutOfRange,
+    Peer,
+    PeerGone,
+    Revoked,
+    Timeout,
+    Unfenced,
+    Unsupported,
+)
 from .holder import Holder, Message, seconds
 from .pieces import Pieces
 from .version import Tensors, Version, check
@@ -48,6 +63,8 @@ class Subscriber(Holder):
         self._source_rank = source
         self._atomic = atomic
         self._source: Peer | None = None
+        # It has a Publisher, which answers. Its member may outlive that.
+        self._source_is_open = False
         self._siblings: dict[int, Peer] = {}
         self._held: Version | None = None
         # Of the last version that was filled. It outlasts a pull that fails, so that no older one counts as newer.
@@ -81,14 +98,14 @@ class Subscriber(Holder):
         lost: Version | None = None
 
         def is_decided() -> bool:
-            return bool(self._newer()) or self._closed or (lost is not None and self._source is None)
+            return bool(self._newer()) or self._closed or (lost is not None and not self._source_is_open)
 
         while True:
             with self._changed:
                 self._changed.wait_for(is_decided, deadline - time.monotonic())
                 self._check_open()
                 version = self._newer()
-                if version is None and lost is not None and self._source is None:
+                if version is None and lost is not None and not self._source_is_open:
                     raise PeerGone(f"nobody is left who holds version {lost.label!r}")
             if version is None:
                 role, rank = self._source_rank
@@ -117,8 +134,7 @@ class Subscriber(Holder):
         buffer = self._me.alloc(version.size) if self._atomic else None
         parts = [tensors.memory(name) for name in names] if buffer is None else [buffer]
         pieces = Pieces(self._me, parts, sizes if buffer is None else [version.size])
-        # Being writable is what has parts that overlap, or are read-only, refused before anything changes.
-        self._me.export(parts, writable=True, to=self._me.peer_by_id(self._me.id)).revoke().result()
+        self._check_destinations(_contiguous(tensors, names) if self._atomic else dict(zip(names, parts, strict=True)))
         with self._changed:
             first_offers = dict(self._offers)
 
@@ -142,11 +158,20 @@ class Subscriber(Holder):
             self._unfenced = None if self._atomic else error
             raise
         finally:
-            if source_peer := self._source:
+            if (source_peer := self._source) and self._source_is_open:
                 self._send(source_peer, {"kind": "done", "key": version.key, "filled": filled}, publisher=True)
             if not filled:
                 self._stop_relaying()
         return filled
+
+    def _check_destinations(self, parts: dict[str, Any]) -> None:
+        """A writable export refuses parts that overlap or are read-only, and names them by their index."""
+        try:
+            only_us = self._me.peer_by_id(self._me.id)
+            self._me.export(list(parts.values()), writable=True, to=only_us).revoke().result()
+        except OutOfRange as error:
+            first, second = (list(parts)[int(index)] for index in re.findall(r"\d+", str(error))[:2])
+            raise ValueError(f"{first!r} and {second!r} overlap, and both would be written to") from None
 
     def _fetch(
         self,
@@ -161,9 +186,9 @@ class Subscriber(Holder):
             self._relay = relay
             self._ahead = None
             self._progress.clear()
-            if self._source:
+            if self._source and self._source_is_open:
                 self._send(self._source, {"kind": "turn", "key": version.key}, publisher=True)
-            self._wait(lambda: self._ahead is not None or self._source is None, deadline)
+            self._wait(lambda: self._ahead is not None or not self._source_is_open, deadline)
             # On one node a relay spares no link, and costs a copy.
             relays = [] if self._source and self._source.provider == "Local" else self._relays_ahead()
 
@@ -188,6 +213,10 @@ class Subscriber(Holder):
                 with self._changed:
                     if peer in self._offers and self._offers[peer].version.key == version.key:
                         del self._offers[peer]
+            except (LimitExceeded, Unsupported):
+                # That holder may be out of memory, or unable to copy from its GPU.
+                if is_last:
+                    raise
             except Timeout:
                 if time.monotonic() >= deadline:
                     message = f"timed out with {pieces.filled} of {pieces.size} bytes of version {version.label!r}"
@@ -229,9 +258,10 @@ class Subscriber(Holder):
                     source = self._progress.get(peer) if self._wait(has_more_or_never, deadline) else None
             if source is None:
                 raise Timeout("the relay has stalled")
+            if (left := deadline - time.monotonic()) <= 0:
+                raise Timeout("no time is left")
             if not self._atomic:
                 self._held = self.version = None
-            left = max(deadline - time.monotonic(), 0)
             pieces.advance(*source, timeout=left if is_last else min(left, _STALL))
             with self._changed:
                 relay.filled = pieces.filled
@@ -264,6 +294,7 @@ class Subscriber(Holder):
 
     def _subscribe_to_source(self, peer: Peer) -> None:
         self._source = peer
+        self._source_is_open = False
         self._send(peer, {"kind": "subscribe"}, publisher=True)
 
     def _on_event(self, event: Event) -> None:
@@ -277,22 +308,34 @@ class Subscriber(Holder):
             self._siblings.pop(peer.id, None)
             if peer == self._source:
                 self._source = None
+                self._source_is_open = False
         super()._on_event(event)
 
     def _forget(self, peer: Peer) -> None:
         super()._forget(peer)
+        if peer == self._source:
+            self._source_is_open = False
         self._offers.pop(peer, None)
         self._progress[peer] = None
         if self._relay:
             self._relay.followers.discard(peer)
 
+    def _on_offer(self, peer: Peer, message: Message) -> None:
+        self._source_is_open |= peer == self._source
+        self._offers.pop(peer, None)
+        if (fields := message["version"]) is None:
+            return
+        # Every sibling offers the same, which is kept once.
+        known = (offer.version for offer in self._offers.values() if offer.version.key == fields[0])
+        version = next(known, None) or Version.from_json(fields)
+        if version.source == "{}-{}".format(*self._source_rank):
+            self._offers[peer] = _Offer(version, bytes.fromhex(message["handle"]))
+
     def _on_message(self, peer: Peer, message: Message) -> None:
         kind = message["kind"]
         is_for_this_pull = self._relay is not None and message.get("key") == self._relay.key
-        if kind == "offer" and message["version"] is None:
-            self._offers.pop(peer, None)
-        elif kind == "offer":
-            self._offers[peer] = _Offer(Version.from_json(message["version"]), bytes.fromhex(message["handle"]))
+        if kind == "offer":
+            self._on_offer(peer, message)
         elif kind == "ahead" and is_for_this_pull:
             self._ahead = message["ids"]
         elif kind == "follow":
@@ -310,8 +353,11 @@ class Subscriber(Holder):
 
     def close(self) -> None:
         """Stops relaying. The model keeps its weights."""
-        if self._source and not self._closed:
-            self._send(self._source, {"kind": "leave"}, publisher=True)
+        source = None if self._closed else self._source
+        # It follows the news of the last pull, which would be lost if the member were closed next.
+        if left := source and self._send(source, {"kind": "leave"}, publisher=True):
+            with contextlib.suppress(Error, TimeoutError):
+                left.result(_STALL)
         self._stop()
         with contextlib.suppress(Error):
             self._stop_relaying()
@@ -321,6 +367,14 @@ class Subscriber(Holder):
 
     def __exit__(self, *_exception: object) -> None:
         self.close()
+
+
+def _contiguous(tensors: Tensors, names: list[str]) -> dict[str, Any]:
+    parts = {}
+    for name in names:
+        with contextlib.suppress(ValueError):
+            parts[name] = tensors.memory(name)
+    return parts
 
 
 def _load(tensors: Tensors, names: list[str], sizes: list[int], buffer: Buffer) -> None:

@@ -16,6 +16,8 @@ class Layout(NamedTuple):
 class Version(NamedTuple):
     key: str
     """It tells two versions with the same label apart."""
+    source: str
+    """Its publisher's role and rank. Subscribers of one role may follow different ones, with shards of one shape."""
     published_at: int
     label: Any
     tensors: list[tuple[list[str], Layout]]
@@ -23,8 +25,8 @@ class Version(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "Version":
-        key, published_at, label, tensors = fields
-        return cls(key, published_at, label, [(names, Layout(*layout)) for names, layout in tensors])
+        key, source, published_at, label, tensors = fields
+        return cls(key, source, published_at, label, [(names, Layout(*layout)) for names, layout in tensors])
 
     @property
     def size(self) -> int:
