@@ -117,6 +117,7 @@ pub extern "C" fn laneway_leave(member: MemberHandle) -> Status {
         let member = handles::remove::<Member>(member.id)?;
         member.queue.push(member.handle);
         member.inner.close();
+        laneway::internal::wait_for_last_copy(&member.inner);
         handles::remove_all_of(member.handle);
         Ok(())
     })

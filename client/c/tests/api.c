@@ -271,12 +271,32 @@ static void threads(void) {
     ps.id = 0;
 }
 
+static laneway_member leaving;
+
+static void leave_with_an_export(void) {
+    void *address;
+    const void *handle;
+    size_t len;
+    laneway_memory memory;
+    laneway_export exported;
+    OK(laneway_alloc(leaving, 1 << 20, &address, &memory));
+    OK(laneway_export_memory(memory, NULL, &handle, &len, &exported));
+    OK(laneway_leave(leaving));
+}
+
+// By then the thread's own variables are gone.
+static void at_exit(void) {
+    leaving = ps;
+    ps.id = 0;
+    atexit(leave_with_an_export);
+}
+
 #define BEHAVIOUR(name) {#name, name}
 
 int main(int argc, char **argv) {
     const struct { const char *name; void (*run)(void); } behaviours[] = {
         BEHAVIOUR(wrong_handles), BEHAVIOUR(wrong_arguments), BEHAVIOUR(calls), BEHAVIOUR(cancel_and_deadline),
-        BEHAVIOUR(peers), BEHAVIOUR(transfers), BEHAVIOUR(threads),
+        BEHAVIOUR(peers), BEHAVIOUR(transfers), BEHAVIOUR(threads), BEHAVIOUR(at_exit),
     };
     assert(argc == 4);
     trainer_socket = argv[3];

@@ -52,6 +52,8 @@ def test_the_example_moves_its_pages(prefix, dev):
 @pytest.mark.parametrize("name", re.findall(r"BEHAVIOUR\((\w+)\),", API.read_text()))
 def test_a_behaviour(api, dev, monkeypatch, name):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    # So that every wait sleeps.
+    monkeypatch.setenv("LANEWAY_SPIN_MICROS", "0")
     run = dev.run("ps-0", api, name, dev.socket("ps-0"), dev.socket("trainer-0"))
     assert succeed(run) == f"{name} passed with {laneway.__version__}\n"
 

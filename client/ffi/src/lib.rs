@@ -34,6 +34,8 @@ pub fn panic_text(panic: &(dyn Any + Send)) -> String {
 pub fn log_to_stderr() {
     let level = std::env::var("LANEWAY_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(LevelFilter::WARN);
     let subscriber = tracing_subscriber::fmt().with_ansi(false).with_max_level(level).with_writer(std::io::stderr);
+    // It would report a closed standard error there, and panic.
+    let subscriber = subscriber.log_internal_errors(false);
     // It fails only if it has been done.
     let _ = tracing::subscriber::set_global_default(subscriber.finish());
 }

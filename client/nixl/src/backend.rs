@@ -142,9 +142,30 @@ impl Backend {
         self.state().agent(name)?.check()
     }
 
-    /// Its requests in flight go on.
-    pub fn remove_agent(&self, name: &[u8]) {
-        self.state().agents.remove(name);
+    /// Stops its requests in flight, since NIXL will report those as failed without asking.
+    pub fn remove_agent(&self, name: &[u8]) -> Result<(), Status> {
+        let Some(agent) = self.state().agents.remove(name) else { return Ok(()) };
+        self.stop_requests(&format!("the agent {} is removed", quoted(name)), |plan| Arc::ptr_eq(&plan.agent, &agent))
+    }
+
+    /// Cancels some of those in flight, and blocks until their memory is free.
+    fn stop_requests(&self, why: &str, is_affected: impl Fn(&Plan) -> bool) -> Result<(), Status> {
+        let state = self.state();
+        let affected = state
+            .in_flight
+            .values()
+            .filter(|(plan, posted)| posted.status() == Status::InProgress && is_affected(plan));
+        let affected: Vec<_> = affected.map(|(_, posted)| posted.clone()).collect();
+        drop(state);
+        if !affected.is_empty() {
+            let count = affected.len();
+            Status::Cancelled
+                .logged(format!("cancelling {count} in flight, since {why}: let requests end before that"));
+        }
+        for posted in &affected {
+            posted.cancel();
+        }
+        affected.iter().map(|posted| posted.wait()).fold(Ok(()), Result::and)
     }
 }
 
@@ -165,15 +186,9 @@ impl Backend {
 
     /// Cancels the requests that use the region, and blocks until nothing can touch it.
     pub fn deregister(&self, id: RegionId) -> Result<(), Status> {
-        let mut state = self.state();
-        let region = state.local.remove(&id).ok_or_else(deregistered)?;
-        let users = state.in_flight.values().filter(|(plan, _)| plan.parts.iter().any(|part| part.local == id));
-        let users: Vec<_> = users.map(|(_, posted)| posted.clone()).collect();
-        drop(state);
-        for posted in &users {
-            posted.cancel();
-        }
-        users.iter().map(|posted| posted.wait()).fold(region.revoke(), Result::and)
+        let region = self.state().local.remove(&id).ok_or_else(deregistered)?;
+        let uses_it = |plan: &Plan| plan.parts.iter().any(|part| part.local == id);
+        self.stop_requests("their memory is deregistered", uses_it).and(region.revoke(&self.session.member))
     }
 
     pub fn region_info(&self, id: RegionId) -> Result<Vec<u8>, Status> {
@@ -231,6 +246,7 @@ impl Backend {
         let mut state = self.state();
         let memories = plan.parts.iter().map(|part| Ok(state.local(part.local)?.memory.clone()));
         let memories = memories.collect::<Result<Vec<_>, Status>>()?;
+        let has_dma_buf = memories.iter().any(|memory| memory.extent().is_some());
         let id = state.new_id();
         state.in_flight.insert(id, (plan.clone(), posted.clone()));
         drop(state);
@@ -243,14 +259,15 @@ impl Backend {
             .collect();
         let notification = notification.map(|message| metadata::pack_notification(&self.name, message));
         let state = self.state.clone();
+        let member = self.session.member.clone();
         self.session.progress.spawn(async move {
-            posted.run(&plan, operations, notification, cancelled).await;
+            posted.run(&member, &plan, has_dma_buf, operations, notification, cancelled).await;
             lock(&state).in_flight.remove(&id);
         });
         Ok(())
     }
 
-    /// It does not wait, so a failure is logged, and one to an agent that is gone also fails the next.
+    /// It does not wait, so a failure is only logged. Once the agent's process is known to have ended, the next fails.
     pub fn notify(&self, agent: &[u8], message: &[u8]) -> Result<(), Status> {
         let agent = self.state().agent(agent)?.clone();
         agent.check()?;

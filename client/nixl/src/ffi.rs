@@ -124,10 +124,7 @@ fn undo(backend: &Backend, work: impl FnOnce() -> Result<(), Status>) -> Status 
 
 #[unsafe(no_mangle)]
 extern "C" fn laneway_nixl_remove_agent(backend: &Backend, agent: Bytes) -> Status {
-    undo(backend, || {
-        backend.remove_agent(agent.get());
-        Ok(())
-    })
+    undo(backend, || backend.remove_agent(agent.get()))
 }
 
 #[unsafe(no_mangle)]

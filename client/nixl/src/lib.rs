@@ -4,7 +4,7 @@
 //! pair of regions that it names, and a notification is a tagged message that follows those. NIXL drives no backend, so
 //! a thread of the plugin's sees requests to their end and takes in notifications.
 //!
-//! Only creating the backend, deregistering, and releasing a request in flight ever block.
+//! Besides creating the backend, only what takes memory back from a request in flight or from peers ever blocks.
 #![allow(non_snake_case, reason = "NIXL finds a plugin by its file's name, which is the crate's")]
 
 mod backend;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use laneway::internal::{self, Foreign};
-use laneway::{Access, CudaMemory, Export, Member, MemberId};
+use laneway::{Access, CudaMemory, Error, ErrorKind, Export, Member, MemberId};
 use laneway_protocol::exports::Handle;
 use laneway_protocol::memory::LocalMemory;
 
@@ -63,15 +63,25 @@ impl LocalRegion {
     }
 
     /// Blocks until no peer can touch it.
-    pub fn revoke(self) -> Result<(), Status> {
+    pub fn revoke(self, member: &Member) -> Result<(), Status> {
         let address = self.addresses.start;
         match internal::revoke(self.export, Some(Duration::MAX)).wait() {
-            Err(error) if error.kind() == laneway::ErrorKind::Unfenced => {
+            Err(error) if !is_free_after(&error, member, self.memory.extent().is_some()) => {
                 Err(Status::Backend.logged(format!("cannot deregister {address:#x}: {error}. Restart this process")))
             }
             _ => Ok(()),
         }
     }
+}
+
+/// An operation is `Unfenced` only if the membership has ended under it. A copy then soon ends too, but no word will ever
+/// come that a dma-buf is free.
+pub fn is_free_after(error: &Error, member: &Member, has_dma_buf: bool) -> bool {
+    if error.kind() != ErrorKind::Unfenced {
+        return true;
+    }
+    internal::wait_for_last_copy(member);
+    !has_dma_buf
 }
 
 pub struct RemoteRegion {

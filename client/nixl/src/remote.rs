@@ -41,13 +41,12 @@ impl RemoteAgent {
         self.handle.owner.0.into()
     }
 
-    /// Fails once an operation has found it gone.
+    /// Fails once an operation has found that its process has ended.
     pub fn check(&self) -> Result<(), Status> {
-        if self.is_gone.load(Ordering::Relaxed) { Err(self.gone("it was before")) } else { Ok(()) }
+        if self.is_gone.load(Ordering::Relaxed) { Err(self.gone("its process has ended")) } else { Ok(()) }
     }
 
     fn gone(&self, cause: impl std::fmt::Display) -> Status {
-        self.is_gone.store(true, Ordering::Relaxed);
         let name = &self.name;
         Status::RemoteDisconnect.logged(format!("the agent {name} is gone ({cause}): load its successor's metadata"))
     }
@@ -63,8 +62,14 @@ impl RemoteAgent {
     /// Logs why `what` has failed.
     pub async fn status_of(&self, what: &str, error: &Error) -> Status {
         let remedy = match error.kind() {
-            ErrorKind::PeerGone => return self.gone(error),
-            ErrorKind::Revoked if !self.exists().await => return self.gone(error),
+            ErrorKind::PeerGone => {
+                self.is_gone.store(true, Ordering::Relaxed);
+                return self.gone(error);
+            }
+            // This is not final, since the news of its member may only be late.
+            ErrorKind::Revoked if !self.exists().await => {
+                return self.gone(format_args!("or connectsTo does not join its role with ours: {error}"));
+            }
             ErrorKind::Revoked => "It has deregistered that memory: load its metadata anew",
             ErrorKind::Unsupported => STAGING_REMEDY,
             _ => "`kubectl laneway status` shows the state of the lanes",

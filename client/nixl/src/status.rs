@@ -1,6 +1,7 @@
 //! NIXL's statuses, and the one line that is logged with each error.
 
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use laneway::ErrorKind;
@@ -37,7 +38,8 @@ impl Status {
 
     /// NIXL carries no text with a status, so whoever makes an error logs its cause and its remedy.
     pub fn logged(self, message: impl Display) -> Self {
-        tracing::error!(target: "laneway", "{message}");
+        // At a process's exit the logger's thread-locals are gone, and it panics.
+        let _ = catch_unwind(AssertUnwindSafe(|| tracing::error!(target: "laneway", "{message}")));
         self
     }
 }

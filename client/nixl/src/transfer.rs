@@ -10,10 +10,11 @@ use futures::future::{Either, select};
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt};
 use laneway::internal::Foreign;
-use laneway::{Error, ErrorKind, Operation};
+use laneway::{Error, Member, Operation};
 use laneway_ipc::bulk::Direction;
 
 use crate::plan::Plan;
+use crate::region::is_free_after;
 use crate::status::{Status, lock};
 
 pub type Operations = FuturesUnordered<Operation<Foreign>>;
@@ -22,7 +23,7 @@ enum State {
     /// With the way to cancel it, unless that has been done.
     Running(Option<oneshot::Sender<()>>),
     Ended(Status),
-    /// The membership has ended, so no word will ever come that the memory is free.
+    /// The membership has ended, so no word will ever come that its dma-buf is free.
     Unfenced,
 }
 
@@ -61,7 +62,9 @@ impl Posted {
 
     pub async fn run(
         &self,
+        member: &Member,
         plan: &Plan,
+        has_dma_buf: bool,
         mut operations: Operations,
         notification: Option<Vec<u8>>,
         mut cancelled: oneshot::Receiver<()>,
@@ -81,9 +84,9 @@ impl Posted {
         }
         let mut errors: Vec<Error> = operations.filter_map(async |result| result.err()).collect().await;
         errors.extend(result.clone().and_then(Result::err));
-        let state = match (errors.iter().find(|error| error.kind() == ErrorKind::Unfenced), result) {
+        let state = match (errors.iter().find(|error| !is_free_after(error, member, has_dma_buf)), result) {
             (Some(error), _) => {
-                tracing::error!(target: "laneway", "a request can never end: {error}. Restart this process");
+                Status::InProgress.logged(format!("a request can never end: {error}. Restart this process"));
                 State::Unfenced
             }
             (None, Some(Ok(()))) => State::Ended(Status::Success),

@@ -9,11 +9,10 @@ const OVERRIDE: &str = "LANEWAY_NIXL_ACCEPT";
 
 pub fn check() -> Result<(), String> {
     let unknown = |why: String| format!("cannot tell which NIXL has loaded the plugin: {why}");
-    let maps =
-        std::fs::read_to_string("/proc/self/maps").map_err(|error| unknown(format!("/proc/self/maps: {error}")))?;
-    let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    let maps = std::fs::read("/proc/self/maps").map_err(|error| unknown(format!("/proc/self/maps: {error}")))?;
+    let maps = String::from_utf8_lossy(&maps);
+    let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
     let path = paths
-        .into_iter()
         .find(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with("libnixl_common")))
         .ok_or_else(|| unknown("the process has no libnixl_common.so".into()))?;
     let library = std::fs::read(path).map_err(|error| unknown(format!("{path}: {error}")))?;

@@ -175,9 +175,9 @@ class Proxy:
 
 
 class Job(Dev):
-    def __init__(self, directory, providers="[Tcp]", *flags):
+    def __init__(self, directory, providers="[Tcp]", *flags, manifest=MANIFEST):
         directory.mkdir(exist_ok=True)
-        super().__init__(directory, MANIFEST.replace("[Verbs, Tcp]", providers), *flags)
+        super().__init__(directory, manifest.replace("[Verbs, Tcp]", providers), *flags)
         self.processes = 0
 
     def process(self, role, **variables):

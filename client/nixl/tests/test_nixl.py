@@ -1,17 +1,19 @@
 """The backend, through NIXL's own Python package."""
 
 import ctypes
+import gc
 import os
 import signal
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import nixl_rig
-from nixl_rig import Job, NixlError, noise
+from nixl_rig import MANIFEST, Job, NixlError, noise
 from rig import BIN, ROOT, compile_stand_in, is_stopped, until
 
 MIB = 1 << 20
@@ -193,11 +195,12 @@ def test_a_peer_that_is_gone_gives_the_disconnect_error_and_its_successor_works(
     assert (decode.contents(0), successor.notifications(1)) == (successor.contents(0), {"decode": [b"again"]})
 
 
-@pytest.mark.parametrize("how", ["release", "deregister"])
+@pytest.mark.parametrize("how", ["release", "deregister", "remove"])
 def test_a_request_in_flight_is_stopped_and_then_touches_nothing_and_notifies_nobody(pair, how):
     prefill, decode, whole = pair
     other = decode.register(8)
     decode.move("READ", "prefill", [(other, whole[0][1], 8)])
+    metadata = prefill.call("get_agent_metadata")
     stop(prefill)
     request = decode.request("READ", "prefill", whole)
     assert decode.post(request, b"never") == "PROC"
@@ -205,8 +208,14 @@ def test_a_request_in_flight_is_stopped_and_then_touches_nothing_and_notifies_no
         decode.post(request)
     if how == "release":
         decode.release(request)
+    elif how == "remove":
+        decode.call("remove_remote_agent", "prefill")
+        with pytest.raises(NixlError, match="NOT_FOUND"):
+            decode.state(request)
+        decode.call("add_remote_agent", metadata)
     else:
         decode.deregister(0)
+        assert "cancelling 1 in flight" in decode.process.lines()[-1]
         with pytest.raises(NixlError, match="CANCELED"):
             decode.state(request)
         assert_fails(decode, "NOT_FOUND", "deregistered", lambda: decode.post(request))
@@ -228,15 +237,49 @@ def test_a_range_that_is_not_registered_at_either_end_is_not_found(pair):
     assert prefill.notifications(1) == {"decode": [b"still there"]}
 
 
+def test_a_peer_that_is_not_known_yet_works_once_it_is_with_no_reload(tmp_path):
+    connected = "      connectsTo:\n        - role: prefill\n"
+    third = (
+        "    - {name: other, selector: {matchLabels: {app: other}}, connectsTo: [{role: prefill}, {role: decode}]}\n"
+    )
+    with Job(tmp_path, manifest=MANIFEST.replace(connected, third)) as job:
+        prefill, decode = job.pair()
+        blocks = [(decode.register(8), prefill.register(8, 1), 8)]
+        decode.load(prefill)
+        assert_fails(decode, "REMOTE_DISCONNECT", "connectsTo", lambda: decode.move("READ", "prefill", blocks))
+        patch = '[{"op": "add", "path": "/spec/roles/1/connectsTo", "value": [{"role": "prefill"}]}]'
+        kubectl = ["kubectl", "--kubeconfig", job.dir / "kubeconfig"]
+        subprocess.check_call([*kubectl, "patch", "transport/kv", "--type=json", "--patch", patch])
+        decode.call("send_notif", "prefill", b"connected")
+        assert prefill.notifications(1) == {"decode": [b"connected"]}
+        decode.move("READ", "prefill", blocks)
+
+
+def close_standard_error(_):
+    reader, writer = os.pipe()
+    os.dup2(writer, 2)
+    os.close(reader)
+
+
+def test_an_error_is_still_a_status_when_it_cannot_be_logged(pair):
+    prefill, decode, whole = pair
+    decode.process.run(close_standard_error)
+    prefill.deregister(0)
+    with pytest.raises(NixlError, match="NOT_FOUND"):
+        decode.move("READ", "prefill", whole)
+
+
 def fork_and_use(agents):
     if (child := os.fork()) == 0:
+        refusal = ""
         try:
             agents["decode"].nixl.send_notif("prefill", b"from the child")
         except Exception as error:
-            agents.clear()
-            nixl_rig.Agent("child")
-            os._exit("NOT_ALLOWED" not in str(error))
-        os._exit(1)
+            refusal += str(error)
+        parents = weakref.ref(agents.pop("decode").nixl)
+        gc.collect()
+        nixl_rig.Agent("child")
+        os._exit("NOT_ALLOWED" not in refusal or parents() is not None)
     return os.waitpid(child, 0)[1]
 
 

@@ -281,6 +281,10 @@ impl Endpoint {
         self.base.ops.complete_unfenced(op, cause, self.is_being_copied(op));
     }
 
+    pub fn is_copying(&self) -> bool {
+        self.base.copies.under_way().is_some()
+    }
+
     fn is_being_copied(&self, op: OpId) -> bool {
         match self.base.copies.under_way() {
             Some(Holder::Op(holder)) => holder == op,

@@ -44,6 +44,14 @@ pub fn wait_for_fences(member: &Member) {
     member.shared().with(|endpoint, _| endpoint.wait_for_fences());
 }
 
+/// For a member that has been closed, which starts no further copy. Once this returns, nothing touches its ordinary
+/// memory, even that of an operation that was `Unfenced`.
+pub fn wait_for_last_copy(member: &Member) {
+    while member.shared().with(|endpoint, _| endpoint.is_copying()) {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// Refuses a handle that is damaged, or is of another transport.
 pub fn parse_handle(member: &Member, handle: &[u8]) -> Result<Handle, Error> {
     member.parse_handle(handle).map_err(Error::of)

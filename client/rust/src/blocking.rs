@@ -26,7 +26,11 @@ impl Wake for Unpark {
 }
 
 thread_local! {
-    static UNPARK: Waker = Arc::new(Unpark(thread::current())).into();
+    static UNPARK: Waker = unpark_this_thread();
+}
+
+fn unpark_this_thread() -> Waker {
+    Arc::new(Unpark(thread::current())).into()
 }
 
 pub(crate) fn block_on<T>(mut poll: impl FnMut(&Waker) -> Poll<T>) -> T {
@@ -46,8 +50,10 @@ pub fn block_for<T>(limit: Duration, mut poll: impl FnMut(&Waker) -> Poll<T>) ->
             return Some(value);
         }
     }
+    // A thread's own is gone by the time that it runs `atexit` handlers and static destructors.
+    let waker = UNPARK.try_with(Waker::clone).unwrap_or_else(|_| unpark_this_thread());
     loop {
-        match (UNPARK.with(&mut poll), limit.checked_sub(start.elapsed())) {
+        match (poll(&waker), limit.checked_sub(start.elapsed())) {
             (Poll::Ready(value), _) => return Some(value),
             (Poll::Pending, None) => return None,
             (Poll::Pending, _) if limit == Duration::MAX => thread::park(),

@@ -77,7 +77,7 @@ pub use stats::{Pending, Stats};
 pub mod internal {
     pub use crate::binding::{
         Foreign, detach, into_local, is_forked, leave_to_expire, parse_handle, poll_ended, revoke, transfer,
-        wait_for_fences,
+        wait_for_fences, wait_for_last_copy,
     };
     pub use crate::blocking::{NOBODY, block_for, is_nobody};
     pub use crate::join::gpu_address;
