@@ -149,8 +149,11 @@ def test_the_copies_of_many_transfers_share_one_bound(ps, trainer, to_ps):
     until(lambda: ps.stats().copy_bytes == trainer.stats().copy_bytes == 0)
 
 
-def test_a_closed_member_gives_its_idle_memory_back_though_the_program_keeps_it(ps):
-    ps.alloc(32 << 20).close()
+def test_a_closed_member_gives_its_idle_memory_back_though_the_program_keeps_it(ps, trainer, to_ps):
+    # A block is kept only once its pages are there, which a peer's read waits for.
+    with ps.alloc(32 << 20) as buffer, ps.export(buffer) as export:
+        trainer.read(export.handle, bytearray(1)).result()
+    del buffer, export
     assert ps.stats().pool_bytes == 32 << 20
     ps.close()
     assert ps.stats().pool_bytes == 0

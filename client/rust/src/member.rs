@@ -250,7 +250,10 @@ impl Member {
             let dma_buf = self.check_dma_bufs().and_then(|()| dma_buf()).ok();
             return Ok(DeviceBuffer::staged(memory, dma_buf));
         }
-        dma_buf().map(DeviceBuffer::dma_buf)
+        let registered = dma_buf().map(DeviceBuffer::dma_buf);
+        // What has been refused is freed here and now.
+        drop(Arc::into_inner(memory).map(Deferred::into_inner));
+        registered
     }
 
     fn check_dma_bufs(&self) -> Result<(), Error> {
