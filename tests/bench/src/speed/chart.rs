@@ -17,8 +17,8 @@ pub fn draw(rows: &[Row]) -> String {
     let bars: Vec<_> = rows.iter().filter_map(|row| Some((row.what.replace('`', ""), row.lead?))).collect();
     let bottom = (bars.len() + 2) * LINE;
     let mut svg = format!(
-        r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 1020 {}" font-family="sans-serif" font-size="13">
-<rect width="100%" height="100%" fill="#fff"/>
+        r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="-60 0 1080 {}" font-family="sans-serif" font-size="13">
+<rect x="-60" width="100%" height="100%" fill="#fff"/>
 <text x="510" y="22" text-anchor="middle" font-weight="bold">Laneway's speed as a multiple of its peer's.</text>
 "##,
         bottom + LINE
