@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import importlib.metadata
 import os
 import signal
 import subprocess
@@ -250,6 +251,9 @@ def test_a_peer_that_is_not_known_yet_works_once_it_is_with_no_reload(tmp_path):
         patch = '[{"op": "add", "path": "/spec/roles/1/connectsTo", "value": [{"role": "prefill"}]}]'
         kubectl = ["kubectl", "--kubeconfig", job.dir / "kubeconfig"]
         subprocess.check_call([*kubectl, "patch", "transport/kv", "--type=json", "--patch", patch])
+        # Before 1.5, NIXL itself drops a peer on that error.
+        if importlib.metadata.version("nixl-cu12").startswith("1.4."):
+            decode.load(prefill)
         decode.call("send_notif", "prefill", b"connected")
         assert prefill.notifications(1) == {"decode": [b"connected"]}
         decode.move("READ", "prefill", blocks)

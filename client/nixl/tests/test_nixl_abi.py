@@ -66,9 +66,8 @@ def test_a_nixl_that_is_not_known_to_fit_is_refused_unless_it_is_vouched_for(sit
 
 
 def test_install_puts_the_plugin_beside_nixls_own_backends(site):
-    only_the_copy = (
-        f"import sys, runpy, laneway.nixl; sys.path = [p for p in sys.path if p != {str(LIBRARIES.parent)!r}]"
-    )
+    holders = [entry for entry in sys.path if Path(entry, LIBRARIES.name).exists()]
+    only_the_copy = f"import sys, runpy, laneway.nixl; sys.path = [p for p in sys.path if p not in {holders!r}]"
     install = ["-c", f"{only_the_copy}; runpy.run_module('laneway.nixl', run_name='__main__')", "--install"]
     for _ in range(2):
         assert python(install, site).stdout == f"{site / LIBRARIES.name}/plugins/libplugin_LANEWAY.so\n"
