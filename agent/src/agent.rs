@@ -15,7 +15,7 @@ use tokio::sync::{Semaphore, broadcast, mpsc, watch};
 use crate::burst::Burst;
 use crate::connect::{Connector, Rendezvous};
 use crate::control::Control;
-use crate::limits::{MemoryQuota, PodQuotas, QueuePairQuota};
+use crate::limits::{DescriptorQuota, MemoryQuota, PodQuotas, QueuePairQuota};
 use crate::metrics::Metrics;
 use crate::node::{Location, Node};
 use crate::records::Records;
@@ -23,7 +23,9 @@ use crate::summarizer::Summarizer;
 use crate::watch::SharedWatch;
 
 /// Writes to lane sets that are under way at once. Each takes a connection, and a restart has one for every set.
-const MAX_PUBLISHING: usize = 16;
+const MAX_PUBLISHING: usize = 24;
+/// Fewer, so that a repair does not queue behind all the reports of another job that is starting.
+const MAX_PUBLISHING_PER_TRANSPORT: usize = 16;
 /// Each request under way takes a connection, and a new one costs the API server more than the request does.
 const MAX_CLAIMING: usize = 4;
 
@@ -45,6 +47,7 @@ pub struct TransportWatches {
     pub summarizer: Summarizer,
     /// For the members that are claiming their ranks.
     pub claiming: Semaphore,
+    pub publishing: Semaphore,
     /// Each session answers with the lane sets that need have no object.
     pub inquiries: broadcast::Sender<mpsc::UnboundedSender<LaneSet>>,
 }
@@ -65,6 +68,7 @@ pub struct Agent {
     pub pod_quotas: PodQuotas,
     pub memory_quota: Arc<MemoryQuota>,
     pub queue_pair_quota: QueuePairQuota,
+    pub descriptor_quota: DescriptorQuota,
     pub metrics: Metrics,
     pub publishing: Semaphore,
     pub burst: Burst,
@@ -115,6 +119,7 @@ impl Agent {
             pod_quotas: PodQuotas::default(),
             memory_quota: Arc::new(MemoryQuota::for_this_kernel()),
             queue_pair_quota: QueuePairQuota::default(),
+            descriptor_quota: DescriptorQuota::for_this_process(),
             metrics: Metrics::default(),
             publishing: Semaphore::new(MAX_PUBLISHING),
             burst: Burst::default(),
@@ -173,11 +178,9 @@ impl Agent {
                     Api::namespaced(client.clone(), namespace),
                     all().labels(&format!("{TRANSPORT_LABEL}={name},{}", node_label(&self.node_name))),
                 ),
-                summarizer: Summarizer::start(
-                    Api::namespaced(client.clone(), namespace),
-                    lane_summary_name(name, &self.node_name),
-                ),
+                summarizer: Summarizer::start(client, namespace, lane_summary_name(name, &self.node_name)),
                 claiming: Semaphore::new(MAX_CLAIMING),
+                publishing: Semaphore::new(MAX_PUBLISHING_PER_TRANSPORT),
                 inquiries: broadcast::Sender::new(1),
             });
             *known = Arc::downgrade(&watches);

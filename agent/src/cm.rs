@@ -6,7 +6,6 @@
 //! a session or the simulator carries out.
 
 mod action;
-pub mod admission;
 mod ahead;
 mod announcement;
 mod failback;

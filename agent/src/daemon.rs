@@ -17,7 +17,7 @@ use laneway_crds::Transport;
 use laneway_dataplane::tcp::Listener;
 use laneway_dataplane::worker::{self, Worker};
 use laneway_engine::Timing;
-use laneway_k8s::{retry_delay, with_timeout};
+use laneway_k8s::{list_readable, retry_delay};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
@@ -66,7 +66,7 @@ async fn start(args: &Args, opened: &OnceCell<Records>) -> anyhow::Result<()> {
         let maximum = getrlimit(resource).maximum;
         let _ = setrlimit(resource, Rlimit { current: maximum, maximum });
     }
-    let client = kube::Client::try_default()
+    let client = laneway_k8s::client()
         .await
         .context("cannot find a cluster: set KUBECONFIG, or run in a pod with a service account")?;
     let workers = spawn_workers(args)?;
@@ -81,7 +81,7 @@ async fn start(args: &Args, opened: &OnceCell<Records>) -> anyhow::Result<()> {
 async fn await_api_server(client: kube::Client, is_ready: watch::Sender<bool>) {
     let transports = Api::<Transport>::all(client);
     let mut failures = 0_u32;
-    while let Err(error) = with_timeout(transports.list(&ListParams::default().limit(1))).await {
+    while let Err(error) = list_readable(&transports, &ListParams::default().limit(1)).await {
         if failures.is_multiple_of(20) {
             tracing::warn!(%error, "cannot list transports");
         }
@@ -126,7 +126,8 @@ async fn serve(
     };
     let node = Node::start(client.clone(), settings);
     let agent = Arc::new(Agent::new(client, node, is_ready, workers, listener, control, records));
-    let (volumes, mut connections) = Volumes::open(&plugin_dir).context("cannot read the volume records")?;
+    let volumes = Volumes::open(&plugin_dir, agent.descriptor_quota.clone());
+    let (volumes, mut connections) = volumes.context("cannot read the volume records")?;
     tracing::info!(node = args.node_name, version = env!("CARGO_PKG_VERSION"), "started");
 
     let sessions = async {

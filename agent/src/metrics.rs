@@ -11,10 +11,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::future::join_all;
-use laneway_crds::Fabric;
+use laneway_crds::{Fabric, TransportMember};
 use laneway_dataplane::worker::{CallStage, StatsHandle};
 use laneway_engine::Stats;
-use laneway_ipc::message::{PendingReport, RankGrant};
+use laneway_ipc::message::PendingReport;
 
 use self::page::Page;
 use crate::limits::MemoryQuota;
@@ -40,7 +40,7 @@ const FAMILIES: [Family; 14] = [
     ("send_entries", "Chunks, binds and invalidations that have not completed.", |it| it.resources.send_entries),
 ];
 
-type Labels = [(&'static str, String); 4];
+type Labels = Vec<(&'static str, String)>;
 
 /// What a member last said of the operations that it waits for.
 pub type LastReport = Arc<Mutex<PendingReport>>;
@@ -78,17 +78,16 @@ impl Metrics {
         Ok(page.text()?)
     }
 
-    pub fn add_member(
-        &self,
-        namespace: &str,
-        transport: &str,
-        RankGrant { role, rank, .. }: &RankGrant,
-        handle: StatsHandle,
-        pending: LastReport,
-    ) -> MetricsGuard<'_> {
-        let labels = [("namespace", namespace), ("transport", transport), ("role", role), ("rank", &rank.to_string())];
+    pub fn add_member(&self, member: &TransportMember, handle: StatsHandle, pending: LastReport) -> MetricsGuard<'_> {
+        let mut labels = vec![
+            ("namespace", member.metadata.namespace.clone().unwrap_or_default()),
+            ("transport", member.spec.transport.clone()),
+            ("role", member.spec.role.clone()),
+            ("rank", member.spec.rank.to_string()),
+        ];
+        labels.extend(member.group().map(|group| ("group", group.into())));
         let key = self.next_key.fetch_add(1, Ordering::Relaxed);
-        self.handles().insert(key, (labels.map(|(name, value)| (name, value.to_owned())), handle, pending));
+        self.handles().insert(key, (labels, handle, pending));
         MetricsGuard { metrics: self, key }
     }
 }

@@ -8,6 +8,8 @@
 mod blocks;
 mod claim;
 mod ending;
+mod files;
+mod incarnation;
 mod join;
 mod members;
 mod orphans;
@@ -17,17 +19,16 @@ mod record;
 mod regions;
 mod socket;
 
-use std::os::fd::OwnedFd;
 use std::sync::{Arc, PoisonError};
 use std::time::{Duration, Instant};
 
+use futures::future::OptionFuture;
 use k8s_openapi::jiff::Timestamp;
 use kube::{Api, ResourceExt};
 use laneway_crds::{Config, LaneSet, Policy, Transport, TransportExt, TransportMember};
 use laneway_dataplane::route::Distances;
 use laneway_dataplane::worker::MemberHandle;
 use laneway_engine::{Command, Report};
-use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::descriptor::LaneSetId;
 use laneway_ipc::message::{Identity, Refusal, RoleSize, ToAgent, ToMember};
 use laneway_ipc::ring::Doorbell;
@@ -41,16 +42,17 @@ use tracing::{Instrument, debug, info, warn};
 use self::blocks::Blocks;
 use self::claim::{Claim, MemberStatus};
 use self::ending::Ending;
+use self::incarnation::IncarnationCheck;
 use self::join::{Admission, Joined};
 use self::members::Members;
 pub use self::orphans::sweep_orphans;
 use self::publish::publish;
 use self::record::Recorder;
 use self::regions::Regions;
-use self::socket::MemberSocket;
+use self::socket::{Fds, MemberSocket, NO_DESCRIPTORS};
 use crate::agent::{Agent, TransportWatches};
 use crate::cm::{Action, ConnectionManager};
-use crate::connect::{Attempts, Planner};
+use crate::connect::{Attempts, Offload, Planner};
 use crate::control::{Event, MemberControl};
 use crate::limits::MemberQuota;
 use crate::metrics::LastReport;
@@ -60,12 +62,14 @@ use crate::watch::Change;
 
 /// How long a leaving member's last replies get to reach its peers.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
+/// So many of a member's messages are read before its worker must have caught up with them.
+const MESSAGES_AHEAD: u32 = 64;
 
-pub async fn serve(agent: Arc<Agent>, PodConnection { pod, socket, permit }: PodConnection) {
+pub async fn serve(agent: Arc<Agent>, PodConnection { pod, socket, permit, refusal }: PodConnection) {
     let span = tracing::info_span!("member", namespace = pod.namespace, pod = pod.name);
     let session = async {
         let Ok(mut socket) = MemberSocket::new(socket, permit) else { return };
-        match join::join(&agent, &pod, &mut socket).await {
+        match join::join(&agent, &pod, &mut socket, refusal).await {
             Ok(joined) => run_member(&agent, &pod, socket, joined).await,
             Err(ending) => report_ending(&mut socket, &ending).await,
         }
@@ -86,8 +90,18 @@ async fn report_ending(socket: &mut MemberSocket, ending: &Ending) {
 
 /// Attaches a member to a worker and runs its session. When the member has left, gives up its rank.
 async fn run_member(agent: &Arc<Agent>, pod: &PodRef, socket: MemberSocket, joined: Joined) {
-    let Joined { join, near, rings, presence, watches, changes, admission, pod_permit: _pod_permit, mapping: _mapping } =
-        joined;
+    let Joined {
+        join,
+        near,
+        rings,
+        presence,
+        watches,
+        changes,
+        admission,
+        incarnation_check,
+        pod_permit: _pod_permit,
+        mapping: _mapping,
+    } = joined;
     let Admission { claim, transport, active, recorded_peers } = admission;
     let grant = claim.grant();
     let me = Identity { role: grant.role.clone(), rank: grant.rank, incarnation: join.incarnation };
@@ -104,8 +118,7 @@ async fn run_member(agent: &Arc<Agent>, pod: &PodRef, socket: MemberSocket, join
     };
     let pending = LastReport::default();
     let config = active.1.clone();
-    let _metrics_guard =
-        agent.metrics.add_member(&pod.namespace, &join.transport, &grant, worker.stats_handle(), pending.clone());
+    let _metrics_guard = agent.metrics.add_member(&claim.object, worker.stats_handle(), pending.clone());
     let connector = agent.connector();
     let members = Members::new(watches.clone(), claim.name(), grant.role.clone(), &config);
     let clock = (Instant::now(), Timestamp::now());
@@ -127,18 +140,21 @@ async fn run_member(agent: &Arc<Agent>, pod: &PodRef, socket: MemberSocket, join
         control: MemberControl::new(agent.control.clone(), join.incarnation),
         recorder: Recorder::new(agent.records.clone(), join.incarnation, claim.object.clone(), &transport),
         has_seen_transport: recorded_peers.is_none(),
+        is_transport_unreadable: false,
         are_members_listed: false,
         socket,
         worker,
         reports,
-        regions: Regions::new(agent.queue_pair_quota.clone()),
-        blocks: Blocks::default(),
+        regions: Regions::new(agent.queue_pair_quota.clone(), agent.descriptor_quota.clone()),
+        blocks: Blocks::new(agent.descriptor_quota.clone()),
+        messages_ahead: 0,
         members,
         role_sizes: Vec::new(),
         pending,
         attempts: Attempts::new(connector, agent.node.clone()),
         api: Api::namespaced(agent.client.clone(), &pod.namespace),
         agent: agent.clone(),
+        watches: watches.clone(),
         writes: JoinSet::new(),
         status: watch::Sender::new(MemberStatus { phase: join.phase, wants: Vec::new(), refused: None }),
     };
@@ -154,6 +170,7 @@ async fn run_member(agent: &Arc<Agent>, pod: &PodRef, socket: MemberSocket, join
     let ending = tokio::select! {
         Err(ending) = session.run(agent, &claim, &watches, changes) => ending,
         (refusal, reason) = claim.keep(status) => Ending::Refused(refusal, reason),
+        Some(ending) = OptionFuture::from(incarnation_check.map(IncarnationCheck::after_claim)) => ending,
     };
     if let Ending::Dropped(_) = ending {
         // The member takes its next admission as proof that this session touches its memory no more.
@@ -181,6 +198,8 @@ struct Session {
     summary: SummaryPart,
     /// On the watch, and not only in the record.
     has_seen_transport: bool,
+    /// The member then runs on under what was last read, or recorded.
+    is_transport_unreadable: bool,
     /// Until the connection manager has been told so.
     are_members_listed: bool,
     quota: MemberQuota,
@@ -189,6 +208,8 @@ struct Session {
     reports: UnboundedReceiver<Report>,
     regions: Regions,
     blocks: Blocks,
+    /// Since the worker last caught up.
+    messages_ahead: u32,
     planner: Planner,
     /// Until then no device is opened ahead.
     has_had_blocks: bool,
@@ -199,6 +220,7 @@ struct Session {
     attempts: Attempts,
     api: Api<LaneSet>,
     agent: Arc<Agent>,
+    watches: Arc<TransportWatches>,
     writes: JoinSet<(LaneSetId, Option<String>)>,
     status: watch::Sender<MemberStatus>,
 }
@@ -251,6 +273,7 @@ impl Session {
                 Some(change) = sets.recv() => match change {
                     Change::Applied(set) => self.cm.on_lane_set(set, true, Instant::now()),
                     Change::Deleted(set) => self.cm.on_lane_set(set, false, Instant::now()),
+                    Change::Unreadable(_) => {}
                     Change::Synced => self.cm.on_lane_sets_synced(Instant::now()),
                 },
                 Some(event) = self.control.events.recv() => self.on_control(event),
@@ -262,7 +285,7 @@ impl Session {
                             claim.on_seen(member);
                             !claim.agrees(member, &self.status.borrow())
                         }
-                        Change::Applied(_) => false,
+                        Change::Applied(_) | Change::Unreadable(_) => false,
                         Change::Deleted(member) => member.name_any() == name,
                         Change::Synced => !seen_self,
                     };
@@ -316,7 +339,8 @@ impl Session {
                 }
                 self.update_wants();
             }
-            Change::Synced if self.has_seen_transport => {}
+            Change::Unreadable(_) => self.is_transport_unreadable = true,
+            Change::Synced if self.has_seen_transport || self.is_transport_unreadable => {}
             _ => {
                 return Err(Ending::Refused(Refusal::Denied, format!("transport {} has been deleted", spec.transport)));
             }
@@ -353,6 +377,7 @@ impl Session {
         match change {
             Change::Applied(member) => self.cm.on_member(&member, true, Instant::now()),
             Change::Deleted(member) => self.cm.on_member(&member, false, Instant::now()),
+            Change::Unreadable(_) => {}
             Change::Synced => self.are_members_listed = true,
         }
         self.update_wants();
@@ -364,21 +389,31 @@ impl Session {
         }
     }
 
-    async fn on_message(&mut self, agent: &Agent, (message, fds): (ToAgent, Vec<OwnedFd>)) -> Result<(), Ending> {
+    async fn on_message(&mut self, agent: &Agent, (message, fds): (ToAgent, Fds)) -> Result<(), Ending> {
+        let had_room = fds.is_some();
+        let mut fds = fds.into_iter().flatten().map(Offload::new).collect::<Vec<_>>();
+        self.messages_ahead = (self.messages_ahead + 1) % MESSAGES_AHEAD;
+        if self.messages_ahead == 0 {
+            self.worker.catch_up().await;
+        }
         match message {
             ToAgent::Join(_) => return Err(Ending::cut_off("it joined twice")),
             ToAgent::Region { lane_set } => {
-                let (geometry, fd) = self
-                    .cm
-                    .awaited_geometry(lane_set)
-                    .zip(fds.first())
-                    .ok_or_else(|| Ending::cut_off("it sent a stray region"))?;
-                let outcome = self.regions.adopt(lane_set, fd, geometry, &mut self.quota).await;
+                let outcome = match (self.cm.awaited_region(lane_set), fds.pop()) {
+                    (Some(awaited), Some(fd)) => self.regions.adopt(lane_set, fd, awaited, &mut self.quota).await,
+                    (Some(_), None) if !had_room => Err(self.quota.refuse_lanes(NO_DESCRIPTORS)),
+                    _ => return Err(Ending::cut_off("it sent a stray region")),
+                };
                 self.cm.on_region(lane_set, outcome, Instant::now());
             }
             ToAgent::NoRegion { lane_set, reason } => self.cm.on_region(lane_set, Err(reason), Instant::now()),
+            ToAgent::AddBlock { id, len, .. } if !had_room => {
+                self.next_block_distances = None;
+                self.quota.refuse_memory(len, NO_DESCRIPTORS);
+                self.worker.command(blocks::failed(id, &Errno::MFILE.into()));
+            }
             ToAgent::AddBlock { id, len, kind } => {
-                let fd = fds.into_iter().next().ok_or_else(|| Ending::cut_off("it sent a block without its memory"))?;
+                let fd = fds.pop().ok_or_else(|| Ending::cut_off("it sent a block without its memory"))?.into_inner();
                 if !std::mem::replace(&mut self.has_had_blocks, true) {
                     self.plan_registrations();
                 }
@@ -394,10 +429,7 @@ impl Session {
                 self.next_block_distances = agent.node.locate(near).await.ok().and_then(|gpu| self.cm.distances(&gpu));
             }
             ToAgent::RefusedBlock { id } => {
-                self.worker.command(Command::AddBlock {
-                    id,
-                    block: Err(RegistrationError::Errno(Errno::DQUOT.raw_os_error())),
-                });
+                self.worker.command(blocks::failed(id, &Errno::DQUOT.into()));
             }
             ToAgent::DropBlock { id } => {
                 match self.blocks.withdraw(id) {
@@ -461,7 +493,8 @@ impl Session {
                 Action::Path(report) => self.agent.node.on_path(report),
                 Action::Abort(attempt) => self.attempts.abort(attempt),
                 Action::Publish(publication) => {
-                    self.writes.spawn(publish(self.api.clone(), self.agent.clone(), publication).in_current_span());
+                    let write = publish(self.api.clone(), self.agent.clone(), self.watches.clone(), publication);
+                    self.writes.spawn(write.in_current_span());
                 }
                 Action::Control { node, needed } => self.control.set_needed(node, needed),
                 Action::Announce { node, announcement } => self.control.announce(&node, announcement),

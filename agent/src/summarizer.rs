@@ -8,7 +8,7 @@ use std::sync::Arc;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::{ObjectMeta, PostParams};
 use kube::runtime::watcher;
-use kube::{Api, Resource};
+use kube::{Api, Client, Resource};
 use laneway_crds::{LaneSummary, LaneSummarySpec, TRANSPORT_LABEL, Transport, node_label};
 use laneway_ipc::message::Incarnation;
 use laneway_k8s::{status_code, with_timeout};
@@ -34,10 +34,10 @@ pub struct SummaryPart {
 }
 
 impl Summarizer {
-    pub fn start(api: Api<LaneSummary>, name: String) -> Self {
+    pub fn start(client: &Client, namespace: &str, name: String) -> Self {
         let (parts, receiver) = watch::channel(Parts::new());
         let mut task = JoinSet::new();
-        task.spawn(keep(api, name, receiver));
+        task.spawn(keep(client.clone(), namespace.to_owned(), name, receiver));
         Self { parts, _task: task }
     }
 
@@ -64,11 +64,13 @@ impl Drop for SummaryPart {
     }
 }
 
-async fn keep(api: Api<LaneSummary>, name: String, mut parts: watch::Receiver<Parts>) {
+async fn keep(client: Client, namespace: String, name: String, mut parts: watch::Receiver<Parts>) {
     if parts.wait_for(|parts| !parts.is_empty()).await.is_err() {
         return;
     }
-    let watch = SharedWatch::start(api.clone(), watcher::Config::default().fields(&format!("metadata.name={name}")));
+    let api = Api::namespaced(client.clone(), &namespace);
+    let only_ours = watcher::Config::default().fields(&format!("metadata.name={name}"));
+    let watch = SharedWatch::<LaneSummary>::start(Api::namespaced(client, &namespace), only_ours);
     let mut changes = watch.subscribe();
     let mut stored = None;
     loop {
@@ -76,7 +78,7 @@ async fn keep(api: Api<LaneSummary>, name: String, mut parts: watch::Receiver<Pa
             Some(change) = changes.recv() => match change {
                 Change::Applied(object) => stored = Some(object),
                 Change::Deleted(_) => stored = None,
-                Change::Synced => {}
+                Change::Unreadable(_) | Change::Synced => {}
             },
             Ok(()) = parts.changed() => {}
         }

@@ -27,7 +27,7 @@ use self::errors::{failed, unless_missing};
 pub(crate) use self::listener::PathListener;
 pub use self::pod::PodRef;
 use self::record::{Record, Records};
-use crate::limits::MAX_MEMBERS;
+use crate::limits::{DescriptorPermit, DescriptorQuota, MAX_MEMBERS};
 
 /// The socket's name in each volume.
 pub const SOCKET_NAME: &str = "agent.sock";
@@ -36,13 +36,19 @@ pub const SOCKET_NAME: &str = "agent.sock";
 const QUEUE: usize = 64;
 
 /// A process of `pod` has connected.
-#[derive(Debug)]
 pub struct PodConnection {
     pub pod: PodRef,
     /// `SOCK_SEQPACKET`, non-blocking and close-on-exec.
     pub socket: OwnedFd,
-    /// One of the connections that the pod may have.
-    pub permit: OwnedSemaphorePermit,
+    pub permit: ConnectionPermit,
+    /// Why its namespace may have no further member.
+    pub refusal: Option<String>,
+}
+
+/// Counts a connection against its pod and its namespace.
+pub struct ConnectionPermit {
+    pub _of_pod: OwnedSemaphorePermit,
+    pub descriptors: DescriptorPermit,
 }
 
 /// The volumes of this node. Dropping the last clone stops listening, and leaves sockets and records for the next agent.
@@ -52,10 +58,10 @@ pub struct Volumes(Arc<Mutex<Table>>);
 impl Volumes {
     /// Binds the volumes recorded under `plugin_dir` again. Needs a tokio runtime, and the caller must be the only
     /// agent that uses the directory.
-    pub fn open(plugin_dir: &Path) -> io::Result<(Self, mpsc::Receiver<PodConnection>)> {
+    pub fn open(plugin_dir: &Path, quota: DescriptorQuota) -> io::Result<(Self, mpsc::Receiver<PodConnection>)> {
         let (connections, receiver) = mpsc::channel(QUEUE);
-        let mut table =
-            Table { records: Records::open(plugin_dir.join("volumes"))?, volumes: HashMap::new(), connections };
+        let records = Records::open(plugin_dir.join("volumes"))?;
+        let mut table = Table { records, volumes: HashMap::new(), connections, quota };
         for record in table.records.load()? {
             let pod = record.pod.clone();
             let restored = if vanished(&record.target) { table.forget(&record.target) } else { table.listen(record) };
@@ -87,6 +93,7 @@ struct Table {
     records: Records,
     volumes: HashMap<PathBuf, Volume>,
     connections: mpsc::Sender<PodConnection>,
+    quota: DescriptorQuota,
 }
 
 struct Volume {
@@ -118,7 +125,8 @@ impl Table {
 
     fn listen(&mut self, Record { target, pod }: Record) -> io::Result<()> {
         let listener = Arc::new(PathListener::bind(&target, SOCKET_NAME, SocketType::SEQPACKET, 0o666)?);
-        let acceptor = tokio::spawn(accept(Arc::clone(&listener), pod.clone(), self.connections.clone()));
+        let acceptor =
+            tokio::spawn(accept(Arc::clone(&listener), pod.clone(), self.connections.clone(), self.quota.clone()));
         self.volumes.insert(target, Volume { pod, listener, acceptor });
         Ok(())
     }
@@ -147,12 +155,26 @@ impl Table {
     }
 }
 
-async fn accept(listener: Arc<PathListener>, pod: PodRef, connections: mpsc::Sender<PodConnection>) {
+async fn accept(
+    listener: Arc<PathListener>,
+    pod: PodRef,
+    connections: mpsc::Sender<PodConnection>,
+    quota: DescriptorQuota,
+) {
     // More than its members, so that one member too many can be told why it is refused.
     let permits = Arc::new(Semaphore::new(MAX_MEMBERS + QUEUE));
-    while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
+    // Past the namespace's share of descriptors, they are told one at a time.
+    let refusing = Arc::new(Semaphore::new(1));
+    while let Ok(of_pod) = Arc::clone(&permits).acquire_owned().await {
         let socket = listener.accept().await;
-        if connections.send(PodConnection { pod: pod.clone(), socket, permit }).await.is_err() {
+        let (permit, refusal) = match quota.take_for_member(&pod.namespace) {
+            Ok(descriptors) => (ConnectionPermit { _of_pod: of_pod, descriptors }, None),
+            Err(why) => {
+                let Ok(of_pod) = Arc::clone(&refusing).acquire_owned().await else { return };
+                (ConnectionPermit { _of_pod: of_pod, descriptors: quota.charge(&pod.namespace, 0) }, Some(why))
+            }
+        };
+        if connections.send(PodConnection { pod: pod.clone(), socket, permit, refusal }).await.is_err() {
             return;
         }
     }

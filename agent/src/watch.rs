@@ -2,14 +2,15 @@
 //!
 //! A subscriber first gets all that is known, then each change. A list after a
 //! broken watch is turned into changes too, so subscribers never see the break.
+//! Of an object that no longer parses, the last version that did is kept.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::StreamExt;
 use kube::runtime::watcher::{self, Event};
-use kube::{Api, Resource, ResourceExt};
-use laneway_k8s::{Watched, retry_delay};
+use kube::{Api, ResourceExt};
+use laneway_k8s::{DeserializeGuard, Watched, retry_delay, why_unreadable};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 
@@ -17,6 +18,8 @@ use tokio::task::JoinSet;
 pub enum Change<K> {
     Applied(Arc<K>),
     Deleted(Arc<K>),
+    /// An object exists and does not parse. Every subscriber is told why.
+    Unreadable(String),
     /// Everything that exists has been given.
     Synced,
 }
@@ -24,6 +27,8 @@ pub enum Change<K> {
 struct Table<K> {
     /// By UID.
     objects: HashMap<String, Arc<K>>,
+    /// By UID, with the reason.
+    unreadable: HashMap<String, String>,
     synced: bool,
     subscribers: Vec<(UnboundedSender<Change<K>>, Filter<K>)>,
 }
@@ -41,14 +46,16 @@ fn lock<K>(table: &Mutex<Table<K>>) -> MutexGuard<'_, Table<K>> {
 }
 
 impl<K: Watched> SharedWatch<K> {
-    pub fn start(api: Api<K>, config: watcher::Config) -> Self {
-        let table = Arc::new(Mutex::new(Table { objects: HashMap::new(), synced: false, subscribers: Vec::new() }));
+    pub fn start(api: Api<DeserializeGuard<K>>, config: watcher::Config) -> Self {
+        let table =
+            Table { objects: HashMap::new(), unreadable: HashMap::new(), synced: false, subscribers: Vec::new() };
+        let table = Arc::new(Mutex::new(table));
         let mut task = JoinSet::new();
         task.spawn(Self::follow(api, config, table.clone()));
         Self { table, _task: task }
     }
 
-    async fn follow(api: Api<K>, config: watcher::Config, table: Arc<Mutex<Table<K>>>) {
+    async fn follow(api: Api<DeserializeGuard<K>>, config: watcher::Config, table: Arc<Mutex<Table<K>>>) {
         let mut events = laneway_k8s::watch(api, config, retry_delay);
         let mut listed = Vec::new();
         while let Some(event) = events.next().await {
@@ -82,7 +89,7 @@ impl<K: Watched> SharedWatch<K> {
         let mut table = lock(&self.table);
         table.subscribers.retain(|(subscriber, _)| !subscriber.is_closed());
         let known = table.objects.values().filter(|object| wanted(object)).cloned().map(Change::Applied);
-        for change in known {
+        for change in known.chain(table.unreadable.values().cloned().map(Change::Unreadable)) {
             // A receiver that has gone is dropped at the next change.
             let _ = sender.send(change);
         }
@@ -98,7 +105,7 @@ impl<K: Watched> SharedWatch<K> {
     }
 }
 
-impl<K: Resource + Clone> Table<K> {
+impl<K: Watched> Table<K> {
     fn send(&mut self, change: &Change<K>) {
         self.subscribers.retain(|(subscriber, wanted)| match change {
             Change::Applied(object) | Change::Deleted(object) if !wanted(object) => true,
@@ -106,21 +113,31 @@ impl<K: Resource + Clone> Table<K> {
         });
     }
 
-    fn apply(&mut self, mut object: K) {
+    fn apply(&mut self, object: DeserializeGuard<K>) {
+        let uid = object.uid().unwrap_or_default();
+        if let Some(why) = why_unreadable(&object) {
+            self.send(&Change::Unreadable(why.clone()));
+            self.unreadable.insert(uid, why);
+            return;
+        }
+        let Ok(mut object) = object.0 else { return };
         object.meta_mut().managed_fields = None;
         let object = Arc::new(object);
-        self.objects.insert(object.uid().unwrap_or_default(), object.clone());
+        self.unreadable.remove(&uid);
+        self.objects.insert(uid, object.clone());
         self.send(&Change::Applied(object));
     }
 
     fn delete(&mut self, uid: &str) {
+        self.unreadable.remove(uid);
         if let Some(object) = self.objects.remove(uid) {
             self.send(&Change::Deleted(object));
         }
     }
 
     /// Deletions go first, since a listed object may have taken a deleted one's name.
-    fn replace(&mut self, listed: Vec<K>) {
+    fn replace(&mut self, listed: Vec<DeserializeGuard<K>>) {
+        self.unreadable.clear();
         let present: HashSet<_> = listed.iter().filter_map(ResourceExt::uid).collect();
         let vanished: Vec<_> = self.objects.keys().filter(|uid| !present.contains(*uid)).cloned().collect();
         for uid in vanished.iter() {

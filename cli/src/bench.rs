@@ -11,10 +11,11 @@ use std::time::Duration;
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressStyle};
 use laneway::MAX_BODY;
-use laneway_crds::{Quantity, parse_duration};
+use laneway_crds::Quantity;
 
 use self::measure::{Bench, Row, Test};
 use self::protocol::PEER_TIMEOUT;
+use crate::flags::duration;
 use crate::output::{self, Format};
 
 #[derive(clap::Args)]
@@ -52,11 +53,6 @@ pub struct Args {
 fn size(text: &str) -> Result<usize, &'static str> {
     let bytes = Quantity::from(text).bytes().and_then(|bytes| usize::try_from(bytes).ok());
     bytes.filter(|bytes| (1..=MAX_BODY).contains(bytes)).ok_or("give a size from 1 to 1Gi, such as 512 or 64Ki")
-}
-
-pub fn duration(text: &str) -> Result<Duration, &'static str> {
-    let allowed = Duration::from_millis(1)..=Duration::from_secs(3600);
-    parse_duration(text).filter(|time| allowed.contains(time)).ok_or("give a time from 1ms to 1h, such as 500ms or 5s")
 }
 
 pub fn run(args: &Args) -> anyhow::Result<()> {

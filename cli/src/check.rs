@@ -7,6 +7,7 @@
 mod cause;
 mod counters;
 mod manifests;
+#[cfg(target_os = "linux")]
 mod member;
 mod messages;
 mod owner;
@@ -24,16 +25,21 @@ use futures::{StreamExt, TryStreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
 use laneway_crds::{Fabric, Provider, manifest, resolve};
 use serde_json::Value;
+#[cfg(unix)]
 use tokio::signal::unix::{SignalKind, signal};
+#[cfg(windows)]
+use tokio::signal::windows::{ctrl_c, ctrl_close};
 
 use self::manifests::Settings;
+#[cfg(target_os = "linux")]
 pub use self::member::{Args as MemberArgs, run as run_member};
+#[cfg(target_os = "linux")]
 pub use self::messages::MEMBER_SUBCOMMAND;
 use self::owner::Owner;
 use self::plan::Plan;
 use self::summary::Summary;
-use crate::bench::duration;
 use crate::cluster::{self, Cluster, Flags};
+use crate::flags::duration;
 use crate::output::{self, Format};
 use crate::scrape::MAX_CONCURRENT;
 
@@ -111,8 +117,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let plan = Plan::new(&cluster.nodes().await?, &args.nodes, args.sample.into(), &settings.fabric)?;
 
     // From here on a signal waits to be read, so nothing is made that is not also deleted.
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
+    #[cfg(unix)]
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    #[cfg(windows)]
+    let (mut interrupt, mut terminate) = (ctrl_c()?, ctrl_close()?);
     let owner = Owner::create(&cluster).await?;
     output::note(format_args!("Trying {} nodes, with job/{} in {}.", plan.nodes.len(), owner.name(), cluster.scope()));
     let summary = tokio::select! {

@@ -1,6 +1,7 @@
 //! Reaching a cluster with kubectl's flags, and saying what went wrong.
 
 use std::fmt::Debug;
+use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +13,11 @@ use kube::api::{ListParams, Patch, PatchParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, Resource, ResourceExt};
 use laneway_crds::{FabricNode, TRANSPORT_LABEL, Transport};
+use laneway_k8s::{Watched, why_unreadable};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+
+use crate::output;
 
 /// How long the API server may take to answer one request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -65,9 +69,21 @@ pub fn name(text: &str) -> Result<String, &'static str> {
     }
 }
 
+/// Like kubectl, it takes no proxy from the environment for a server on this machine.
+fn spare_loopback(config: &mut Config) {
+    let host = config.cluster_url.host().unwrap_or_default().trim_matches(['[', ']']);
+    if host == "localhost" || host.parse().is_ok_and(|address: IpAddr| address.is_loopback()) {
+        let from_environment = ["HTTPS_PROXY", "https_proxy"].map(|name| std::env::var(name).ok()?.parse().ok());
+        if from_environment.contains(&config.proxy_url) {
+            config.proxy_url = None;
+        }
+    }
+}
+
 impl Flags {
     pub async fn connect(&self) -> anyhow::Result<Cluster> {
-        let config = self.config().await?;
+        let mut config = self.config().await?;
+        spare_loopback(&mut config);
         let namespace = self.namespace.clone().unwrap_or_else(|| config.default_namespace.clone());
         name(&namespace).map_err(|why| anyhow!("{namespace:?} is not a namespace: {why}"))?;
         // Without the URL's password, if it has one.
@@ -117,11 +133,19 @@ impl Cluster {
 
     /// Tenants may not read these.
     pub async fn nodes(&self) -> anyhow::Result<Vec<FabricNode>> {
-        Ok(self.request(Api::all(self.client.clone()).list(&ListParams::default())).await?.items)
+        self.list_of(&Api::all(self.client.clone()), &ListParams::default()).await
     }
 
     pub async fn list<K: Namespaced>(&self, params: &ListParams) -> anyhow::Result<Vec<Arc<K>>> {
-        Ok(sorted(self.request(self.api::<K>().list(params)).await?.into_iter().map(Arc::new).collect()))
+        Ok(sorted(self.list_of(&self.api::<K>(), params).await?.into_iter().map(Arc::new).collect()))
+    }
+
+    async fn list_of<K: Watched>(&self, api: &Api<K>, params: &ListParams) -> anyhow::Result<Vec<K>> {
+        let listed = self.request(laneway_k8s::list(api, params)).await?;
+        for why in listed.iter().filter_map(why_unreadable) {
+            output::note(format_args!("warning: {}", output::plain(&why)));
+        }
+        Ok(listed.into_iter().filter_map(|object| object.0.ok()).collect())
     }
 
     pub fn api<K: Namespaced>(&self) -> Api<K> {

@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use kube::ResourceExt;
 use laneway_agent::node::{Inventory, status};
 use laneway_crds::{Config, PortStatus, select};
-use laneway_ipc::format_size;
+use laneway_units::format_size;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 use serde::Serialize;

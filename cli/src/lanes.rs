@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use kube::ResourceExt;
-use laneway_crds::{Epoch, Generation, LaneSet, LaneState, Provider, Side};
+use laneway_crds::{Epoch, Generation, LaneSet, LaneState, Provider, Side, group_of, short_member_name};
 use serde::Serialize;
 
 use crate::output::{self, or_dash};
@@ -35,6 +35,12 @@ pub struct Lane {
     pub provider: Provider,
     pub ends: [End; 2],
     pub last_error: Option<String>,
+}
+
+impl Lane {
+    pub fn group(&self) -> Option<&str> {
+        group_of(&self.ends[0].member)
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize)]
@@ -85,7 +91,12 @@ pub async fn run(Args { query, node, not_ready }: Args) -> anyhow::Result<()> {
 pub fn of<'a>(sets: impl IntoIterator<Item = &'a LaneSet>) -> Vec<Lane> {
     let mut lanes: Vec<_> = sets.into_iter().flat_map(lanes_of).collect();
     lanes.sort_by_cached_key(|lane| {
-        (lane.namespace.clone(), lane.transport.clone(), lane.ends.clone().map(|end| (end.role, end.rank)))
+        (
+            lane.namespace.clone(),
+            lane.transport.clone(),
+            lane.group().map(String::from),
+            lane.ends.clone().map(|end| (end.role, end.rank)),
+        )
     });
     lanes
 }
@@ -167,7 +178,7 @@ impl Columns {
     }
 
     fn row(self, lane: &Lane, state: Option<&str>) -> Vec<String> {
-        let [a, b] = lane.ends.each_ref().map(|end| format!("{}-{}", end.role, end.rank));
+        let [a, b] = lane.ends.each_ref().map(|end| short_member_name(&end.role, end.rank, group_of(&end.member)));
         let both = |field: fn(&End) -> Option<String>| {
             let values = lane.ends.each_ref().map(field);
             or_dash(values.iter().any(Option::is_some).then(|| values.map(or_dash).join(",")))

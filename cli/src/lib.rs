@@ -1,22 +1,30 @@
 //! The `laneway` command, and the entry points of Laneway's other programs. Internal to Laneway: the commands
 //! are public, this library is not.
 
+#[cfg(target_os = "linux")]
 mod bench;
 mod check;
+#[cfg(target_os = "linux")]
 mod child;
 mod cluster;
 mod completion;
 mod cordon;
+#[cfg(target_os = "linux")]
 mod daemon;
+#[cfg(target_os = "linux")]
 mod demo;
+#[cfg(target_os = "linux")]
 pub mod dev;
+#[cfg(target_os = "linux")]
 mod doctor;
+mod flags;
 mod lanes;
 mod output;
 mod query;
 mod rebuild;
 mod report;
 mod restart;
+#[cfg(target_os = "linux")]
 mod run;
 mod scrape;
 mod status;
@@ -51,29 +59,38 @@ enum Command {
     /// Write a support bundle, with no secrets
     Report(report::Args),
     /// Show which RDMA ports this node would use, and what is wrong
+    #[cfg(target_os = "linux")]
     Doctor(doctor::Args),
     /// Check manifests offline, and show their digests and sizes
     Validate(validate::Args),
     /// Run the operator and agents on this machine, with no cluster
+    #[cfg(target_os = "linux")]
     Dev(dev::Args),
     /// Run a job's processes on this machine, under dev
+    #[cfg(target_os = "linux")]
     Run(run::Args),
     /// Run a parameter-server job, break its lanes, and check every value
+    #[cfg(target_os = "linux")]
     Demo,
     /// Measure latency, message rate and bandwidth between two members
+    #[cfg(target_os = "linux")]
     Bench(bench::Args),
     /// Print a shell's completion script
     Completion(completion::Args),
     #[command(name = child::SUBCOMMAND, hide = true)]
+    #[cfg(target_os = "linux")]
     Tether(child::Args),
     #[command(name = check::MEMBER_SUBCOMMAND, hide = true)]
+    #[cfg(target_os = "linux")]
     CheckMember(check::MemberArgs),
 }
 
 /// The `laneway` command, under the name by which the user called it.
 pub fn command(name: &'static str) -> ExitCode {
     let mut words = std::env::args_os().map(|word| word.to_string_lossy().into_owned());
-    if words.next().is_some_and(|program| program.ends_with(completion::KUBECTL_HELPER)) {
+    if words.next().is_some_and(|program| {
+        program.trim_end_matches(std::env::consts::EXE_SUFFIX).ends_with(completion::KUBECTL_HELPER)
+    }) {
         return exit(completion::for_kubectl(Command::command(), &words.collect::<Vec<_>>()));
     }
     let matches = Command::command().bin_name(name).get_matches();
@@ -87,19 +104,27 @@ pub fn command(name: &'static str) -> ExitCode {
         Command::Uncordon(args) => block_on(cordon::run(args, false)),
         Command::Check(args) => block_on(check::run(*args)),
         Command::Report(args) => block_on(report::run(args)),
+        #[cfg(target_os = "linux")]
         Command::Doctor(args) => doctor::run(&args),
         Command::Completion(args) => completion::run(&args, Command::command()),
         Command::Validate(args) => validate::run(&args),
+        #[cfg(target_os = "linux")]
         Command::Dev(args) => block_on(dev::run(args)),
+        #[cfg(target_os = "linux")]
         Command::Run(args) => block_on(run::run(args)),
+        #[cfg(target_os = "linux")]
         Command::Demo => block_on(demo::run()),
+        #[cfg(target_os = "linux")]
         Command::Bench(args) => bench::run(&args),
+        #[cfg(target_os = "linux")]
         Command::Tether(args) => child::run(args),
+        #[cfg(target_os = "linux")]
         Command::CheckMember(args) => check::run_member(&args),
     })
 }
 
 /// The entry point of the operator and of the agent.
+#[cfg(target_os = "linux")]
 pub fn daemon(run: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
     exit(daemon::run(run))
 }

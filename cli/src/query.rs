@@ -1,13 +1,16 @@
 //! The objects of the transports that a command is asked about, once or as they change.
 
+use std::future::ready;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use kube::api::ListParams;
+use kube::runtime::watcher::Event;
 use kube::runtime::{WatchStreamExt, reflector, watcher};
 use laneway_crds::{LaneSet, LaneSummary, Transport, TransportMember};
+use laneway_k8s::DeserializeGuard;
 
 use crate::cluster::{self, Cluster, Flags, Namespaced, labelled, named, sorted};
 use crate::output;
@@ -162,7 +165,18 @@ fn reflect<K: Namespaced>(
     let field_selector = params.field_selector.clone();
     let config = watcher::Config { label_selector, field_selector, ..watcher::Config::default() };
     let (store, writer) = reflector::store();
-    (store, watcher(cluster.api::<K>(), config).default_backoff().reflect(writer).map_ok(drop).boxed())
+    // The list that came before has warned of those that do not parse.
+    let readable = |event: Event<DeserializeGuard<K>>| {
+        ready(Ok(match event {
+            Event::Init => Some(Event::Init),
+            Event::InitApply(object) => object.0.ok().map(Event::InitApply),
+            Event::InitDone => Some(Event::InitDone),
+            Event::Apply(object) => object.0.ok().map(Event::Apply),
+            Event::Delete(object) => object.0.ok().map(Event::Delete),
+        }))
+    };
+    let events = watcher(cluster.api(), config).default_backoff().try_filter_map(readable);
+    (store, events.reflect(writer).map_ok(drop).boxed())
 }
 
 fn is_ready<K: Namespaced>(store: &reflector::Store<K>) -> bool {

@@ -3,6 +3,7 @@
 //! Lanes are counted from the lane sets and summaries themselves, so the counts hold while the operator is away.
 
 mod cause;
+mod fabric;
 mod matrix;
 mod pods_and_nodes;
 mod waiting;
@@ -13,10 +14,12 @@ use std::time::Instant;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
 use kube::ResourceExt;
 use laneway_crds::{
-    Epoch, LaneSet, LaneState, LaneSummarySpec, Phase, Provider, Transport, TransportStatus, condition,
+    Epoch, LaneSet, LaneState, LaneSummarySpec, Phase, Provider, Transport, TransportExt, TransportStatus, condition,
+    short_member_name,
 };
 use serde::Serialize;
 
+use self::fabric::Trouble;
 pub use self::pods_and_nodes::PodsAndNodes;
 use self::pods_and_nodes::Unjoined;
 use self::waiting::Waiting;
@@ -40,7 +43,13 @@ pub struct Status {
     config_digest: Option<String>,
     fabric_digest: Option<String>,
     conditions: Vec<Condition>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    groups: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    ready_groups: Option<u32>,
     members: Vec<Member>,
+    /// Those of the members' nodes.
+    node_troubles: Vec<Trouble>,
     unjoined_pods: Vec<Unjoined>,
     waiting_members: Vec<Waiting>,
     providers: Vec<Provider>,
@@ -56,6 +65,8 @@ pub struct Status {
 
 #[derive(Serialize)]
 struct Member {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    group: Option<String>,
     role: String,
     rank: u32,
     phase: Phase,
@@ -83,7 +94,11 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             }
             return Ok(());
         }
-        let now: BTreeMap<_, _> = all.iter().map(|status| (status.title(), status.text())).collect();
+        let mut now: BTreeMap<_, _> = all.iter().map(|status| (status.title(), status.text())).collect();
+        if args.scope.all_namespaces && !pods_and_nodes.nodes.is_empty() {
+            // It sorts before every transport.
+            now.insert("nodes".into(), indented(&overview(&all, &pods_and_nodes)));
+        }
         for title in shown.keys().filter(|title| !now.contains_key(*title)) {
             output::print(format_args!("{title} is deleted\n"))?;
         }
@@ -103,8 +118,9 @@ impl Status {
 
     fn new(transport: &Transport, snapshot: &Snapshot, pods_and_nodes: &PodsAndNodes) -> Self {
         let uid = transport.uid().unwrap_or_default();
-        let members = snapshot.members.iter().map(|member| member.spec.clone());
-        let members = members.filter(|member| member.transport_uid == uid).map(|member| Member {
+        let members = snapshot.members.iter().filter(|member| member.spec.transport_uid == uid);
+        let members = members.map(|member| (member.group(), member.spec.clone())).map(|(group, member)| Member {
+            group: group.map(Into::into),
             role: member.role,
             rank: member.rank,
             phase: member.phase,
@@ -113,7 +129,7 @@ impl Status {
             incarnation: member.incarnation,
         });
         let mut members: Vec<_> = members.collect();
-        members.sort_by(|a, b| (&a.role, a.rank).cmp(&(&b.role, b.rank)));
+        members.sort_by(|a, b| (&a.group, &a.role, a.rank).cmp(&(&b.group, &b.role, b.rank)));
 
         let sets: Vec<&LaneSet> =
             snapshot.lane_sets.iter().map(AsRef::as_ref).filter(|set| set.spec.transport_uid == uid).collect();
@@ -142,11 +158,18 @@ impl Status {
         let not_ready: Vec<_> = all.into_iter().filter(|lane| lane.state != LaneState::Ready).collect();
 
         let unjoined_pods = pods_and_nodes.unjoined(transport, &snapshot.members);
-        let TransportStatus { epoch, config_digest, fabric_digest, conditions, .. } = status;
+        let TransportStatus { epoch, config_digest, fabric_digest, conditions, groups, ready_groups, .. } = status;
+        let nodes: BTreeSet<_> = members.iter().map(|member| &member.node).collect();
+        let fabric = transport.active_config().map(|(_, config)| config.fabric).unwrap_or_default();
+        let is_felt =
+            |it: &&Trouble| nodes.contains(&it.node) && (!it.is_rdma || fabric.providers.contains(&Provider::Verbs));
         let namespace = transport.namespace().unwrap_or_default();
         let name = transport.name_any();
         let waiting = pods_and_nodes.waiting.iter().filter(|it| it.namespace == namespace && it.transport == name);
         Self {
+            node_troubles: pods_and_nodes.troubles.iter().filter(is_felt).cloned().collect(),
+            groups,
+            ready_groups,
             waiting_members: waiting.cloned().collect(),
             namespace,
             name,
@@ -192,6 +215,9 @@ impl Status {
             ]
             .join("\n"),
         ];
+        if let Some((ready, groups)) = self.ready_groups.zip(self.groups) {
+            parts[0] += &format!("\ngroups        {ready} of {groups} Ready");
+        }
         parts.extend(self.likeliest_cause.iter().map(|cause| format!("Likeliest cause: {}", output::plain(cause))));
         if !self.waiting_members.is_empty() {
             let row = |it: &Waiting| {
@@ -214,7 +240,12 @@ impl Status {
             let mut members: Vec<_> = self.members.iter().collect();
             members.sort_by_key(|member| member.phase == Phase::Ready);
             let row = |m: &&Member| {
-                vec![format!("{}-{}", m.role, m.rank), m.phase.to_string(), m.pod.clone(), m.node.clone()]
+                vec![
+                    short_member_name(&m.role, m.rank, m.group.as_deref()),
+                    m.phase.to_string(),
+                    m.pod.clone(),
+                    m.node.clone(),
+                ]
             };
             let table = output::table(&["MEMBER", "PHASE", "POD", "NODE"], members.iter().take(MAX_ROWS).map(row));
             parts.push(table + &more(members.len(), "kubectl get tm"));
@@ -229,9 +260,23 @@ impl Status {
             let table = lanes::table(&self.not_ready[..self.not_ready.len().min(MAX_ROWS)]);
             parts.push(table + &more(self.not_ready.len(), "laneway lanes --not-ready"));
         }
-        let text = parts.join("\n\n");
-        text.lines().map(|line| if line.is_empty() { "\n".into() } else { format!("  {line}\n") }).collect()
+        indented(&parts.join("\n\n"))
     }
+}
+
+fn overview(all: &[Status], pods_and_nodes: &PodsAndNodes) -> String {
+    let mut jobs = BTreeMap::<_, Vec<_>>::new();
+    for status in all {
+        for trouble in &status.node_troubles {
+            let state = if status.ready { "" } else { " (not Ready)" };
+            jobs.entry(trouble).or_default().push(format!("{}/{}{state}", status.namespace, status.name));
+        }
+    }
+    fabric::text(&pods_and_nodes.nodes, &pods_and_nodes.troubles, &jobs)
+}
+
+fn indented(text: &str) -> String {
+    text.lines().map(|line| if line.is_empty() { "\n".into() } else { format!("  {line}\n") }).collect()
 }
 
 fn more(rows: usize, command: &str) -> String {

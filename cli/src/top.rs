@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use futures::{StreamExt, stream};
 use kube::ResourceExt;
-use laneway_crds::{TransportMember, TransportMemberSpec, parse_duration};
-use laneway_ipc::format_size;
+use laneway_crds::{TransportMember, TransportMemberSpec, parse_duration, short_member_name};
+use laneway_units::format_size;
 use serde::Serialize;
 
 use crate::cluster::Cluster;
@@ -36,6 +36,8 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 struct MemberKey {
     namespace: String,
     transport: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    group: Option<String>,
     role: String,
     rank: u32,
     node: String,
@@ -107,7 +109,14 @@ async fn read(scope: &Scope, cluster: &Cluster, scraper: &Scraper<'_>) -> anyhow
     let members = scope.members(cluster).await?;
     let member_key = |member: &Arc<TransportMember>| {
         let TransportMemberSpec { transport, role, rank, node, .. } = member.spec.clone();
-        MemberKey { namespace: member.namespace().unwrap_or_default(), transport, role, rank, node }
+        MemberKey {
+            namespace: member.namespace().unwrap_or_default(),
+            transport,
+            group: member.group().map(Into::into),
+            role,
+            rank,
+            node,
+        }
     };
     let wanted: BTreeSet<_> = members.iter().map(member_key).collect();
     let mut nodes = cluster.nodes().await.context("top needs the right to list FabricNodes")?;
@@ -134,8 +143,14 @@ fn totals(page: &str, node: &str) -> BTreeMap<MemberKey, Totals> {
         let [namespace, transport, role] =
             ["namespace", "transport", "role"].map(|name| sample.label(name).map(String::from));
         let rank = sample.label("rank")?.parse().ok()?;
-        let member_key =
-            MemberKey { namespace: namespace?, transport: transport?, role: role?, rank, node: node.into() };
+        let member_key = MemberKey {
+            namespace: namespace?,
+            transport: transport?,
+            group: sample.label("group").map(Into::into),
+            role: role?,
+            rank,
+            node: node.into(),
+        };
         let totals = all.entry(member_key).or_default();
         match sample.name {
             "call_seconds_bucket" => totals.buckets.push((sample.label("le")?.parse().ok()?, sample.value)),
@@ -214,8 +229,8 @@ fn table(all: &[Rates], namespaces: bool) -> String {
     let bytes = |rate: f64| format_size(rate as u64);
     let skip = usize::from(!namespaces);
     let row = |it: &Rates| {
-        let MemberKey { namespace, transport, role, rank, node } = it.member_key.clone();
-        let mut row = vec![namespace, transport, format!("{role}-{rank}"), node];
+        let MemberKey { namespace, transport, group, role, rank, node } = it.member_key.clone();
+        let mut row = vec![namespace, transport, short_member_name(&role, rank, group.as_deref()), node];
         row.extend([it.calls_per_second, it.served_per_second].map(|rate| format!("{rate:.0}")));
         row.extend([it.p50_seconds, it.p99_seconds].map(time));
         row.extend([it.slot_bytes_per_second, it.read_bytes_per_second, it.written_bytes_per_second].map(bytes));

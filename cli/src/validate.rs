@@ -6,16 +6,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use kube::ResourceExt;
-use laneway_crds::{Config, Transport, manifest, resolve};
-use laneway_ipc::format_size;
+use laneway_crds::{Config, Transport, manifest, metadata, resolve};
+use laneway_units::format_size;
 use serde::Serialize;
 
-use crate::dev::api::check_metadata;
 use crate::output::{self, Format};
 
 const MAX_BYTES: u64 = manifest::MAX_BYTES as u64;
 /// The most `LaneSet` objects that have been measured (docs/performance.md).
 const MEASURED_LANE_SETS: u64 = 5_120;
+/// Slots are pinned, and charged to the pod.
+const MUCH_SLOT_MEMORY: u64 = 4 << 30;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,6 +47,9 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         let transports = parse(&read(file)?).with_context(|| title(file))?;
         for (transport, config) in &transports {
             let name = transport.name_any();
+            for role in &config.roles {
+                warn_of_slot_memory(&name, config, &role.name);
+            }
             let count = config.eager_lane_sets();
             if count > MEASURED_LANE_SETS && config.lane_records.is_all() {
                 output::note(format_args!(
@@ -64,6 +68,20 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         output::note("No Transport found; other kinds are not checked.");
     }
     summaries.iter().try_for_each(|summary| output::print(summary.text()))
+}
+
+fn warn_of_slot_memory(transport: &str, config: &Config, role: &str) {
+    // Without replicas, a member still has one peer of each role.
+    let peers = config.roles.iter().filter(|peer| config.connection(role, &peer.name).is_some());
+    let least = peers.map(|peer| config.slot_memory_per_peer(role, &peer.name)).sum();
+    let bytes = config.slot_memory(role).unwrap_or(least);
+    if bytes > MUCH_SLOT_MEMORY {
+        output::note(format_args!(
+            "warning: in transport {transport}, each member of role {role} can pin {} of slots, which count against its \
+             pod's memory and the namespace's pinnedMemory: use fewer or smaller slots, since a larger body needs none",
+            format_size(bytes)
+        ));
+    }
 }
 
 /// The bytes of a file, or of standard input for `-`.
@@ -90,7 +108,7 @@ pub fn parse(bytes: &[u8]) -> anyhow::Result<Vec<(Transport, Config)>> {
     let check = |transport: Transport| {
         let name = transport.name_any();
         ensure!(seen.insert((transport.namespace(), name.clone())), "Transport {name:?} is declared twice");
-        let config = check_metadata(&transport.metadata)
+        let config = metadata::check(&transport.metadata)
             .map_err(anyhow::Error::msg)
             .and_then(|()| Ok(resolve(&transport.spec)?))
             .with_context(|| format!("Transport {name:?}"))?;

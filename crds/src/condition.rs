@@ -27,6 +27,7 @@ pub mod reason {
 
     pub const ALL_READY: &str = "AllReady";
     pub const AGENT_LOST: &str = "AgentLost";
+    pub const AGENT_TOO_OLD: &str = "AgentTooOld";
     pub const LANES_FAILED: &str = "LanesFailed";
     pub const WAITING_FOR_MEMBERS: &str = "WaitingForMembers";
     pub const WAITING_FOR_LANES: &str = "WaitingForLanes";

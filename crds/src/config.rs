@@ -16,6 +16,8 @@ pub type RoleConfig = Role;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
     pub roles: Vec<RoleConfig>,
+    /// With any, the counts below are those of one group.
+    pub group_by: Vec<String>,
     pub lanes: u32,
     pub slots_per_lane: u32,
     pub request_slot_size: u32,

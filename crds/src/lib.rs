@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::duplicated_attributes, reason = "printer columns of one type look like duplicates")]
 
+pub mod admission;
 pub mod backoff;
 pub mod condition;
 mod config;
@@ -12,6 +13,7 @@ mod digest;
 mod display;
 mod fabric;
 mod fabric_node;
+mod group;
 mod hash;
 mod invalid;
 mod lane_set;
@@ -19,6 +21,7 @@ mod lane_summary;
 mod limit;
 pub mod manifest;
 mod member;
+pub mod metadata;
 mod names;
 pub mod pairing;
 mod policy;
@@ -34,6 +37,7 @@ mod units;
 pub use config::*;
 pub use fabric::*;
 pub use fabric_node::*;
+pub use group::{Group, group_of};
 pub use hash::sha256_hex;
 pub use invalid::Invalid;
 pub use lane_set::*;

@@ -10,7 +10,7 @@ pub use self::bounds::MAX_BYTES;
 use self::bounds::{MAX_DEPTH, MAX_EXPANDED, SizeCheck};
 use crate::{
     Invalid, Transport,
-    resolve::is_dns_label,
+    metadata::is_dns_label,
     schema::{self, MAX_TRANSPORT_NAME, unknown_field},
 };
 

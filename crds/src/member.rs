@@ -2,12 +2,12 @@
 //!
 //! It has no status subresource, so that joining takes one write.
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{End, schema::extensions};
+use crate::{Config, End, group_of, schema::extensions};
 
 /// The most peers that a member may want on demand at once.
 pub const MAX_WANTS: usize = 4096;
@@ -79,13 +79,35 @@ pub enum Phase {
     Gone,
 }
 
+/// Whether a member's pod still gives it a right to its rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PodState {
+    Running,
+    /// It is terminating, and its role lets it keep the rank meanwhile.
+    Draining,
+    Ended,
+}
+
 impl TransportMember {
-    /// Whether the rank may be taken from this member. `pod` is what now has the name of its pod.
-    pub fn has_lost_its_pod(&self, pod: Option<&Pod>) -> bool {
-        pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&self.spec.pod_uid)).is_none_or(|pod| {
-            let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
-            pod.metadata.deletion_timestamp.is_some() || matches!(phase, Some("Succeeded" | "Failed"))
-        })
+    /// `pod` is what now has the name of its pod, and `config` is the Transport's.
+    pub fn pod_state(&self, pod: Option<&Pod>, config: &Config, now: Timestamp) -> PodState {
+        let Some(pod) = pod.filter(|pod| pod.metadata.uid.as_ref() == Some(&self.spec.pod_uid)) else {
+            return PodState::Ended;
+        };
+        let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+        let may_drain = config.role(&self.spec.role).is_some_and(|role| role.keep_rank_while_terminating);
+        // The timestamp is the end of the grace period. The pod of a lost node stays Terminating beyond it.
+        match &pod.metadata.deletion_timestamp {
+            _ if matches!(phase, Some("Succeeded" | "Failed")) => PodState::Ended,
+            None => PodState::Running,
+            Some(deadline) if may_drain && now < deadline.0 => PodState::Draining,
+            Some(_) => PodState::Ended,
+        }
+    }
+
+    /// The hash of its group.
+    pub fn group(&self) -> Option<&str> {
+        group_of(self.metadata.name.as_deref()?)
     }
 
     /// This member as an end of a lane set.

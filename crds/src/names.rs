@@ -9,6 +9,16 @@ use crate::{
 
 /// On members, lane sets and their summaries: the name of their Transport.
 pub const TRANSPORT_LABEL: &str = "laneway.dev/transport";
+/// On the members and lane sets of a group: its hash.
+pub const GROUP_LABEL: &str = "laneway.dev/group";
+/// On the members of a group: the labels and values that it stands for.
+pub const GROUP_SELECTOR_ANNOTATION: &str = "laneway.dev/group-selector";
+/// On a Node: whether its agent is alive and has a usable port, as "true" or "false".
+pub const RDMA_READY_LABEL: &str = "laneway.dev/rdma-ready";
+/// On a Node, if the chart is asked for it: the node has RDMA, and it is not ready.
+pub const RDMA_NOT_READY_TAINT: &str = "laneway.dev/rdma-not-ready";
+/// The name that pods give as `csi.driver`.
+pub const DRIVER_NAME: &str = "laneway.dev";
 /// On each agent's Lease.
 pub const AGENT_LEASE_LABEL: &str = "laneway.dev/agent";
 /// On a Transport: each new value asks for one rebuild of every lane.
@@ -25,6 +35,11 @@ const MAX_NAME: usize = 253;
 /// The name of a TransportMember. Creating it is the claim on the rank.
 pub fn member_name(transport: &str, role: &str, rank: u32) -> String {
     format!("{transport}.{role}.{rank}")
+}
+
+/// What commands call a member of a known Transport.
+pub fn short_member_name(role: &str, rank: impl std::fmt::Display, group: Option<&str>) -> String {
+    group.map_or_else(|| format!("{role}-{rank}"), |group| format!("{role}-{rank}.g{group}"))
 }
 
 /// The name of the lane set between two incarnations, whichever of them is end `a`.

@@ -4,7 +4,7 @@
 
 use std::{collections::BTreeMap, ops::ControlFlow};
 
-use crate::{Config, Connect, End, Pairing, TransportMember};
+use crate::{Config, Connect, End, Pairing, TransportMember, group_of};
 
 /// The members that are present, by name.
 pub type Members<'a> = BTreeMap<&'a str, &'a TransportMember>;
@@ -16,13 +16,23 @@ pub fn pair<'a>(one: &'a str, other: &'a str) -> Pair<'a> {
     (one.min(other), one.max(other))
 }
 
+/// Whether a member can have peers. With `groupBy`, one that joined through an older agent is in no group.
+pub fn can_pair(config: &Config, name: &str) -> bool {
+    group_of(name).is_none() == config.group_by.is_empty()
+}
+
+/// When two members get a lane set. `None` if they never do, or if either is not present.
+pub fn connect(config: &Config, members: &Members<'_>, (one, other): Pair<'_>) -> Option<Connect> {
+    let (x, y) = (&members.get(one)?.spec, &members.get(other)?.spec);
+    config.pairs(&x.role, x.rank, &y.role, y.rank).filter(|_| can_pair(config, one) && group_of(one) == group_of(other))
+}
+
 /// Whether both members are present and should have a lane set now.
 pub fn is_wanted(config: &Config, members: &Members<'_>, (one, other): Pair<'_>) -> bool {
-    let (Some(x), Some(y)) = (members.get(one), members.get(other)) else { return false };
-    let wants = |member: &TransportMember, peer: &str| member.spec.wants.iter().any(|wanted| wanted == peer);
-    match config.pairs(&x.spec.role, x.spec.rank, &y.spec.role, y.spec.rank) {
+    let wants = |name: &str, peer: &str| members[name].spec.wants.iter().any(|wanted| wanted == peer);
+    match connect(config, members, (one, other)) {
         Some(Connect::Eager) => true,
-        Some(Connect::OnDemand) => wants(x, other) || wants(y, one),
+        Some(Connect::OnDemand) => wants(one, other) || wants(other, one),
         None => false,
     }
 }
@@ -46,40 +56,38 @@ pub fn visit_on_demand<'a>(
     visit: &mut impl FnMut(Pair<'a>) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
     for (&name, &member) in members {
-        let spec = &member.spec;
-        for peer_name in &spec.wants {
-            if let Some(peer) = members.get(peer_name.as_str())
-                && config.pairs(&spec.role, spec.rank, &peer.spec.role, peer.spec.rank).is_some()
-            {
-                visit(pair(name, peer_name))?;
-            }
-        }
+        let pairs = member.spec.wants.iter().map(|peer| pair(name, peer));
+        pairs.filter(|&pair| connect(config, members, pair).is_some()).try_for_each(&mut *visit)?;
     }
     ControlFlow::Continue(())
 }
 
-/// The members' names, by role and then by local rank.
-fn by_role<'a>(config: &Config, members: &Members<'a>) -> BTreeMap<&'a str, BTreeMap<u32, Vec<&'a str>>> {
-    let mut by_role = BTreeMap::<&str, BTreeMap<u32, Vec<&str>>>::new();
-    for (&name, &member) in members {
+/// A group and a role.
+type RoleInGroup<'a> = (Option<&'a str>, &'a str);
+
+/// The members' names, by group and role and then by local rank.
+fn by_role<'a>(config: &Config, members: &Members<'a>) -> BTreeMap<RoleInGroup<'a>, BTreeMap<u32, Vec<&'a str>>> {
+    let mut by_role = BTreeMap::<_, BTreeMap<u32, Vec<&str>>>::new();
+    for (&name, &member) in members.iter().filter(|(name, _)| can_pair(config, name)) {
         let spec = &member.spec;
         if let Some(role) = config.role(&spec.role) {
-            by_role.entry(&spec.role).or_default().entry(role.local_rank(spec.rank)).or_default().push(name);
+            let of_role = by_role.entry((group_of(name), spec.role.as_str())).or_default();
+            of_role.entry(role.local_rank(spec.rank)).or_default().push(name);
         }
     }
     by_role
 }
 
-/// Visits groups of members, such that each member of the first has an `Eager` connection to each other member of the
-/// second. `visit` is also told whether the two are of one role, in which case each pair comes up twice.
-fn visit_eager_groups<'a>(
+/// Visits two lists of members at a time, such that each member of the first has an `Eager` connection to each other
+/// member of the second. `visit` is also told whether the two are of one role, in which case each pair comes up twice.
+fn visit_eager_lists<'a>(
     config: &Config,
     members: &Members<'a>,
     mut visit: impl FnMut(&[&'a str], &[&'a str], bool) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
     let by_role = by_role(config, members);
-    for (role, ours) in &by_role {
-        for (peer_role, theirs) in by_role.range(*role..) {
+    for (&(group, role), ours) in &by_role {
+        for (&(_, peer_role), theirs) in by_role.range((group, role)..).take_while(|((other, _), _)| *other == group) {
             let Some(connection) = config.connection(role, peer_role).filter(|it| it.connect == Connect::Eager) else {
                 continue;
             };
@@ -102,7 +110,7 @@ fn visit_eager<'a>(
     members: &Members<'a>,
     visit: &mut impl FnMut(Pair<'a>) -> ControlFlow<()>,
 ) -> ControlFlow<()> {
-    visit_eager_groups(config, members, |names, peers, _| {
+    visit_eager_lists(config, members, |names, peers, _| {
         let pairs = peers.iter().flat_map(|peer| names.iter().map(move |name| pair(name, peer)));
         pairs.filter(|(one, other)| one != other).try_for_each(&mut *visit)
     })
@@ -111,7 +119,7 @@ fn visit_eager<'a>(
 /// How many pairs of these members have an `Eager` connection. It does not enumerate them.
 pub fn count_eager(config: &Config, members: &Members<'_>) -> u64 {
     let mut ends = 0;
-    let _ = visit_eager_groups(config, members, |names, peers, is_one_role| {
+    let _ = visit_eager_lists(config, members, |names, peers, is_one_role| {
         let others = peers.len() - usize::from(names.first() == peers.first());
         ends += (names.len() * others) as u64 * if is_one_role { 1 } else { 2 };
         ControlFlow::Continue(())

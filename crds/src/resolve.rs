@@ -10,7 +10,11 @@ use serde_json::json;
 
 use crate::{
     Config, Epoch, Fabric, Invalid, LaneRecords, MAX_LANE_SETS, MAX_SLOTS, MAX_UNRECORDED_LANE_SETS, Quantity, Role,
-    SelectorOperator, Transport, TransportSpec, fabric::PARTITION_MASK, schema, units::parse_duration,
+    SelectorOperator, Transport, TransportSpec,
+    fabric::PARTITION_MASK,
+    metadata::{is_dns_label, is_label_key},
+    schema,
+    units::parse_duration,
 };
 
 /// What can be asked of a Transport only by resolving one of its specs.
@@ -36,6 +40,9 @@ pub fn resolve(spec: &TransportSpec) -> Result<Config, Invalid> {
     for (index, role) in spec.roles.iter().enumerate() {
         check_role(&format!("spec.roles[{index}]"), role, &spec.roles)?;
     }
+    if let Some((index, key)) = spec.group_by.iter().enumerate().find(|(_, key)| !is_label_key(key)) {
+        return Err(Invalid::new(format!("spec.groupBy[{index}]"), format!("{key:?} cannot be the key of a label")));
+    }
     check_fabric(&spec.fabric)?;
     let slots = spec.lanes * spec.slots_per_lane;
     if slots > MAX_SLOTS {
@@ -44,6 +51,7 @@ pub fn resolve(spec: &TransportSpec) -> Result<Config, Invalid> {
     }
     let config = Config {
         roles: spec.roles.clone(),
+        group_by: spec.group_by.clone(),
         lanes: spec.lanes,
         slots_per_lane: spec.slots_per_lane,
         request_slot_size: slot_size("spec.requestSlotSize", &spec.request_slot_size)?,
@@ -95,12 +103,6 @@ fn check_role(path: &str, role: &Role, roles: &[Role]) -> Result<(), Invalid> {
         }
     }
     Ok(())
-}
-
-pub(crate) fn is_dns_label(name: &str) -> bool {
-    !name.is_empty()
-        && name.trim_matches('-') == name
-        && name.bytes().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == b'-')
 }
 
 fn check_fabric(fabric: &Fabric) -> Result<(), Invalid> {

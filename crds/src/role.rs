@@ -39,6 +39,10 @@ pub struct Role {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 4), transform = extensions::keyed_by("label"))]
     pub index_labels: Vec<IndexLabel>,
+    /// A terminating pod keeps its ranks until its processes leave or its grace period ends, and a pod that wants one
+    /// of them waits. By default that pod takes the rank at once.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keep_rank_while_terminating: bool,
     /// The roles that this one calls. Naming the role itself makes a mesh.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = MAX_ROLES), transform = extensions::keyed_by("role"))]
@@ -53,6 +57,7 @@ impl Default for Role {
             replicas: None,
             processes_per_pod: one(),
             index_labels: Vec::new(),
+            keep_rank_while_terminating: false,
             connects_to: Vec::new(),
         }
     }

@@ -20,6 +20,8 @@ pub const MAX_LANE_SETS: u64 = 32_768;
 /// The most lane sets of a Transport with `laneRecords: Unhealthy`.
 pub const MAX_UNRECORDED_LANE_SETS: u64 = 1 << 22;
 
+const LABEL_KEY: &str = "^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$";
+
 /// The roles of a job, who talks to whom, and the lanes between them.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
@@ -52,6 +54,11 @@ pub const MAX_UNRECORDED_LANE_SETS: u64 = 1 << 22;
     "rule": "self.lanes * self.slotsPerLane <= 4096",
     "fieldPath": ".slotsPerLane",
     "message": "lanes x slotsPerLane must be at most 4096",
+}, {
+    "rule": "has(self.groupBy) && size(self.groupBy) > 0 ? has(oldSelf.groupBy) && self.groupBy == oldSelf.groupBy : \
+             !has(oldSelf.groupBy) || size(oldSelf.groupBy) == 0",
+    "fieldPath": ".groupBy",
+    "message": "cannot be changed",
 }]))]
 pub struct TransportSpec {
     /// The kinds of process in the job. A pod must match the selector of exactly one.
@@ -63,6 +70,11 @@ pub struct TransportSpec {
                               r.connectsTo.map(c, !self.exists(x, x.name == c.role), c.role))])",
     }]))]
     pub roles: Vec<Role>,
+    /// Keys of pod labels. Members meet only members whose pods have the same values, and ranks and replicas count
+    /// within such a group. It cannot be changed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8), inner(length(min = 1, max = 317), pattern(LABEL_KEY)))]
+    pub group_by: Vec<String>,
     /// Lanes between each pair of connected members.
     #[serde(default = "default::lanes")]
     #[schemars(range(min = 1, max = MAX_LANES))]
@@ -136,6 +148,7 @@ impl Default for TransportSpec {
     fn default() -> Self {
         Self {
             roles: Vec::new(),
+            group_by: Vec::new(),
             lanes: default::lanes(),
             slots_per_lane: default::slots_per_lane(),
             request_slot_size: default::request_slot_size(),
@@ -198,6 +211,12 @@ pub struct TransportStatus {
     /// Members that are Ready.
     #[serde(default)]
     pub ready_members: u32,
+    /// With groupBy: the groups that have a member.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub groups: Option<u32>,
+    /// With groupBy: the groups in which every expected member is Ready, and no LaneSet is missing or has a lane down.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ready_groups: Option<u32>,
     /// Lanes that the members present should have.
     #[serde(default)]
     pub lanes: u32,

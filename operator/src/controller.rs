@@ -11,6 +11,7 @@ mod pacer;
 mod queue;
 mod schedule;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -21,6 +22,7 @@ use laneway_crds::{
     FabricNode, LaneSet, LaneState, LaneSummary, Policy, Side, Transport, TransportMember,
     condition::{ACCEPTED, WITHIN_LIMITS},
 };
+use laneway_k8s::DeserializeGuard;
 use tokio::{
     sync::{mpsc, watch},
     task::JoinSet,
@@ -51,6 +53,7 @@ pub async fn run(
     policy: Policy,
     mut leading: watch::Receiver<bool>,
     synced: watch::Sender<bool>,
+    live_agents: watch::Sender<BTreeMap<String, bool>>,
     mut scrapes: mpsc::Receiver<Scrape>,
 ) -> anyhow::Result<()> {
     api::await_crds(&client).await?;
@@ -72,7 +75,7 @@ pub async fn run(
             state.plan_next_due();
             while let Some((started_write, write)) = state.queue.start(Instant::now()) {
                 if let Write::Create(set) = &write
-                    && !state.creations.admit(&state.cache.observed, set, Instant::now())
+                    && !state.creations.admit(&state.cache.observed, &state.cache.usage, set, Instant::now())
                 {
                     state.finish(started_write, Outcome::Stale);
                     continue;
@@ -84,7 +87,7 @@ pub async fn run(
         }
         tokio::select! {
             Some(event) = transports.next() => {
-                if matches!(&event, Event::Apply(it) | Event::InitApply(it) if it.is_summarized()) {
+                if matches!(&event, Event::Apply(it) | Event::InitApply(it) if it.0.as_ref().is_ok_and(Transport::is_summarized)) {
                     summaries = unwatched_summaries.take().unwrap_or(summaries);
                 }
                 state.observe(event);
@@ -98,7 +101,10 @@ pub async fn run(
             Some(event) = members.next() => state.observe(event),
             Some(event) = lane_sets.next() => state.observe_lane_set(event, *leading.borrow()),
             Some(event) = nodes.next() => state.observe(event),
-            Some(listed) = leases.next() => state.observe_leases(listed),
+            Some(listed) = leases.next() => {
+                state.observe_leases(listed);
+                live_agents.send_replace(state.liveness.verdicts());
+            }
             Some(done) = writing.join_next() => {
                 let (started_write, outcome) = done?;
                 state.metrics.count_write(started_write.kind(), outcome.name());
@@ -134,14 +140,19 @@ struct State {
     schedule: Schedule,
     queue: WriteQueue,
     creations: PendingCreations,
+    /// The jobs that are not Accepted, or not WithinLimits, in namespaces with a limit.
+    refused: BTreeSet<TransportKey>,
     metrics: Metrics,
     rng: Rng,
 }
 
 impl State {
-    fn observe<K: Cached>(&mut self, event: Event<K>) {
+    fn observe<K: Cached>(&mut self, event: Event<DeserializeGuard<K>>) {
         for change in self.cache.apply(event) {
-            if let Change::Object(transport, _) = &change {
+            if let Change::Object(transport, (kind, _)) = &change {
+                if *kind == Kind::Transport {
+                    self.note_refusal(transport);
+                }
                 self.replan_refused(&transport.namespace);
             }
             match change {
@@ -158,8 +169,10 @@ impl State {
         }
     }
 
-    fn observe_lane_set(&mut self, event: Event<LaneSet>, leading: bool) {
-        let (Event::Apply(set) | Event::InitApply(set)) = &event else { return self.observe(event) };
+    fn observe_lane_set(&mut self, event: Event<DeserializeGuard<LaneSet>>, leading: bool) {
+        let (Event::Apply(DeserializeGuard(Ok(set))) | Event::InitApply(DeserializeGuard(Ok(set)))) = &event else {
+            return self.observe(event);
+        };
         let (key, name) = set.key();
         self.creations.seen(set);
         self.note_returned_agents(set, &key, &name);
@@ -172,22 +185,22 @@ impl State {
         self.queue.replace_one(&key, &(Kind::LaneSet, name), writes.into_iter().next(), Instant::now());
     }
 
+    fn note_refusal(&mut self, key: &TransportKey) {
+        let observed = &self.cache.observed;
+        let transport = observed.transports.get(key).and_then(|objects| objects.transport.as_ref());
+        let mut conditions = [ACCEPTED, WITHIN_LIMITS].into_iter().filter_map(|type_| transport?.condition(type_));
+        if conditions.any(|it| it.status == "False") && observed.limits_lanes(&key.namespace) {
+            self.refused.insert(key.clone());
+        } else {
+            self.refused.remove(key);
+        }
+    }
+
     /// A job may be waiting for the quota that another of its namespace has given up.
     fn replan_refused(&mut self, namespace: &str) {
-        let observed = &self.cache.observed;
-        let now = Instant::now();
-        if observed.policy.lane_sets(namespace).or_else(|| observed.policy.queue_pairs(namespace)).is_some() {
-            let is_refused = |it: &Transport| {
-                [ACCEPTED, WITHIN_LIMITS]
-                    .into_iter()
-                    .any(|type_| it.condition(type_).is_some_and(|it| it.status == "False"))
-            };
-            let waiting = observed
-                .transports_in(namespace)
-                .filter(|(_, objects)| objects.transport.as_ref().is_some_and(is_refused));
-            for (transport, _) in waiting {
-                self.schedule.request(transport, now);
-            }
+        let first = TransportKey { namespace: namespace.into(), name: String::new() };
+        for transport in self.refused.range(first..).take_while(|key| key.namespace == namespace) {
+            self.schedule.request(transport, Instant::now());
         }
     }
 
@@ -217,7 +230,8 @@ impl State {
             .transports
             .values()
             .flat_map(|objects| objects.members.values())
-            .map(|member| member.spec.node.as_str());
+            .map(|member| member.spec.node.as_str())
+            .chain(observed.nodes.keys().map(String::as_str));
         let lost = self.liveness.observe(nodes, &leases, now);
         if lost != observed.lost {
             for node in lost.difference(&observed.lost) {
@@ -243,7 +257,7 @@ impl State {
         if self.cache.lacks_summaries(&transport) {
             return;
         }
-        let plan = plan::transport(&self.cache.observed, &transport, now, &mut self.rng);
+        let plan = plan::transport(&self.cache.observed, &self.cache.usage, &transport, now, &mut self.rng);
         let wake = plan.wake.map(|wake| started + wake.duration_since(now).try_into().unwrap_or(Duration::ZERO));
         let held_until = self.queue.replace_all(&transport, plan.writes, started);
         self.schedule.planned(&transport, started, Instant::now());

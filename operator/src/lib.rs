@@ -8,6 +8,7 @@ mod controller;
 mod health;
 mod leader;
 mod metrics;
+mod nodes;
 pub mod plan;
 
 use std::net::SocketAddr;
@@ -33,6 +34,9 @@ pub struct Args {
     /// What each namespace may use: the chart's value "policy"
     #[arg(long, value_name = "JSON", env = "LANEWAY_POLICY", default_value = "{}", hide_env_values = true)]
     pub policy: Policy,
+    /// What to do about Nodes: each choice includes those before it [default: nothing]
+    #[arg(long, value_name = "WHAT", env = "LANEWAY_NODES")]
+    nodes: Option<nodes::Duties>,
 }
 
 /// Runs until SIGTERM or SIGINT. It is boxed so that it is compiled with this crate's settings, and not the caller's.
@@ -44,7 +48,7 @@ pub fn run(args: Args) -> LocalBoxFuture<'static, anyhow::Result<()>> {
 async fn run_until_signalled(args: Args) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate()).context("cannot handle SIGTERM")?;
     let mut interrupt = signal(SignalKind::interrupt()).context("cannot handle SIGINT")?;
-    let client = kube::Client::try_default()
+    let client = laneway_k8s::client()
         .await
         .context("cannot find a cluster: set KUBECONFIG, or run in a pod with a service account")?;
 
@@ -52,8 +56,10 @@ async fn run_until_signalled(args: Args) -> anyhow::Result<()> {
     let (set_leading, leading) = watch::channel(false);
     let (ask, scrapes) = mpsc::channel(4);
     let mut election = leader::Election::new(client.clone(), &args.namespace);
+    let (set_live_agents, live_agents) = watch::channel(Default::default());
     let outcome = tokio::select! {
-        outcome = controller::run(client, &args.namespace, args.policy, leading, set_synced, scrapes) => outcome,
+        () = nodes::run(client.clone(), args.nodes, leading.clone(), live_agents) => Ok(()),
+        outcome = controller::run(client, &args.namespace, args.policy, leading, set_synced, set_live_agents, scrapes) => outcome,
         outcome = health::serve(args.health_address, synced.clone(), ask) => outcome,
         () = election.run(synced, set_leading) => Ok(()),
         _ = terminate.recv() => Ok(()),

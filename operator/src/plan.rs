@@ -7,6 +7,7 @@
 mod adopt;
 mod epoch;
 mod lanes;
+mod members;
 mod nodes;
 mod pairs;
 mod quota;
@@ -14,6 +15,7 @@ mod records;
 mod summary;
 #[cfg(test)]
 mod tests;
+mod usage;
 mod view;
 mod write;
 
@@ -25,6 +27,7 @@ use laneway_crds::{CONTESTED_ANNOTATION, LaneSet};
 use self::{epoch::ActiveEpoch, nodes::MemberNodes, summary::LaneCounts};
 pub use self::{
     quota::NamespaceQuota,
+    usage::Usage,
     view::{Observed, TransportKey, TransportObjects},
     write::{Deletion, Event, Guard, Kind, Plan, Write},
 };
@@ -32,15 +35,28 @@ pub use self::{
 /// Plans for every Transport.
 pub fn all(observed: &Observed, now: Timestamp, rng: &mut Rng) -> Plan {
     let mut plan = Plan::default();
+    let usage = Usage::of(observed);
     for key in observed.transports.keys() {
-        plan.merge(transport(observed, key, now, rng));
+        plan.merge(transport(observed, &usage, key, now, rng));
     }
     plan
 }
 
 /// Plans for one Transport, in time linear in its members and in the lane sets that it has or should have.
-pub fn transport(observed: &Observed, key: &TransportKey, now: Timestamp, rng: &mut Rng) -> Plan {
+pub fn transport(observed: &Observed, usage: &Usage, key: &TransportKey, now: Timestamp, rng: &mut Rng) -> Plan {
     let Some(objects) = observed.transports.get(key) else { return Plan::default() };
+    let mut plan = of_readable(observed, usage, (key, objects), now, rng);
+    plan.writes.retain(|write| !objects.concerns_unreadable(write));
+    plan
+}
+
+fn of_readable(
+    observed: &Observed,
+    usage: &Usage,
+    (key, objects): (&TransportKey, &TransportObjects),
+    now: Timestamp,
+    rng: &mut Rng,
+) -> Plan {
     let mut plan = Plan { writes: orphans(key, objects), wake: None };
     let Some(transport) =
         objects.transport.as_ref().filter(|transport| transport.metadata.deletion_timestamp.is_none())
@@ -48,15 +64,18 @@ pub fn transport(observed: &Observed, key: &TransportKey, now: Timestamp, rng: &
         return plan;
     };
 
-    let contested = objects.present().filter(|(_, member)| member.annotations().contains_key(CONTESTED_ANNOTATION));
-    plan.writes.extend(contested.map(|(_, member)| Write::ResolveContest(Box::new(member.clone()))));
-
-    let adoption = adopt::adopt(transport, objects, observed);
+    let quota = || NamespaceQuota::of(observed, usage, &key.namespace);
+    let adoption = adopt::adopt(transport, objects, observed, quota());
+    if let Some(config) = &adoption.config {
+        let contested = objects.present().filter(|(_, member)| member.annotations().contains_key(CONTESTED_ANNOTATION));
+        plan.writes
+            .extend(contested.map(|(_, member)| Write::ResolveContest(Box::new((member.clone(), config.clone())))));
+    }
     let mut counts = LaneCounts::default();
     let running = adoption.config.as_ref().map(|config| ActiveEpoch::new(transport, &adoption.status, config));
     let nodes = running.as_ref().map(|running| MemberNodes::new(observed, objects, &running.config.fabric));
     if let Some((running, nodes)) = running.as_ref().zip(nodes.as_ref()) {
-        let lane_sets = pairs::plan(observed, objects, running, nodes, &mut counts, now, rng);
+        let lane_sets = pairs::plan(quota(), objects, running, nodes, &mut counts, now, rng);
         // Lane sets follow an epoch only once it is stored: until then another spec could still take its number.
         if !adoption.changed {
             plan.merge(lane_sets);

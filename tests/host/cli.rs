@@ -58,6 +58,8 @@ async fn validate_counts_lane_sets_and_memory() {
 
 #[tokio::test]
 async fn validate_warns_above_what_has_been_measured_and_refuses_above_the_limit() {
+    // With these slots the memory is no cause for a warning.
+    let job = |trainers, more: &str| job(trainers, &format!("responseSlotSize: 64\n  requestSlotSize: 64\n  {more}"));
     assert_eq!(validate(&job(5120, "")).await.stderr, "");
     let large = validate(&job(5121, "")).await;
     assert!(large.code == Some(0) && large.stderr.contains("5121 lane sets"), "{large}");
@@ -164,4 +166,30 @@ async fn lanes_shows_a_rebuild_and_a_restart_as_they_happen() {
         Ok(())
     })
     .await;
+}
+
+#[tokio::test]
+async fn validate_warns_of_slots_that_pin_gigabytes() {
+    let outcome = validate(&job(64, "lanes: 16\n  responseSlotSize: 64Mi")).await;
+    assert!(outcome.stderr.contains("each member of role ps can pin 512.2 GiB of slots"), "{outcome}");
+    outcome.success();
+    assert_eq!(validate(&job(64, "")).await.stderr, "");
+}
+
+#[tokio::test]
+async fn commands_go_through_https_proxy_to_any_cluster_but_one_on_this_machine() {
+    let dev = Dev::start(&job(1, "")).await;
+    let proxy = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut status = dev.laneway(&["status"]);
+    status.env("HTTPS_PROXY", format!("http://{}", proxy.local_addr().unwrap()));
+    status.env_remove("NO_PROXY").env_remove("no_proxy");
+    assert!(Outcome::of(&mut status).await.success().contains("transport default/job"));
+
+    let remote = dev.dir().join("remote");
+    let kubeconfig = std::fs::read_to_string(dev.kubeconfig()).unwrap();
+    std::fs::write(&remote, kubeconfig.replace("127.0.0.1", "cluster.invalid")).unwrap();
+    let _proxied = status.env("KUBECONFIG", remote).spawn().unwrap();
+    let (connection, _) = wait::done("the command to use the proxy", proxy.accept()).await.unwrap();
+    let request = BufReader::new(connection).lines().next_line().await.unwrap().unwrap();
+    assert!(request.starts_with(&format!("CONNECT cluster.invalid:{}", dev.api_port())), "{request}");
 }

@@ -1,5 +1,6 @@
 //! Promise 7: a member that breaks every rule harms only itself, while a neighbour on its worker goes on.
 
+mod neighbours;
 mod rogue;
 
 use std::io::Write;
@@ -19,6 +20,7 @@ use self::rogue::{Rogue, Socket};
 use crate::rig::{assert_echoes, echo, joining, lineage, list, noise, peer};
 use crate::traffic::{TRAINERS, Traffic};
 
+const FOREIGN: &str = "no memfd, dma-buf or pidfd";
 const DEN: &str = "
 apiVersion: laneway.dev/v1alpha1
 kind: Transport
@@ -138,7 +140,7 @@ async fn wrong_and_unsealed_files_are_refused(dev: &Dev, _: &Traffic) {
     let size = fs::fstat(Rings::create().unwrap().1).unwrap().st_size.unsigned_abs();
     for file in wrong_files(size) {
         let refusal = Socket::joining(dev, &file).await.refusal().await;
-        assert!(refusal.contains("cannot use the rings") || refusal.contains("it sent a socket"), "{refusal}");
+        assert!(refusal.contains("cannot use the rings") || refusal.contains(FOREIGN), "{refusal}");
     }
 
     let mut socket = Socket::joining(dev, &Rings::create().unwrap().1).await;
@@ -155,12 +157,17 @@ async fn wrong_and_unsealed_files_are_refused(dev: &Dev, _: &Traffic) {
     .await;
     let kinds = [BlockKind::Memfd, BlockKind::DmaBuf].into_iter();
     for ((kind, file), id) in
-        kinds.flat_map(|kind| wrong_files(4096).into_iter().take(4).map(move |file| (kind, file))).zip(0..)
+        kinds.flat_map(|kind| wrong_files(4096).into_iter().take(2).map(move |file| (kind, file))).zip(0..)
     {
         socket.send(&ToAgent::AddBlock { id: BlockId(id), len: 4096, kind }, Some(&file)).await;
     }
-    socket.send(&ToAgent::Phase(Phase::Ready), wrong_files(1).last()).await;
-    assert!(socket.refusal().await.contains("it sent a socket"));
+    socket.send(&ToAgent::Phase(Phase::Ready), wrong_files(1).first()).await;
+    assert!(socket.refusal().await.contains("a stray file"));
+    for file in wrong_files(4096).into_iter().skip(3) {
+        let mut socket = Rogue::connected(dev).await.socket;
+        socket.send(&ToAgent::AddBlock { id: BlockId(0), len: 4096, kind: BlockKind::DmaBuf }, Some(&file)).await;
+        assert!(socket.refusal().await.contains(FOREIGN));
+    }
 }
 
 async fn holes_in_its_memory_fault_nobody(dev: &Dev, _: &Traffic) {
@@ -188,6 +195,9 @@ async fn floods_that_it_never_reads_stall_nobody(dev: &Dev, traffic: &Traffic) {
             rogue.doorbell.ring();
             let want = ToAgent::Want { peer: Incarnation(round), wanted: round % 3 != 0 };
             (0..100).for_each(|_| _ = socket::send(rogue.socket.0.as_fd(), &want, &[]));
+            // Each of these is a message for its worker.
+            (0..100)
+                .for_each(|id| _ = socket::send(rogue.socket.0.as_fd(), &ToAgent::DropBlock { id: BlockId(id) }, &[]));
             tokio::task::yield_now().await;
         }
     };

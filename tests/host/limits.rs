@@ -86,3 +86,19 @@ async fn a_withheld_lane_set_is_made_when_another_goes() {
     assert_echoes(&peer(&second, "ps", 0).await).await;
     condition(&pair.dev, "WithinLimits", "NothingRefused").await;
 }
+
+#[tokio::test]
+async fn the_frames_of_verbs_lanes_count_as_pinned_memory() {
+    use laneway_tests::model::{self, Cabling, Model};
+
+    Model::test(Cabling::default(), async |_| {
+        let pinned = async |provider: &str| {
+            let spec = "lanes: 16, slotsPerLane: 16, requestSlotSize: 64, responseSlotSize: 64";
+            let pair = model::Pair::start(&format!("{spec}, fabric: {{providers: [{provider}]}}"), None).await;
+            crate::rig::metric(&pair.dev, 0, "pinned_bytes").await
+        };
+        // A lane has a buffer of 256 bytes for each receive, and three receives for each slot of its set.
+        assert!(pinned("Verbs").await >= pinned("Tcp").await + 16 * 256 * 3 * 256);
+    })
+    .await;
+}

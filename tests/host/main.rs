@@ -10,6 +10,7 @@ mod demo;
 mod dev;
 mod doctor;
 mod gpu;
+mod groups;
 mod growth;
 mod hostile;
 mod in_band;

@@ -260,7 +260,7 @@ impl World {
             ToAgent::Region { lane_set } => {
                 let mut geometry = None::<Geometry>;
                 self.control(index, |lanes, _| {
-                    geometry = Some(lanes.awaited_geometry(lane_set).expect("a stray region"))
+                    geometry = Some(lanes.awaited_region(lane_set).expect("a stray region").0)
                 });
                 let (Some(geometry), Some(agent)) = (geometry, self.agents.get_mut(&index)) else { return };
                 agent.regions.insert(lane_set, Arc::new(Region::adopt(fds[0].as_fd(), geometry).unwrap()));

@@ -18,19 +18,27 @@ pub struct ApiServer {
 impl ApiServer {
     pub async fn start() -> Self {
         let server = Self::without_crds().await;
+        server.install_crds().await;
+        server.await_crds().await;
+        server
+    }
+
+    pub async fn install_crds(&self) {
         let template = ["template", "charts/laneway", "--dry-run=server", "--show-only=templates/crds.yaml"];
-        let crds = server.dir().join("crds.yaml");
-        std::fs::write(&crds, Outcome::of(&mut server.helm("helm", &template)).await.success()).expect("the CRDs");
-        Outcome::of(server.kubectl(&["create", "-f"]).arg(&crds)).await.success();
+        let crds = self.dir().join("crds.yaml");
+        std::fs::write(&crds, Outcome::of(&mut self.helm("helm", &template)).await.success()).expect("the CRDs");
+        Outcome::of(self.kubectl(&["create", "-f"]).arg(&crds)).await.success();
+    }
+
+    pub async fn await_crds(&self) {
         // `kubectl wait` fails on a CRD that has no conditions yet.
         wait::until("the CRDs to be served", async || {
             let served = "transports,transportmembers,lanesets,lanesummaries,fabricnodes";
-            let outcome = Outcome::of(&mut server.kubectl(&["get", served])).await;
+            let outcome = Outcome::of(&mut self.kubectl(&["get", served])).await;
             anyhow::ensure!(outcome.code == Some(0), "{outcome}");
             Ok(())
         })
         .await;
-        server
     }
 
     /// For tests that install the chart, or need the CRDs to be missing.

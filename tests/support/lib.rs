@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod builds;
+pub mod daemons;
 pub mod dev;
 pub mod faults;
 pub mod guests;

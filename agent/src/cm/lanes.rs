@@ -37,7 +37,10 @@ const REGION_RETRY: Duration = Duration::from_secs(5);
 
 /// Which end of a lane set a member is, if either.
 pub fn side_of<C>(set: &LaneSet, local: &LocalMember<C>) -> Option<Side> {
-    let mine = |side: &Side| set.spec.end(*side).incarnation.parse() == Ok(local.me.incarnation);
+    let mine = |side: &Side| {
+        let end = set.spec.end(*side);
+        end.incarnation == local.end.incarnation && end.member == local.end.member
+    };
     Side::BOTH.into_iter().find(mine).filter(|_| set.spec.transport_uid == local.transport_uid)
 }
 
@@ -169,8 +172,9 @@ impl LaneSetEnd {
         matches!(self.state, EndState::Refused(_, Some(time)) if time <= now && raised)
     }
 
-    pub fn awaited_geometry(&self) -> Option<Geometry> {
-        matches!(self.state, EndState::AwaitingRegion | EndState::ClosingUnanswered).then_some(self.params.geometry)
+    pub fn awaited_region(&self) -> Option<(Geometry, Provider)> {
+        matches!(self.state, EndState::AwaitingRegion | EndState::ClosingUnanswered)
+            .then_some((self.params.geometry, self.provider))
     }
 
     pub fn is_active(&self) -> bool {

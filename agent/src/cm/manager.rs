@@ -159,9 +159,9 @@ impl<C> ConnectionManager<C> {
         }
     }
 
-    /// The geometry that a region for this lane set must have, if one has been asked for.
-    pub fn awaited_geometry(&self, lane_set: LaneSetId) -> Option<Geometry> {
-        self.ends.get(&self.ids.peer(lane_set)?)?.awaited_geometry()
+    /// The geometry that a region for this lane set must have, and its provider, if one has been asked for.
+    pub fn awaited_region(&self, lane_set: LaneSetId) -> Option<(Geometry, Provider)> {
+        self.ends.get(&self.ids.peer(lane_set)?)?.awaited_region()
     }
 
     /// The name of a lane set, unless it is being taken down.
@@ -306,7 +306,8 @@ impl<C> ConnectionManager<C> {
     /// The peer of a lane set that has this member at one end, and its node.
     fn other_end<'a>(&self, set: &'a LaneSet) -> Option<(Incarnation, &'a str)> {
         let end = set.spec.end(lanes::side_of(set, &self.local)?.other());
-        Some((end.incarnation.parse().ok()?, &end.node))
+        let peer = end.incarnation.parse().ok()?;
+        (!self.roster.is_of_another(peer, &end.member)).then_some((peer, &end.node))
     }
 
     /// The member's answer to [`ToMember::Attach`].

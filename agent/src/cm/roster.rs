@@ -3,6 +3,8 @@
 //! Gone is final, so it is said at once only when it is certain: the object says
 //! so, or another incarnation has the rank. An object that is merely deleted may be
 //! put back by its agent, and gets a moment for that.
+//!
+//! An incarnation is bound to the name under which it was first seen, since a process can name another's.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -85,6 +87,11 @@ impl Roster {
         self.holders.contains_key(name)
     }
 
+    /// Whether the incarnation is known under another name than this.
+    pub fn is_of_another(&self, peer: Incarnation, name: &str) -> bool {
+        self.entries.get(&peer).is_some_and(|entry| entry.name != name)
+    }
+
     /// Gives the peers that this may have changed.
     pub fn observe<C>(
         &mut self,
@@ -98,6 +105,12 @@ impl Roster {
         else {
             return Vec::new();
         };
+        let name = member.name_any();
+        let is_copy =
+            self.is_of_another(incarnation, &name) || (incarnation == local.me.incarnation && name != local.end.member);
+        if is_copy || member.group() != crds::group_of(&local.end.member) {
+            return Vec::new();
+        }
         let phase = match spec.phase {
             crds::Phase::Gone => {
                 self.remove(incarnation, local);
@@ -112,7 +125,6 @@ impl Roster {
             crds::Phase::Ready => Phase::Ready,
             crds::Phase::Draining => Phase::Draining,
         };
-        let name = member.name_any();
         let replaced = self.holders.get(&name).copied().filter(|&holder| holder != incarnation);
         if let Some(holder) = replaced {
             self.remove(holder, local);

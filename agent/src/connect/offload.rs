@@ -3,7 +3,7 @@
 //! Destroying a queue pair, deregistering memory and closing a device are firmware commands. A task can be
 //! aborted at any await, so whatever it holds of that kind is held in an [`Offload`].
 
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 
 use tokio::runtime::Handle;
 
@@ -27,6 +27,12 @@ impl<T: Send + 'static> Deref for Offload<T> {
 
     fn deref(&self) -> &T {
         self.0.as_ref().expect(HELD)
+    }
+}
+
+impl<T: Send + 'static> DerefMut for Offload<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_mut().expect(HELD)
     }
 }
 

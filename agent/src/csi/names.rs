@@ -1,7 +1,6 @@
 //! The names by which pods and the kubelet know the driver.
 
-/// The name that pods give as `csi.driver`.
-pub const DRIVER_NAME: &str = "laneway.dev";
+pub use laneway_crds::DRIVER_NAME;
 
 /// The key in a volume's context for its pod's namespace.
 pub const POD_NAMESPACE_KEY: &str = "csi.storage.k8s.io/pod.namespace";

@@ -27,7 +27,8 @@ impl Kubelet {
         let root = tempfile::tempdir().unwrap();
         let kubelet = Self { dir: root.path().join("k".repeat(120)), _root: root };
         let dir = kubelet.dir.clone();
-        let (volumes, _) = Volumes::open(&plugin_dir(&dir)).unwrap();
+        let (volumes, _) =
+            Volumes::open(&plugin_dir(&dir), crate::limits::DescriptorQuota::for_this_process()).unwrap();
         tokio::spawn(async move { serve(&dir, "node-7", volumes).await.unwrap() });
         appears(&kubelet.registration_socket()).await;
         kubelet

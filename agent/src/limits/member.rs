@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use laneway_crds::Limit;
 use laneway_ipc::format_size;
 
-use super::memory::{Memory, MemoryQuota};
+use super::memory::{Cost, Memory, MemoryQuota};
 
 /// Memory that has been given back is unmapped on another thread, and counts until then.
 const UNMAPPING: Duration = Duration::from_secs(1);
@@ -56,20 +56,25 @@ impl MemberQuota {
 
     /// Like [`Self::admit`], but it neither waits nor records a refusal.
     pub fn try_admit(&self, memory: Arc<Memory>, bytes: u64) -> bool {
-        self.node_quota.admit(&self.namespace, self.limit.as_ref(), &memory, bytes).is_ok()
+        self.node_quota.admit(&self.namespace, self.limit.as_ref(), &memory, Cost::one_mapping(bytes)).is_ok()
     }
 
-    pub async fn admit(&mut self, memory: Arc<Memory>, bytes: u64) -> Result<(), String> {
+    pub async fn admit(&mut self, memory: Arc<Memory>, cost: Cost) -> Result<(), String> {
         let why = loop {
-            match self.node_quota.admit(&self.namespace, self.limit.as_ref(), &memory, bytes) {
+            match self.node_quota.admit(&self.namespace, self.limit.as_ref(), &memory, cost) {
                 Ok(()) => return Ok(()),
                 Err(why) if self.released_at.is_none_or(|time| time.elapsed() > UNMAPPING) => break why,
                 Err(_) => tokio::time::sleep(UNMAPPING / 100).await,
             }
         };
         self.announce_shortage();
+        Err(self.refuse_memory(cost.bytes, &why))
+    }
+
+    /// Gives the reason for the member to be told.
+    pub fn refuse_memory(&mut self, bytes: u64, why: &str) -> String {
         let bytes = format_size(bytes);
-        Err(self.refuse(format!("cannot pin {bytes} for member {} on node {}: {why}", self.member, self.node)))
+        self.refuse(format!("cannot pin {bytes} for member {} on node {}: {why}", self.member, self.node))
     }
 
     /// Gives the reason for the member to be told.

@@ -27,20 +27,33 @@ struct Mappings {
 
 #[derive(Default)]
 struct NamespaceMappings {
-    /// Each mapping with its size.
-    mappings: Vec<(Weak<Memory>, u64)>,
+    held: Vec<(Weak<Memory>, Cost)>,
+    mappings: usize,
     bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub mappings: usize,
+    pub bytes: u64,
+}
+
+impl Cost {
+    pub fn one_mapping(bytes: u64) -> Self {
+        Self { mappings: 1, bytes }
+    }
 }
 
 impl Mappings {
     /// Forgets what has been dropped, which takes a pass over all mappings.
     fn prune(&mut self) {
         for namespace in self.namespaces.values_mut() {
-            namespace.mappings.retain(|(memory, _)| memory.strong_count() > 0);
-            namespace.bytes = namespace.mappings.iter().map(|(_, bytes)| bytes).sum();
+            namespace.held.retain(|(memory, _)| memory.strong_count() > 0);
+            namespace.mappings = namespace.held.iter().map(|(_, cost)| cost.mappings).sum();
+            namespace.bytes = namespace.held.iter().map(|(_, cost)| cost.bytes).sum();
         }
-        self.namespaces.retain(|_, namespace| !namespace.mappings.is_empty());
-        self.count = self.namespaces.values().map(|namespace| namespace.mappings.len()).sum();
+        self.namespaces.retain(|_, namespace| !namespace.held.is_empty());
+        self.count = self.namespaces.values().map(|namespace| namespace.mappings).sum();
         self.count_after_prune = self.count;
     }
 }
@@ -70,28 +83,29 @@ impl MemoryQuota {
         namespace: &str,
         limit: Option<&Limit<u64>>,
         memory: &Arc<Memory>,
-        bytes: u64,
+        cost: Cost,
     ) -> Result<(), String> {
         let mut all = self.lock();
         // Pruning only before a refusal, or when the list has doubled, keeps the mean cost of a mapping constant.
-        if all.count > 2 * all.count_after_prune || self.check(&all, namespace, limit, bytes).is_err() {
+        if all.count > 2 * all.count_after_prune || self.check(&all, namespace, limit, cost.bytes).is_err() {
             all.prune();
         }
-        self.check(&all, namespace, limit, bytes)?;
-        all.count += 1;
+        self.check(&all, namespace, limit, cost.bytes)?;
+        all.count += cost.mappings;
         let own = all.namespaces.entry(namespace.into()).or_default();
-        own.mappings.push((Arc::downgrade(memory), bytes));
-        own.bytes += bytes;
+        own.held.push((Arc::downgrade(memory), cost));
+        own.mappings += cost.mappings;
+        own.bytes += cost.bytes;
         Ok(())
     }
 
     fn check(&self, all: &Mappings, namespace: &str, limit: Option<&Limit<u64>>, bytes: u64) -> Result<(), String> {
-        let (own, used) = all.namespaces.get(namespace).map_or((0, 0), |own| (own.mappings.len(), own.bytes));
+        let (own, used) = all.namespaces.get(namespace).map_or((0, 0), |own| (own.mappings, own.bytes));
         let all = all.count;
         if own >= self.max_mappings || all >= 3 * self.max_mappings {
             return Err(format!(
-                "namespace {namespace:?} has {own} of this node's {all} members, blocks and lane set ends, which is all that \
-                 its vm.max_map_count allows"
+                "namespace {namespace:?} has {own} of this node's {all} members, blocks, lane set ends and Verbs lanes, \
+                 which is all that its vm.max_map_count allows"
             ));
         }
 
@@ -127,7 +141,7 @@ mod tests {
         let memory_quota = MemoryQuota::for_this_kernel();
         for _ in 0..1000 {
             let memory: Arc<Memory> = Arc::new(());
-            memory_quota.admit("ads", None, &memory, 1).unwrap();
+            memory_quota.admit("ads", None, &memory, Cost::one_mapping(1)).unwrap();
             assert_eq!(memory_quota.lock().count, 1);
         }
     }
@@ -138,7 +152,7 @@ mod tests {
         let limit = Limit { value: 16 << 30, source: "the policy".into() };
         let pin = |namespace, bytes| {
             let memory: Arc<Memory> = Arc::new(());
-            memory_quota.admit(namespace, Some(&limit), &memory, bytes).map(|()| memory)
+            memory_quota.admit(namespace, Some(&limit), &memory, Cost::one_mapping(bytes)).map(|()| memory)
         };
         let first = pin("ads", 15 << 30).unwrap();
         let _other = pin("web", 16 << 30).unwrap();

@@ -28,7 +28,8 @@ pub(super) async fn keep(shared: Arc<Shared>) {
     let name = &shared.settings.name;
     let api = Api::<FabricNode>::all(shared.client.clone());
     let only_ours = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    let mut events = laneway_k8s::watch(api.clone(), only_ours, laneway_k8s::retry_delay);
+    let mut events =
+        laneway_k8s::watch::<FabricNode>(Api::all(shared.client.clone()), only_ours, laneway_k8s::retry_delay);
     let mut inventory = shared.inventory.subscribe();
     let mut control_trouble = shared.control_trouble.subscribe();
     let mut seen = Seen::Unknown;
@@ -49,6 +50,11 @@ pub(super) async fn keep(shared: Arc<Shared>) {
                         listed = Some(object);
                         continue;
                     }
+                };
+                // Under one that does not parse, the last spec that did stays in force.
+                let Some(object) = object.map_or(Some(None), |object| object.0.ok().map(Some)) else {
+                    seen = Seen::Unknown;
+                    continue;
                 };
                 shared.adopt(object.as_ref().map(|object| object.spec.clone()).unwrap_or_default());
                 seen = object.map_or(Seen::Missing, |object| Seen::Present(object.into()));

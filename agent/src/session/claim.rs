@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::jiff::Timestamp;
 use kube::api::{DeleteParams, ObjectMeta, PostParams, Preconditions};
 use kube::{Api, Resource, ResourceExt};
 use laneway_crds::{
-    self as crds, CONTESTED_ANNOTATION, TRANSPORT_LABEL, Transport, TransportMember, TransportMemberSpec, member_name,
-    node_label,
+    self as crds, CONTESTED_ANNOTATION, Config, Group, PodState, TRANSPORT_LABEL, Transport, TransportMember,
+    TransportMemberSpec, member_name, node_label,
 };
 use laneway_ipc::message::{Join, Phase, RankGrant, Refusal};
 use laneway_k8s::{retry_delay, status_code, with_timeout};
@@ -76,11 +77,16 @@ pub async fn live_pod(agent: &Agent, namespace: &str, name: &str, uid: &str) -> 
     Ok(pod.filter(|pod| pod.uid().as_deref() == Some(uid)))
 }
 
-/// Whether a holder's rank may be taken from it.
-pub async fn is_dead(agent: &Agent, holder: &TransportMember, transport_uid: &str) -> Result<bool, ClaimError> {
+/// Whether the member that holds a rank still has a right to it. `config` is the Transport's.
+pub async fn holder_state(
+    agent: &Agent,
+    holder: &TransportMember,
+    transport_uid: &str,
+    config: &Config,
+) -> Result<PodState, ClaimError> {
     let spec = &holder.spec;
     if spec.phase == crds::Phase::Gone || spec.transport_uid != transport_uid {
-        return Ok(true);
+        return Ok(PodState::Ended);
     }
     if spec.node == agent.node_name {
         let transient = |what: &str| Err(ClaimError::Transient(format!("the last holder of the rank {what}")));
@@ -88,11 +94,11 @@ pub async fn is_dead(agent: &Agent, holder: &TransportMember, transport_uid: &st
             Some(Presence::Here) => {}
             Some(Presence::Leaving) => return transient("is leaving"),
             None if agent.started.elapsed() < REATTACH => return transient("may attach again"),
-            None => return Ok(true),
+            None => return Ok(PodState::Ended),
         }
     }
     let pod = live_pod(agent, &holder.namespace().unwrap_or_default(), &spec.pod, &spec.pod_uid).await?;
-    Ok(holder.has_lost_its_pod(pod.as_ref()))
+    Ok(holder.pod_state(pod.as_ref(), config, Timestamp::now()))
 }
 
 impl Claim {
@@ -120,6 +126,14 @@ impl Claim {
         };
         let api = Api::namespaced(agent.client.clone(), &pod.namespace().unwrap_or_default());
         Self { agent: agent.clone(), api, object: TransportMember { metadata, spec }, is_unverified: false.into() }
+    }
+
+    #[must_use]
+    pub fn in_group(mut self, group: Option<&Group>) -> Self {
+        if let Some(group) = group {
+            group.add(&mut self.object.metadata);
+        }
+        self
     }
 
     pub fn recorded(agent: &Arc<Agent>, object: TransportMember) -> Self {
@@ -165,8 +179,8 @@ impl Claim {
         }
     }
 
-    pub async fn take(&self, since: Instant) -> Result<(), ClaimError> {
-        match self.take_at_once().await {
+    pub async fn take(&self, config: &Config, since: Instant) -> Result<(), ClaimError> {
+        match self.take_at_once(config).await {
             Err(ClaimError::Refused(Refusal::RankTaken, reason)) if since.elapsed() < SEEN_AS_DEAD => {
                 Err(ClaimError::Transient(reason))
             }
@@ -174,7 +188,7 @@ impl Claim {
         }
     }
 
-    pub async fn take_at_once(&self) -> Result<(), ClaimError> {
+    pub async fn take_at_once(&self, config: &Config) -> Result<(), ClaimError> {
         match with_timeout(self.api.create(&PostParams::default(), &self.object)).await {
             Err(error) if status_code(&error) == Some(409) => {}
             Err(error) => return Err(error.into()),
@@ -184,7 +198,14 @@ impl Claim {
         if self.is_ours(&holder) {
             return Ok(());
         }
-        if is_dead(&self.agent, &holder, &self.object.spec.transport_uid).await? {
+        let state = holder_state(&self.agent, &holder, &self.object.spec.transport_uid, config).await?;
+        if state == PodState::Draining {
+            return Err(ClaimError::Transient(format!(
+                "pod {} is terminating, and keeps the rank until it has left (keepRankWhileTerminating)",
+                holder.spec.pod
+            )));
+        }
+        if state == PodState::Ended {
             if holder.spec.node != self.agent.node_name && holder.spec.phase != crds::Phase::Gone {
                 return Err(self.contest(holder).await?);
             }

@@ -8,7 +8,7 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use laneway_crds::{TransportMember, node_label};
 use laneway_ipc::message::Incarnation;
-use laneway_k8s::with_timeout;
+use laneway_k8s::list_readable;
 
 use super::{claim, record};
 use crate::agent::Agent;
@@ -21,13 +21,13 @@ pub async fn sweep_orphans(agent: &Agent) {
     let mut absent_before = HashSet::new();
     loop {
         let all = Api::<TransportMember>::all(agent.client.clone());
-        let listed = with_timeout(all.list(&ListParams::default().labels(&node_label(&agent.node_name)))).await;
+        let listed = list_readable(&all, &ListParams::default().labels(&node_label(&agent.node_name))).await;
         let listed = listed.inspect_err(|error| tracing::warn!(%error, "cannot list this node's TransportMembers"));
         if let Some(list) = listed.as_ref().ok().filter(|_| agent.started.elapsed() >= SWEEP) {
-            sweep_records(agent, &list.items);
+            sweep_records(agent, list);
         }
         let mut absent = HashSet::new();
-        for member in listed.map(|list| list.items).unwrap_or_default() {
+        for member in listed.unwrap_or_default() {
             if member.spec.incarnation.parse().is_ok_and(|incarnation| agent.presence(incarnation).is_some()) {
                 continue;
             }

@@ -11,7 +11,7 @@ use laneway_k8s::{status_code, with_timeout};
 use serde_json::json;
 use tracing::{debug, warn};
 
-use crate::agent::Agent;
+use crate::agent::{Agent, TransportWatches};
 use crate::cm::Publication;
 
 /// Writes one half and nothing else. It needs no resourceVersion, since a half names
@@ -19,10 +19,11 @@ use crate::cm::Publication;
 pub async fn publish(
     api: Api<LaneSet>,
     agent: Arc<Agent>,
+    watches: Arc<TransportWatches>,
     Publication { lane_set, name, uid, side, half, in_band_with }: Publication,
 ) -> (LaneSetId, Option<String>) {
     // The wait for a turn does not count against the request's time.
-    let turn = agent.publishing.acquire().await;
+    let turn = (watches.publishing.acquire().await, agent.publishing.acquire().await);
     let can_wait = || in_band_with.is_some_and(|node| agent.control.is_connected(&node));
     if let Some(until) = agent.burst.hold(Instant::now()).filter(|_| can_wait()) {
         drop(turn);

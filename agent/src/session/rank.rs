@@ -1,7 +1,7 @@
 //! Chooses the rank that a joining process claims.
 //!
 //! A pod with an index of its own gets its ranks from that. A pod without one, such as a Deployment's, takes the lowest
-//! free index. A process that asks for any local rank takes the lowest that no live process of its pod has.
+//! free index in its group. A process that asks for any local rank takes the lowest that no live process of its pod has.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,13 +9,15 @@ use std::time::Instant;
 
 use kube::ResourceExt;
 use kube::api::ListParams;
-use laneway_crds::{Config, Limit, Pairing, Role, TRANSPORT_LABEL, TransportMember, node_label};
+use laneway_crds::admission::{self, Admission};
+use laneway_crds::{
+    Config, GROUP_LABEL, Group, Limit, Pairing, PodState, Role, TRANSPORT_LABEL, TransportMember, node_label,
+};
 use laneway_ipc::message::{Join, Refusal};
-use laneway_k8s::with_timeout;
+use laneway_k8s::{list_readable, with_timeout};
 
-use super::claim::{Claim, ClaimError, SEEN_AS_DEAD, TAKEN_FOR_DEAD, is_dead, live_pod};
+use super::claim::{Claim, ClaimError, SEEN_AS_DEAD, TAKEN_FOR_DEAD, holder_state, live_pod};
 use crate::agent::Agent;
-use crate::cm::admission::{self, Admission};
 use crate::volume::PodRef;
 
 /// How many other indexes a pod tries, from one list, once it has lost the race for the lowest.
@@ -45,14 +47,22 @@ pub async fn claim_rank(
         if grant.transport_uid != transport_uid {
             return Err(denied("the Transport was deleted and made again; join anew".into()));
         }
-        let claim = claim(&grant.role, grant.rank);
+        let mut claim = claim(&grant.role, grant.rank);
+        if !config.group_by.is_empty() {
+            // The pod's labels may have changed since.
+            let here = list_readable(&claim.api, &ListParams::default().labels(&on_this_node(agent, &claim))).await?;
+            let own = here.iter().find(|stored| claim.is_ours(stored));
+            claim = claim.in_group(own.and_then(|own| Group::of_member(&own.metadata)).as_ref());
+        }
         return match with_timeout(claim.api.get_opt(&claim.name())).await? {
             Some(stored) => claim.check(&stored).map(|()| claim),
             None => Err(denied(TAKEN_FOR_DEAD.into())),
         };
     }
     let asked_for = Some(join.local_rank).filter(|&local_rank| local_rank != Join::ANY_LOCAL_RANK);
-    let Admission { role, index } = admission::admit(config, found.labels(), asked_for.unwrap_or(0)).map_err(denied)?;
+    let Admission { role, group, index } =
+        admission::admit(config, found.labels(), asked_for.unwrap_or(0)).map_err(denied)?;
+    let claim = |role: &str, rank| claim(role, rank).in_group(group.as_ref());
     // One at a time, so that the processes of a pod find each other's index and local rank.
     let _permit = if index.is_none() || asked_for.is_none() { Some(agent.indexing.lock().await) } else { None };
     let local_rank = match asked_for {
@@ -62,7 +72,7 @@ pub async fn claim_rank(
                 format!("role {} is paired by SameLocalRank, so \"any\" will not do: give a local rank", role.name);
             return Err(denied(why));
         }
-        None => lowest_free_local_rank(agent, role, &claim(&role.name, 0), since).await?,
+        None => lowest_free_local_rank(agent, config, role, &claim(&role.name, 0), since).await?,
     };
     let at = |index| {
         // The operator has admitted the lane sets of `replicas` pods, and sees no others being made.
@@ -80,9 +90,9 @@ pub async fn claim_rank(
     match index {
         Some(index) => {
             let claim = at(index)?;
-            claim.take(since).await.map(|()| claim)
+            claim.take(config, since).await.map(|()| claim)
         }
-        None => take_lowest_free(agent, role, &at(0)?, at, since).await,
+        None => take_lowest_free(agent, config, role, &at(0)?, at, since).await,
     }
 }
 
@@ -91,11 +101,20 @@ fn pairs_by_local_rank(config: &Config, role: &Role) -> bool {
     connections.any(|connection| connection.pairing == Pairing::SameLocalRank)
 }
 
-async fn lowest_free_local_rank(agent: &Agent, role: &Role, like: &Claim, since: Instant) -> Result<u32, ClaimError> {
+/// A label selector. A pod's members are all on its node, so a list of these does not grow with the job.
+fn on_this_node(agent: &Agent, like: &Claim) -> String {
+    format!("{TRANSPORT_LABEL}={},{}", like.object.spec.transport, node_label(&agent.node_name))
+}
+
+async fn lowest_free_local_rank(
+    agent: &Agent,
+    config: &Config,
+    role: &Role,
+    like: &Claim,
+    since: Instant,
+) -> Result<u32, ClaimError> {
     let spec = &like.object.spec;
-    // A pod's members are all on its node, so the list does not grow with the job.
-    let on_this_node = format!("{TRANSPORT_LABEL}={},{}", spec.transport, node_label(&agent.node_name));
-    let members = select_holders(role, like, &on_this_node).await?.into_values().flatten();
+    let members = select_holders(role, like, &on_this_node(agent, like)).await?.into_values().flatten();
     let siblings: BTreeMap<_, _> =
         members.filter(|it| it.spec.pod_uid == spec.pod_uid).map(|it| (role.local_rank(it.spec.rank), it)).collect();
     // This member's own object is what an earlier try left half done.
@@ -105,9 +124,9 @@ async fn lowest_free_local_rank(agent: &Agent, role: &Role, like: &Claim, since:
     let mut may_come_free = since.elapsed() < SEEN_AS_DEAD;
     for local_rank in 0..role.processes_per_pod {
         let Some(sibling) = siblings.get(&local_rank) else { return Ok(local_rank) };
-        match is_dead(agent, sibling, &spec.transport_uid).await {
-            Ok(true) => return Ok(local_rank),
-            Ok(false) => {}
+        match holder_state(agent, sibling, &spec.transport_uid, config).await {
+            Ok(PodState::Ended) => return Ok(local_rank),
+            Ok(PodState::Running | PodState::Draining) => {}
             Err(_) => may_come_free = true,
         }
     }
@@ -118,14 +137,15 @@ async fn lowest_free_local_rank(agent: &Agent, role: &Role, like: &Claim, since:
     Err(if may_come_free { ClaimError::Transient(reason) } else { ClaimError::Refused(Refusal::RankTaken, reason) })
 }
 
-/// The role's members, by the index of their pods.
+/// The role's members in the claim's group, by the index of their pods.
 async fn holders(role: &Role, like: &Claim) -> kube::Result<BTreeMap<u32, Vec<TransportMember>>> {
     select_holders(role, like, &format!("{TRANSPORT_LABEL}={}", like.object.spec.transport)).await
 }
 
 async fn select_holders(role: &Role, like: &Claim, labels: &str) -> kube::Result<BTreeMap<u32, Vec<TransportMember>>> {
     let spec = &like.object.spec;
-    let listed = with_timeout(like.api.list(&ListParams::default().labels(labels))).await?;
+    let group = like.object.group().map_or_else(|| format!("!{GROUP_LABEL}"), |group| format!("{GROUP_LABEL}={group}"));
+    let listed = list_readable(&like.api, &ListParams::default().labels(&format!("{labels},{group}"))).await?;
     let mut holders = BTreeMap::<_, Vec<_>>::new();
     for member in
         listed.into_iter().filter(|it| it.spec.role == role.name && it.spec.transport_uid == spec.transport_uid)
@@ -138,6 +158,7 @@ async fn select_holders(role: &Role, like: &Claim, labels: &str) -> kube::Result
 /// `like` is the claim at any index, and `at` makes the one for a given index.
 async fn take_lowest_free(
     agent: &Agent,
+    config: &Config,
     role: &Role,
     like: &Claim,
     at: impl Fn(u32) -> Result<Claim, ClaimError>,
@@ -153,7 +174,7 @@ async fn take_lowest_free(
     {
         let claim = at(index)?;
         let within_pod = members.iter().any(|member| is_sibling(member) && member.spec.rank == claim.object.spec.rank);
-        return match claim.take(since).await {
+        return match claim.take(config, since).await {
             // A pod that lost the race for this index is about to give the rank back.
             Err(ClaimError::Refused(Refusal::RankTaken, reason)) if !within_pod => Err(ClaimError::Transient(reason)),
             taken => taken.map(|()| claim),
@@ -162,13 +183,13 @@ async fn take_lowest_free(
 
     let index = match ours {
         Some((&index, _)) => index,
-        None => lowest_free(agent, role, &before, &spec.transport_uid).await?,
+        None => lowest_free(agent, config, role, &before, &spec.transport_uid).await?,
     };
     // All the pods of a Deployment start at once. If each only ever tried the lowest, one would join in each round.
     let further = random_free(|other| other == index || before.contains_key(&other), role.replicas);
     for index in std::iter::once(index).chain(further) {
         let claim = at(index)?;
-        if wins(agent, role, &claim, index).await? {
+        if wins(agent, config, role, &claim, index).await? {
             return Ok(claim);
         }
     }
@@ -176,8 +197,8 @@ async fn take_lowest_free(
 }
 
 /// Takes an index that looked free. After `false`, nothing of the claim is left.
-async fn wins(agent: &Agent, role: &Role, claim: &Claim, index: u32) -> Result<bool, ClaimError> {
-    match claim.take_at_once().await {
+async fn wins(agent: &Agent, config: &Config, role: &Role, claim: &Claim, index: u32) -> Result<bool, ClaimError> {
+    match claim.take_at_once(config).await {
         Err(ClaimError::Refused(Refusal::RankTaken, _)) => return Ok(false),
         other => other?,
     }
@@ -186,7 +207,7 @@ async fn wins(agent: &Agent, role: &Role, claim: &Claim, index: u32) -> Result<b
         let spec = &claim.object.spec;
         let mut rivals = holders(role, claim).await?.remove(&index).unwrap_or_default();
         rivals.retain(|member| member.spec.pod_uid != spec.pod_uid);
-        if !are_dead(agent, &rivals, &spec.transport_uid).await.unwrap_or(false) {
+        if !are_dead(agent, config, &rivals, &spec.transport_uid).await.unwrap_or(false) {
             claim.release().await?;
             return Ok(false);
         }
@@ -204,6 +225,7 @@ fn random_free(is_held: impl Fn(u32) -> bool, replicas: Option<u32>) -> Vec<u32>
 
 async fn lowest_free(
     agent: &Agent,
+    config: &Config,
     role: &Role,
     holders: &BTreeMap<u32, Vec<TransportMember>>,
     transport_uid: &str,
@@ -212,7 +234,7 @@ async fn lowest_free(
     // With every declared index held, this pod probably replaces one that is going.
     if role.replicas.is_some_and(|replicas| free >= replicas) {
         for (&held, members) in holders.range(..free) {
-            if are_dead(agent, members, transport_uid).await? {
+            if are_dead(agent, config, members, transport_uid).await? {
                 return Ok(held);
             }
         }
@@ -220,9 +242,14 @@ async fn lowest_free(
     Ok(free)
 }
 
-async fn are_dead(agent: &Agent, members: &[TransportMember], transport_uid: &str) -> Result<bool, ClaimError> {
+async fn are_dead(
+    agent: &Agent,
+    config: &Config,
+    members: &[TransportMember],
+    transport_uid: &str,
+) -> Result<bool, ClaimError> {
     for member in members {
-        if !is_dead(agent, member, transport_uid).await? {
+        if holder_state(agent, member, transport_uid, config).await? != PodState::Ended {
             return Ok(false);
         }
     }

@@ -47,6 +47,11 @@ pub fn forget(records: &Records, member: Incarnation) {
 }
 
 impl MemberRecord {
+    /// Whether the incarnation is that of a member of another pod, which may be about to attach again.
+    pub fn is_of_another_pod(records: &Records, pod: &PodRef, join: &Join) -> bool {
+        records.load(&name(join.incarnation)).is_some_and(|record: Self| record.member.spec.pod_uid != pod.uid)
+    }
+
     /// The record of a member that attaches again, if it is of the same pod and rank.
     pub fn load(records: &Records, pod: &PodRef, join: &Join) -> Option<Self> {
         let grant = join.granted.as_ref()?;

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
-use laneway_crds::{Config, Limit, Policy, Transport, TransportMemberSpec};
+use laneway_crds::{Config, Limit, Policy, Provider, Transport, TransportMemberSpec};
 use laneway_ipc::descriptor::LaneSetId;
 use laneway_ipc::{Geometry, Region};
 
 use crate::connect::Offload;
-use crate::limits::{MemberQuota, QueuePairPermit, QueuePairQuota};
+use crate::limits::{Cost, DescriptorPermit, DescriptorQuota, MemberQuota, QueuePairPermit, QueuePairQuota};
 
-#[derive(Default)]
 pub struct Regions {
-    regions: BTreeMap<LaneSetId, (Offload<Arc<Region>>, QueuePairPermit)>,
+    regions: BTreeMap<LaneSetId, (Offload<Arc<Region>>, QueuePairPermit, DescriptorPermit)>,
+    descriptors: DescriptorQuota,
     queue_pairs: QueuePairQuota,
     lanes: u32,
     max_queue_pairs: Option<Limit<u64>>,
@@ -23,8 +23,9 @@ pub struct Regions {
 }
 
 impl Regions {
-    pub fn new(queue_pairs: QueuePairQuota) -> Self {
-        Self { queue_pairs, ..Self::default() }
+    pub fn new(queue_pairs: QueuePairQuota, descriptors: DescriptorQuota) -> Self {
+        let regions = BTreeMap::new();
+        Self { regions, descriptors, queue_pairs, lanes: 0, max_queue_pairs: None, is_recorded: false, forbidden: None }
     }
 
     pub fn on_transport(&mut self, transport: &Transport, config: &Config, member: &TransportMemberSpec) {
@@ -43,8 +44,8 @@ impl Regions {
     pub async fn adopt(
         &mut self,
         lane_set: LaneSetId,
-        fd: &OwnedFd,
-        geometry: Geometry,
+        fd: Offload<OwnedFd>,
+        (geometry, provider): (Geometry, Provider),
         quota: &mut MemberQuota,
     ) -> Result<(), String> {
         let permit = match &self.forbidden {
@@ -57,16 +58,34 @@ impl Regions {
             ),
         };
         let permit = permit.map_err(|why| quota.refuse_lanes(&why))?;
+        let sockets = if provider == Provider::Tcp { self.lanes } else { 0 };
+        let sockets =
+            self.descriptors.take(&quota.namespace, sockets.into()).map_err(|why| quota.refuse_lanes(&why))?;
         let region =
             Region::adopt(fd.as_fd(), geometry).map_err(|error| format!("its slots cannot be mapped: {error}"))?;
         let region = Offload::new(Arc::new(region));
-        quota.admit(Arc::<Region>::clone(&region), geometry.region_size() as u64).await?;
-        self.regions.insert(lane_set, (region, permit));
+        // The mapping now holds the memory, so closing this is quick.
+        drop(fd.into_inner());
+        quota.admit(Arc::<Region>::clone(&region), self.cost(geometry, provider)).await?;
+        self.regions.insert(lane_set, (region, permit, sockets));
         Ok(())
     }
 
+    /// On `Verbs`, each lane has buffers for its frames beside the slots.
+    fn cost(&self, geometry: Geometry, provider: Provider) -> Cost {
+        let slots = geometry.region_size() as u64;
+        match provider {
+            #[cfg(feature = "verbs")]
+            Provider::Verbs => Cost {
+                mappings: 1 + self.lanes as usize,
+                bytes: slots + u64::from(self.lanes) * laneway_dataplane::verbs::frame_bytes(geometry.slots),
+            },
+            _ => Cost::one_mapping(slots),
+        }
+    }
+
     pub fn get(&self, lane_set: LaneSetId) -> Option<Arc<Region>> {
-        self.regions.get(&lane_set).map(|(region, _)| Arc::clone(region))
+        self.regions.get(&lane_set).map(|(region, ..)| Arc::clone(region))
     }
 
     /// Says whether there was a region.

@@ -1,24 +1,31 @@
 //! The socket to one member, and the process behind it.
 //!
 //! The agent never waits for a member: what it has to say is queued, and a member
-//! that lets too much pile up is cut off. Closing a socket that a member has passed can block for as long as the
-//! member likes, and so can closing one in which such a socket waits. A thread of its own does that.
+//! that lets too much pile up is cut off. Closing a socket or a FUSE file that a member has passed can block for
+//! as long as the member likes, and so can closing a socket in which such a thing waits. A thread of its own does that.
 
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use laneway_ipc::message::{Refusal, ToMember, Versions};
+use laneway_ipc::message::{Refusal, ToAgent, ToMember, Versions};
 use laneway_ipc::socket;
-use rustix::net::{Shutdown, shutdown, sockopt};
+use rustix::net::{Shutdown, shutdown};
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::OwnedSemaphorePermit;
+
+use super::files;
+use crate::volume::ConnectionPermit;
 
 /// Enough for every peer of the largest transport to come and go while the member is stopped.
 const MAX_QUEUED: usize = 1 << 17;
+
+pub const NO_DESCRIPTORS: &str = "the agent is out of file descriptors (RLIMIT_NOFILE)";
+
+/// The descriptors of a message. `None` if the agent had no room for them.
+pub type Fds = Option<Vec<OwnedFd>>;
 
 pub struct MemberSocket {
     socket: AsyncFd<OwnedFd>,
@@ -34,12 +41,13 @@ pub struct MemberSocket {
 struct DeferredClose {
     fds: Vec<OwnedFd>,
     /// The connection counts against its pod until then.
-    permit: Option<OwnedSemaphorePermit>,
+    permit: Option<ConnectionPermit>,
 }
 
 impl Drop for DeferredClose {
     fn drop(&mut self) {
-        let deferred = (std::mem::take(&mut self.fds), self.permit.take());
+        let charged = self.permit.as_ref().map(|permit| permit.descriptors.charge_more(self.fds.len() as u64));
+        let deferred = (std::mem::take(&mut self.fds), self.permit.take(), charged);
         let _ = std::thread::Builder::new().name("closer".into()).stack_size(64 << 10).spawn(|| drop(deferred));
     }
 }
@@ -50,7 +58,7 @@ fn register(fd: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
 }
 
 impl MemberSocket {
-    pub fn new(socket: OwnedFd, permit: OwnedSemaphorePermit) -> io::Result<Self> {
+    pub fn new(socket: OwnedFd, permit: ConnectionPermit) -> io::Result<Self> {
         let duplicate = socket.try_clone();
         let deferred = DeferredClose { fds: vec![socket], permit: Some(permit) };
         let socket = register(duplicate?, Interest::READABLE | Interest::WRITABLE)?;
@@ -61,7 +69,7 @@ impl MemberSocket {
     /// tells the user.
     pub async fn handshake(&mut self, ours: Versions) -> io::Result<()> {
         socket::send(self.socket.as_fd(), &ours, &[])?;
-        let (theirs, _) = self.receive::<Versions>().await?;
+        let (theirs, _) = self.receive_with::<Versions>(|_| 0).await?;
         self.version = ours.agree(theirs);
         if self.version.is_none() {
             let problem = format!("the library speaks protocol versions {theirs}");
@@ -108,7 +116,11 @@ impl MemberSocket {
 
     /// Sends what is queued while it waits for a message. It is safe to cancel. The
     /// end of the member's process is [`io::ErrorKind::UnexpectedEof`].
-    pub async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<(T, Vec<OwnedFd>)> {
+    pub async fn receive(&mut self) -> io::Result<(ToAgent, Fds)> {
+        self.receive_with(ToAgent::max_fds).await
+    }
+
+    async fn receive_with<T: DeserializeOwned>(&mut self, max_fds: fn(&T) -> usize) -> io::Result<(T, Fds)> {
         if self.queue.len() > MAX_QUEUED {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "it does not read its socket"));
         }
@@ -129,9 +141,13 @@ impl MemberSocket {
         let read = |socket: &OwnedFd| {
             let mut fds = Vec::new();
             let message = socket::receive_into(socket.as_fd(), &mut fds);
+            let invalid = |what| io::Error::new(io::ErrorKind::InvalidData, what);
             let error = match message {
-                Ok(message) if fds.iter().all(|fd| sockopt::socket_type(fd).is_err()) => return Ok((message, fds)),
-                Ok(_) => io::Error::new(io::ErrorKind::InvalidData, "it sent a socket"),
+                Ok(_) if !fds.iter().all(|fd| files::is_expected(fd.as_fd())) => {
+                    invalid("it sent a file that is no memfd, dma-buf or pidfd")
+                }
+                Ok((message, _)) if fds.len() > max_fds(&message) => invalid("it sent a stray file"),
+                Ok((message, is_whole)) => return Ok((message, is_whole.then_some(fds))),
                 Err(error) => error,
             };
             self.deferred.fds.append(&mut fds);
@@ -173,7 +189,10 @@ mod tests {
         let (agent, library) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::NONBLOCK, None).unwrap();
         socket::send(library.as_fd(), &Versions { oldest, newest }, &[]).unwrap();
-        let permit = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
+        let permit = ConnectionPermit {
+            _of_pod: Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap(),
+            descriptors: crate::limits::DescriptorQuota::for_this_process().charge("", 0),
+        };
         let mut agent = MemberSocket::new(agent, permit).unwrap();
         assert_eq!(agent.version(), None);
 

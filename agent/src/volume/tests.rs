@@ -19,7 +19,8 @@ impl Agent {
     }
 
     fn open(root: TempDir) -> Self {
-        let (volumes, connections) = Volumes::open(&root.path().join("plugin")).unwrap();
+        let (volumes, connections) =
+            Volumes::open(&root.path().join("plugin"), DescriptorQuota::for_this_process()).unwrap();
         Self { root, volumes, connections }
     }
 

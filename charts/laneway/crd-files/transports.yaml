@@ -217,6 +217,15 @@ spec:
                     minimum: 0.0
                     type: integer
                 type: object
+              groupBy:
+                description: Keys of pod labels. Members meet only members whose pods have the same values, and ranks and replicas count within such a group. It cannot be changed.
+                items:
+                  maxLength: 317
+                  minLength: 1
+                  pattern: ^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$
+                  type: string
+                maxItems: 8
+                type: array
               laneRecords:
                 description: 'Which lane sets have a LaneSet object: All, the default, or for a large job only the Unhealthy ones, with a LaneSummary for each node. Unhealthy needs replicas on every connected role. A change starts an epoch.'
                 enum:
@@ -316,6 +325,9 @@ spec:
                       x-kubernetes-list-map-keys:
                       - label
                       x-kubernetes-list-type: map
+                    keepRankWhileTerminating:
+                      description: A terminating pod keeps its ranks until its processes leave or its grace period ends, and a pod that wants one of them waits. By default that pod takes the rank at once.
+                      type: boolean
                     name:
                       description: 'What members call this role: lower-case letters, digits and dashes.'
                       maxLength: 63
@@ -408,6 +420,9 @@ spec:
             - fieldPath: .slotsPerLane
               message: lanes x slotsPerLane must be at most 4096
               rule: self.lanes * self.slotsPerLane <= 4096
+            - fieldPath: .groupBy
+              message: cannot be changed
+              rule: 'has(self.groupBy) && size(self.groupBy) > 0 ? has(oldSelf.groupBy) && self.groupBy == oldSelf.groupBy : !has(oldSelf.groupBy) || size(oldSelf.groupBy) == 0'
           status:
             description: What runs, and how much of it is up. Written by the operator.
             properties:
@@ -466,6 +481,12 @@ spec:
                 description: SHA-256 over the fabric settings of this epoch that both ends must share.
                 maxLength: 64
                 type: string
+              groups:
+                description: 'With groupBy: the groups that have a member.'
+                format: int64
+                maximum: 4294967295.0
+                minimum: 0.0
+                type: integer
               inBand:
                 description: The operator follows the generations that agents open, so they may rebuild lanes without it.
                 type: boolean
@@ -487,6 +508,12 @@ spec:
                 description: The part of the chart's policy that concerns this namespace.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
+              readyGroups:
+                description: 'With groupBy: the groups in which every expected member is Ready, and no LaneSet is missing or has a lane down.'
+                format: int64
+                maximum: 4294967295.0
+                minimum: 0.0
+                type: integer
               readyLanes:
                 default: 0
                 description: Lanes that are Ready at both ends.

@@ -6,9 +6,8 @@ use std::time::Duration;
 use anyhow::Context;
 use k8s_openapi::api::core::v1::{LocalObjectReference, Pod};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use laneway_agent::csi::DRIVER_NAME;
-use laneway_crds::{Fabric, Transport};
-use laneway_ipc::Near;
+use laneway_crds::{DRIVER_NAME, Fabric, Transport};
+use laneway_units::Near;
 use serde_json::{Value, json};
 
 use super::messages::{MEMBER_SUBCOMMAND, Orders, ROLES};

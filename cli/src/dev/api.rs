@@ -26,8 +26,6 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-pub(crate) use self::schema::check_metadata;
-
 /// The name of the cluster, user and context in the kubeconfig.
 pub(super) const CONTEXT: &str = "laneway-dev";
 

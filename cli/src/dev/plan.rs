@@ -6,9 +6,8 @@ use std::collections::BTreeMap;
 use anyhow::{Context, bail, ensure};
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
-use laneway_crds::{Config, Role, SelectorOperator, Transport};
+use laneway_crds::{Config, Role, SelectorOperator, Transport, metadata};
 
-use super::api;
 use crate::validate;
 
 const POD_INDEX_LABEL: &str = "apps.kubernetes.io/pod-index";
@@ -80,7 +79,11 @@ impl Plan {
         for role in &config.roles {
             for index in 0..replicas(role) {
                 let name = pod_name(role, index);
-                let labels = labels_for(role, index)?;
+                let mut labels = labels_for(role, index)?;
+                // All are of one group.
+                for key in &config.group_by {
+                    labels.entry(key.clone()).or_insert_with(|| "0".into());
+                }
                 match self.pods.iter_mut().find(|pod| pod.name == name) {
                     Some(pod) if pod.namespace == namespace => pod.labels.extend(labels),
                     Some(_) => {
@@ -100,7 +103,7 @@ impl Plan {
             for pod in self.pods.iter().filter(|pod| names.contains(&pod.name)) {
                 let name = Some(pod.name.clone());
                 let labels = Some(pod.labels.clone());
-                api::check_metadata(&ObjectMeta { name, labels, ..Default::default() }).map_err(anyhow::Error::msg)?;
+                metadata::check(&ObjectMeta { name, labels, ..Default::default() }).map_err(anyhow::Error::msg)?;
                 ensure!(role.matches(&pod.labels), "found no labels for pod {} that match {}", pod.name, role.selector);
                 if let Some(first) = config.roles.iter().find(|other| other.matches(&pod.labels)) {
                     let pod = &pod.name;

@@ -40,7 +40,10 @@ pub fn draw(lanes: &[Lane]) -> String {
     let mut grids = BTreeMap::<[&str; 2], Grid>::new();
     for set in lanes.chunk_by(|one, other| one.lane_set == other.lane_set) {
         let ends = set[0].ends.each_ref();
-        grids.entry(ends.map(|end| end.role.as_str())).or_default().insert(ends.map(|end| end.rank), Health::of(set));
+        // Groups share the grid, which shows the worst of them.
+        let grid = grids.entry(ends.map(|end| end.role.as_str())).or_default();
+        let worst = grid.entry(ends.map(|end| end.rank)).or_insert(Health::Ready);
+        *worst = Health::of(set).max(*worst);
     }
     grids.iter().map(|(roles, grid)| draw_grid(*roles, grid)).chain([LEGEND.into()]).collect()
 }

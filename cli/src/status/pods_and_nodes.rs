@@ -6,10 +6,10 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::ListParams;
-use laneway_agent::{cm::admission, csi::DRIVER_NAME};
-use laneway_crds::{Config, FabricNode, Phase, Transport, TransportExt, TransportMember};
+use laneway_crds::{Config, DRIVER_NAME, FabricNode, Phase, Transport, TransportExt, TransportMember, admission};
 use serde::Serialize;
 
+use super::fabric::{self, Trouble};
 use super::waiting::{self, Waiting};
 use crate::cluster::Cluster;
 use crate::query::Snapshot;
@@ -19,6 +19,7 @@ pub struct PodsAndNodes {
     /// Those that match any role, by namespace and name.
     pods: BTreeMap<(Option<String>, String), Arc<Pod>>,
     pub nodes: Vec<FabricNode>,
+    pub troubles: Vec<Trouble>,
     pub waiting: Vec<Waiting>,
 }
 
@@ -44,7 +45,12 @@ impl PodsAndNodes {
             pods.extend(listed.into_iter().map(|pod| ((pod.namespace(), pod.name_any()), pod)));
         }
         let nodes = cluster.nodes().await.unwrap_or_default();
-        Self { pods, waiting: waiting::read(cluster, snapshot, &nodes).await, nodes }
+        Self {
+            pods,
+            troubles: fabric::read(cluster, &nodes).await,
+            waiting: waiting::read(cluster, snapshot, &nodes).await,
+            nodes,
+        }
     }
 
     pub fn unjoined(&self, transport: &Transport, members: &[Arc<TransportMember>]) -> Vec<Unjoined> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use kube::ResourceExt;
-use laneway_crds::FabricNode;
+use laneway_crds::{FabricNode, short_member_name};
 use serde::Serialize;
 
 use crate::cluster::Cluster;
@@ -46,11 +46,11 @@ fn on_page(page: &str) -> Vec<Waiting> {
     let counts: BTreeMap<_, _> =
         named("pending_operations").filter_map(|it| Some((member_of(&it)?, it.value))).collect();
     let waiting = |sample: Sample| {
-        let key @ [namespace, transport, role, rank] = member_of(&sample)?;
+        let key @ ([namespace, transport, role, rank], group) = member_of(&sample)?;
         Some(Waiting {
             namespace: namespace.into(),
             transport: transport.into(),
-            member: format!("{role}-{rank}"),
+            member: short_member_name(role, rank, group),
             operations: *counts.get(&key)?,
             oldest_seconds: sample.value,
             peer: sample.label("peer")?.into(),
@@ -59,6 +59,9 @@ fn on_page(page: &str) -> Vec<Waiting> {
     named("pending_oldest_seconds").filter(|sample| sample.value >= LONG).filter_map(waiting).collect()
 }
 
-fn member_of<'a>(sample: &Sample<'a>) -> Option<[&'a str; 4]> {
-    Some([sample.label("namespace")?, sample.label("transport")?, sample.label("role")?, sample.label("rank")?])
+fn member_of<'a>(sample: &Sample<'a>) -> Option<([&'a str; 4], Option<&'a str>)> {
+    Some((
+        [sample.label("namespace")?, sample.label("transport")?, sample.label("role")?, sample.label("rank")?],
+        sample.label("group"),
+    ))
 }

@@ -14,9 +14,10 @@ use kube::{
     runtime::watcher,
 };
 use laneway_crds::{
-    AGENT_LEASE_LABEL, CONTESTED_ANNOTATION, FabricNode, LaneSet, LaneSummary, Phase, Transport, TransportMember,
+    AGENT_LEASE_LABEL, CONTESTED_ANNOTATION, FabricNode, LaneSet, LaneSummary, Phase, PodState, Transport,
+    TransportMember,
 };
-use laneway_k8s::{Watched, status_code, with_timeout};
+use laneway_k8s::{DeserializeGuard, Watched, list_readable, status_code, with_timeout};
 use tokio::time::{Instant, sleep};
 use tracing::{debug, info, warn};
 
@@ -42,7 +43,7 @@ pub async fn await_crds(client: &Client) -> anyhow::Result<()> {
 async fn await_crd<K: Watched>(client: &Client) -> anyhow::Result<()> {
     let name = format!("{}.{}", K::plural(&()), K::group(&()));
     let mut missing_since = None;
-    while let Err(error) = with_timeout(Api::<K>::all(client.clone()).list(&ListParams::default().limit(1))).await {
+    while let Err(error) = list_readable(&Api::<K>::all(client.clone()), &ListParams::default().limit(1)).await {
         if status_code(&error) != Some(404) {
             warn!("cannot list {name}: {error}");
         } else if missing_since.get_or_insert_with(Instant::now).elapsed() >= CRD_GRACE {
@@ -57,7 +58,7 @@ async fn await_crd<K: Watched>(client: &Client) -> anyhow::Result<()> {
 }
 
 /// Every object of a kind, and each change to one. It never ends.
-pub fn watch<K: Watched>(client: &Client) -> BoxStream<'static, watcher::Event<K>> {
+pub fn watch<K: Watched>(client: &Client) -> BoxStream<'static, watcher::Event<DeserializeGuard<K>>> {
     laneway_k8s::watch(Api::all(client.clone()), watcher::Config::default(), |_| RETRY_EVERY)
 }
 
@@ -113,10 +114,11 @@ pub async fn apply(client: Client, write: Write) -> Outcome {
             Write::LaneSetStatus(set) => {
                 lane_sets.replace_status(name, &params, set).await?;
             }
-            Write::ResolveContest(member) => {
+            Write::ResolveContest(contest) => {
+                let (member, config) = &**contest;
                 let pod = Api::<Pod>::namespaced(client.clone(), namespace).get_opt(&member.spec.pod).await?;
                 let mut member = member.clone();
-                if member.has_lost_its_pod(pod.as_ref()) {
+                if member.pod_state(pod.as_ref(), config, Timestamp::now()) == PodState::Ended {
                     member.spec.phase = Phase::Gone;
                 } else {
                     member.annotations_mut().remove(CONTESTED_ANNOTATION);

@@ -8,20 +8,19 @@ use std::time::Instant;
 use laneway_crds::LaneSet;
 use laneway_k8s::REQUEST_TIMEOUT;
 
-use super::cache::Cached;
-use crate::plan::{NamespaceQuota, Observed};
+use crate::plan::{NamespaceQuota, Observed, Usage};
 
 /// The lane sets that are being created, each with the time after which its creation is taken to have failed.
 #[derive(Default)]
 pub struct PendingCreations(Vec<(LaneSet, Instant)>);
 
 impl PendingCreations {
-    pub fn admit(&mut self, observed: &Observed, new: &LaneSet, now: Instant) -> bool {
-        let mut quota = NamespaceQuota::of(observed, new.metadata.namespace.as_deref().unwrap_or_default());
+    pub fn admit(&mut self, observed: &Observed, usage: &Usage, new: &LaneSet, now: Instant) -> bool {
+        let mut quota = NamespaceQuota::of(observed, usage, new.metadata.namespace.as_deref().unwrap_or_default());
         if !quota.is_limited() {
             return true;
         }
-        self.0.retain(|(set, until)| now < *until && set.key() != new.key());
+        self.0.retain(|(set, until)| now < *until && !is_same(set, new));
         let unseen = self.0.iter().map(|(set, _)| set).filter(|set| set.metadata.namespace == new.metadata.namespace);
         let fits = unseen.chain([new]).all(|set| quota.take(&set.spec).is_ok());
         if fits {
@@ -31,8 +30,12 @@ impl PendingCreations {
     }
 
     pub fn seen(&mut self, set: &LaneSet) {
-        self.0.retain(|(started, _)| started.key() != set.key());
+        self.0.retain(|(started, _)| !is_same(started, set));
     }
+}
+
+fn is_same(one: &LaneSet, other: &LaneSet) -> bool {
+    one.metadata.name == other.metadata.name && one.metadata.namespace == other.metadata.namespace
 }
 
 #[cfg(test)]
@@ -45,7 +48,10 @@ mod tests {
         let [one, two] = ["one", "two"].map(|name| LaneSet::new(name, Default::default()));
         let now = Instant::now();
         let mut creations = PendingCreations::default();
-        assert_eq!([&one, &two, &one].map(|set| creations.admit(&observed, set, now)), [true, false, true]);
-        assert!(creations.admit(&observed, &two, now + REQUEST_TIMEOUT));
+        assert_eq!(
+            [&one, &two, &one].map(|set| creations.admit(&observed, &Usage::default(), set, now)),
+            [true, false, true]
+        );
+        assert!(creations.admit(&observed, &Usage::default(), &two, now + REQUEST_TIMEOUT));
     }
 }

@@ -4,7 +4,7 @@
 //! skewed clock nor an API server that was away marks a live agent.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     time::{Duration, Instant},
 };
 
@@ -27,6 +27,8 @@ struct Record {
     renewal: Option<MicroTime>,
     silent_since: Instant,
     lost: bool,
+    /// The renewal came while this process was looking.
+    is_fresh: bool,
 }
 
 impl Liveness {
@@ -46,13 +48,20 @@ impl Liveness {
             let spec = specs.get(node);
             let renewal = spec.and_then(|spec| spec.renew_time.clone());
             let seconds = spec.and_then(|spec| u64::try_from(spec.lease_duration_seconds?).ok());
-            let silent =
-                old.remove(node).filter(|old| (renewal.is_none() || old.renewal == renewal) && (unbroken || old.lost));
-            let mut record = silent.unwrap_or(Record { renewal, silent_since: now, lost: false });
+            let old = old.remove(node);
+            let is_fresh = old.as_ref().is_some_and(|old| renewal.is_some() && old.renewal != renewal);
+            let silent = old.filter(|old| (renewal.is_none() || old.renewal == renewal) && (unbroken || old.lost));
+            let mut record = silent.unwrap_or(Record { renewal, silent_since: now, lost: false, is_fresh });
             record.lost |= now - record.silent_since > seconds.map_or(DEFAULT_DURATION, Duration::from_secs);
             self.nodes.insert(node.to_owned(), record);
         }
         self.nodes.iter().filter(|(_, record)| record.lost).map(|(node, _)| node.clone()).collect()
+    }
+
+    /// Whether each agent is alive, of those that have been seen to renew their Lease or to let it expire.
+    pub fn verdicts(&self) -> BTreeMap<String, bool> {
+        let judged = self.nodes.iter().filter(|(_, record)| record.lost || record.is_fresh);
+        judged.map(|(node, record)| (node.clone(), !record.lost)).collect()
     }
 
     /// A list has failed. The agents may not have been able to renew either.

@@ -24,7 +24,12 @@ pub(super) struct Adoption {
     pub events: Vec<Event>,
 }
 
-pub(super) fn adopt(transport: &Transport, objects: &TransportObjects, observed: &Observed) -> Adoption {
+pub(super) fn adopt(
+    transport: &Transport,
+    objects: &TransportObjects,
+    observed: &Observed,
+    quota: NamespaceQuota,
+) -> Adoption {
     let stored = transport.status.clone().unwrap_or_default();
     let mut status = stored.clone();
     let namespace = transport.namespace().unwrap_or_default();
@@ -33,7 +38,7 @@ pub(super) fn adopt(transport: &Transport, objects: &TransportObjects, observed:
     if let Some(config) = &mut running {
         observed.policy.apply(&namespace, &mut config.fabric);
     }
-    let (config, refusal) = match check_spec(transport, running.as_ref(), objects, observed) {
+    let (config, refusal) = match check_spec(transport, running.as_ref(), objects, observed, quota) {
         Ok(config) => {
             status.active = Some(transport.spec.clone());
             (Some(config), None)
@@ -84,12 +89,17 @@ fn check_spec(
     running: Option<&Config>,
     objects: &TransportObjects,
     observed: &Observed,
+    mut quota: NamespaceQuota,
 ) -> Result<Config, (&'static str, String)> {
     let namespace = transport.namespace().unwrap_or_default();
     let mut config = resolve(&transport.spec).map_err(|invalid| (reason::INVALID_SPEC, invalid.to_string()))?;
     observed.policy.apply(&namespace, &mut config.fabric);
     observed.policy.check(&namespace, &config.fabric).map_err(|why| (reason::NOT_ALLOWED, why))?;
     if !config.lane_records.is_all() {
+        if let Some(limit) = observed.policy.lane_sets(&namespace).filter(|_| !config.group_by.is_empty()) {
+            let why = "with laneRecords Unhealthy and groupBy, nothing bounds the lane sets, and they are limited";
+            return Err((reason::NOT_ALLOWED, format!("{why} ({}): use laneRecords All", limit.source)));
+        }
         let beyond =
             objects.present().find(|(_, member)| config.is_beyond_replicas(&member.spec.role, member.spec.rank));
         if let Some(((name, _), limit)) = beyond.zip(observed.policy.lane_sets(&namespace)) {
@@ -99,16 +109,14 @@ fn check_spec(
         }
         let held = running.filter(|running| !running.lane_records.is_all()).and_then(Config::expected_lane_sets);
         if held < config.expected_lane_sets() {
-            NamespaceQuota::check_reservation(observed, transport, &config)
-                .map_err(|why| (reason::NOT_ALLOWED, why))?;
+            quota.check_reservation(transport, &config).map_err(|why| (reason::NOT_ALLOWED, why))?;
         }
     } else if running.is_none_or(|running| running.eager_lane_sets() < config.eager_lane_sets()) {
-        NamespaceQuota::of(observed, &namespace).check_total(&config).map_err(|why| (reason::NOT_ALLOWED, why))?;
+        quota.check_total(&config).map_err(|why| (reason::NOT_ALLOWED, why))?;
     }
     if let Some(running) = running.filter(|running| running.lanes < config.lanes) {
-        let mut quota = NamespaceQuota::of(observed, &namespace);
         let more = (config.lanes - running.lanes).into();
-        quota.reserve_for_edits(observed, transport);
+        quota.reserve_for_edits(transport);
         let fits = objects.lane_sets.values().try_for_each(|set| quota.take_lanes(&set.spec, more));
         fits.map_err(|why| (reason::NOT_ALLOWED, format!("spec.lanes is too high: {why}")))?;
     }

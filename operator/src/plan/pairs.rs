@@ -12,19 +12,19 @@ use k8s_openapi::{
 };
 use kube::{Resource, ResourceExt};
 use laneway_crds::{
-    Generation, LaneSet, LaneSetSpec, LaneSpec, MAX_LANE_SETS, Provider, TRANSPORT_LABEL, TransportMember,
+    GROUP_LABEL, Generation, LaneSet, LaneSetSpec, LaneSpec, MAX_LANE_SETS, Provider, TRANSPORT_LABEL, TransportMember,
     condition::reason,
-    lane_set_name, node_label,
+    group_of, lane_set_name, node_label,
     pairing::{self, Pair, pair},
 };
 
 use super::{
-    Guard, Kind, NamespaceQuota, Observed, Plan, TransportObjects, Write, epoch::ActiveEpoch, lanes,
-    nodes::MemberNodes, records::Records, summary::LaneCounts,
+    Guard, Kind, NamespaceQuota, Plan, TransportObjects, Write, epoch::ActiveEpoch, lanes, nodes::MemberNodes,
+    records::Records, summary::LaneCounts,
 };
 
 pub(super) fn plan<'a>(
-    observed: &Observed,
+    mut quota: NamespaceQuota,
     objects: &'a TransportObjects,
     running: &ActiveEpoch,
     nodes: &MemberNodes,
@@ -59,8 +59,7 @@ pub(super) fn plan<'a>(
     }
 
     let namespace = running.transport.namespace().unwrap_or_default();
-    let mut quota = NamespaceQuota::of(observed, &namespace);
-    let allowed = observed.policy.check(&namespace, &running.config.fabric);
+    let allowed = quota.observed.policy.check(&namespace, &running.config.fabric);
     let (mut missing, complete) = missing(&records, pairs);
     if !complete {
         let advice = match records.is_all() {
@@ -71,9 +70,10 @@ pub(super) fn plan<'a>(
         counts.withhold(reason::LIMIT_EXCEEDED, why);
     }
     if !missing.is_empty() {
-        quota.reserve_for_older(observed, running.transport);
+        quota.reserve_for_older(running.transport);
     }
-    missing.sort_unstable();
+    // Under a limit, one group is then complete before the next begins.
+    missing.sort_unstable_by_key(|&ends| (group_of(ends.0), ends));
     for ends in missing {
         let Some((one, other)) = objects.member(ends.0).zip(objects.member(ends.1)) else { continue };
         let provider = records.provider(ends).or_else(|| nodes.provider(&one.spec.node, &other.spec.node));
@@ -82,7 +82,7 @@ pub(super) fn plan<'a>(
             counts.block(&one.spec.node, &other.spec.node);
         }
         if pair_id.is_none() {
-            counts.count_missing(running);
+            counts.count_missing(running, group_of(ends.0));
         }
         let set = provider.map(|provider| new_lane_set(running, one, other, provider, pair_id));
         // The name may still be held by a lane set of an earlier Transport.
@@ -135,7 +135,7 @@ fn new_lane_set(
     let metadata = ObjectMeta {
         name: Some(lane_set_name(&name, &a, &b)),
         namespace: transport.namespace(),
-        labels: Some(labels.into()),
+        labels: Some(labels.into_iter().chain(one.group().map(|group| (GROUP_LABEL.into(), group.into()))).collect()),
         owner_references: owner.map(|owner| vec![owner]),
         ..ObjectMeta::default()
     };

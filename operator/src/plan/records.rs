@@ -57,7 +57,7 @@ impl<'a, 'r> Records<'a, 'r> {
             let Some((x, y)) = self.members.get(ends.0).zip(self.members.get(ends.1)) else { continue };
             let (x, y) = (&x.spec, &y.spec);
             if [&x.node, &y.node].contains(&&summary.node)
-                && self.config().pairs(&x.role, x.rank, &y.role, y.rank).is_some()
+                && pairing::connect(self.config(), &self.members, ends).is_some()
             {
                 let provider = self.unhealthy.entry(ends).or_default();
                 *provider = provider.or(unhealthy.provider);
@@ -109,13 +109,13 @@ impl<'a, 'r> Records<'a, 'r> {
         // By node, so that one that is lost does not cost a pass over every pair of the job.
         let mut by_node = BTreeMap::<&str, Vec<_>>::new();
         for (&name, member) in &self.members {
-            by_node.entry(&member.spec.node).or_default().push((name, &member.spec));
+            by_node.entry(&member.spec.node).or_default().push(name);
         }
         let with_older = self.older.iter().flat_map(|&older| by_node.keys().map(move |&node| (older, node)));
         for (here, there) in self.apart.iter().copied().chain(with_older) {
             let Some((here, there)) = by_node.get(here).zip(by_node.get(there)) else { continue };
-            for ((one, x), (other, y)) in here.iter().flat_map(|one| there.iter().map(move |other| (one, other))) {
-                if self.config().pairs(&x.role, x.rank, &y.role, y.rank) == Some(Connect::Eager) {
+            for (one, other) in here.iter().flat_map(|&one| there.iter().map(move |&other| (one, other))) {
+                if pairing::connect(self.config(), &self.members, pair(one, other)) == Some(Connect::Eager) {
                     visit_if_needed(pair(one, other))?;
                 }
             }

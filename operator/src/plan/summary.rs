@@ -11,12 +11,14 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 use laneway_crds::{
-    Config, LaneSet, LaneState, LaneSummarySpec, Phase, Provider, Role, Transport,
+    Config, LaneSet, LaneState, LaneSummarySpec, Phase, Provider, Transport,
     condition::{self, reason},
-    provider,
+    group_of, provider,
 };
 
-use super::{Event, TransportObjects, Write, adopt::Adoption, epoch::ActiveEpoch, lanes, nodes::MemberNodes};
+use super::{
+    Event, TransportObjects, Write, adopt::Adoption, epoch::ActiveEpoch, lanes, members::Groups, nodes::MemberNodes,
+};
 
 /// It must not be release 0.1.0's. After a rollback that operator then writes the status at once, which drops `inBand`.
 const ADOPTED: &str = "this spec is the one that runs";
@@ -33,6 +35,8 @@ pub(super) struct LaneCounts<'a> {
     blocked: Option<(&'a str, &'a str)>,
     /// The first limit that keeps a lane set from being made, as a reason and a message.
     withheld: Option<(&'static str, String)>,
+    /// The groups in which a lane set is missing, or has a lane that is not Ready.
+    groups_waiting: BTreeSet<Option<&'a str>>,
     fallbacks: u32,
     /// With the nodes of its ends.
     first_fallback: Option<(Provider, &'a str, &'a str)>,
@@ -44,7 +48,11 @@ impl<'a> LaneCounts<'a> {
         let spec = &set.spec;
         let weight = u32::from(spec.pair_id.is_none());
         self.lanes = self.lanes.saturating_add(weight * running.config.lanes);
-        if !lanes::is_current(set, running) {
+        let is_current = lanes::is_current(set, running);
+        if !is_current || (0..spec.lanes.len()).any(|index| set.lane_state(index) != LaneState::Ready) {
+            self.groups_waiting.insert(group_of(&spec.a.member));
+        }
+        if !is_current {
             return;
         }
         if provider::preferred(&running.config.fabric, spec.a.node == spec.b.node) != spec.provider {
@@ -83,7 +91,8 @@ impl<'a> LaneCounts<'a> {
         self.withheld.get_or_insert_with(|| (reason, format!("lane sets are withheld: {why}")));
     }
 
-    pub fn count_missing(&mut self, running: &ActiveEpoch) {
+    pub fn count_missing(&mut self, running: &ActiveEpoch, group: Option<&'a str>) {
+        self.groups_waiting.insert(group);
         self.lanes = self.lanes.saturating_add(running.config.lanes);
     }
 
@@ -110,6 +119,11 @@ pub(super) fn write(
     status.ready_members = count(objects.present().filter(|(_, member)| member.spec.phase == Phase::Ready).count());
     status.lanes = counts.lanes;
     status.ready_lanes = counts.ready;
+    let groups = adoption.config.as_ref().map(|config| Groups::new(objects, config));
+    let declared = groups.as_ref().filter(|_| adoption.config.as_ref().is_some_and(|it| !it.group_by.is_empty()));
+    status.groups = declared.map(|groups| count(groups.count()));
+    status.ready_groups =
+        declared.map(|groups| count(groups.complete().filter(|group| !counts.groups_waiting.contains(group)).count()));
 
     let accepted = match (&adoption.refusal, status.epoch) {
         (None, _) => (true, reason::ADOPTED, ADOPTED.into()),
@@ -118,9 +132,9 @@ pub(super) fn write(
         }
         (Some((reason, why)), None) => (false, *reason, why.clone()),
     };
-    let mut findings = match adoption.config.as_ref().zip(nodes) {
-        Some((config, nodes)) => vec![
-            (condition::READY, ready(transport, objects, config, nodes, counts)),
+    let mut findings = match adoption.config.as_ref().zip(nodes).zip(groups.as_ref()) {
+        Some(((config, nodes), groups)) => vec![
+            (condition::READY, ready(transport, objects, groups, nodes, counts)),
             (condition::ACCEPTED, accepted),
             (condition::FALLBACK, fallback(transport, config, nodes, counts)),
             (condition::WITHIN_LIMITS, within_limits(objects, counts)),
@@ -173,9 +187,14 @@ fn is_warning(type_: &str, why: &str) -> Option<bool> {
         (condition::ACCEPTED, reason::INVALID_SPEC | reason::NOT_ALLOWED)
         | (condition::WITHIN_LIMITS, reason::LIMIT_EXCEEDED)
         | (condition::DEVICES_MATCHED, _)
-        | (_, reason::NO_USABLE_PROVIDER | reason::AGENT_LOST | reason::LANES_FAILED | reason::PROVIDER_FALLBACK) => {
-            Some(true)
-        }
+        | (
+            _,
+            reason::NO_USABLE_PROVIDER
+            | reason::AGENT_LOST
+            | reason::AGENT_TOO_OLD
+            | reason::LANES_FAILED
+            | reason::PROVIDER_FALLBACK,
+        ) => Some(true),
         _ => None,
     }
 }
@@ -184,7 +203,7 @@ fn is_warning(type_: &str, why: &str) -> Option<bool> {
 fn ready(
     transport: &Transport,
     objects: &TransportObjects,
-    config: &Config,
+    groups: &Groups,
     nodes: &MemberNodes,
     counts: &LaneCounts,
 ) -> Finding {
@@ -200,6 +219,9 @@ fn ready(
             "the agent of node {node}{others} has stopped renewing its Lease: check the node and its laneway-agent pod"
         );
         return (false, reason::AGENT_LOST, message);
+    }
+    if let Some(message) = groups.why_ungrouped() {
+        return (false, reason::AGENT_TOO_OLD, message);
     }
     if let Some(node) = nodes.unusable().next() {
         let message = match nodes.unusable().count() {
@@ -223,7 +245,7 @@ fn ready(
             format!("{failed} of {lanes} lanes have Failed, and are still retried: {}; {}", example(lane), see_lanes());
         return (false, reason::LANES_FAILED, message);
     }
-    if let Some(mut message) = missing_members(objects, config) {
+    if let Some(mut message) = groups.what_is_missing() {
         if let Some(node) = nodes.example_if_none_usable() {
             message += &format!(". No node can use a listed provider; {}", nodes.explain(node));
         }
@@ -243,43 +265,6 @@ fn within_limits(objects: &TransportObjects, counts: &LaneCounts) -> Finding {
     match counts.withheld.clone().or_else(memory) {
         Some((reason, message)) => (false, reason, message),
         None => (true, reason::NOTHING_REFUSED, "no lane set is withheld, and nothing has been refused lately".into()),
-    }
-}
-
-fn missing_members(objects: &TransportObjects, config: &Config) -> Option<String> {
-    let how_to_join = |role: &Role| {
-        let pods = match role.selector.to_string() {
-            selector if selector.is_empty() => "pods of this namespace".to_owned(),
-            selector => format!("pods matching {selector}"),
-        };
-        format!("start {pods} that mount a csi volume with driver laneway.dev and join")
-    };
-    let mut short = config.roles.iter().filter_map(|role| {
-        let expected = role.expected_members()?;
-        // Labels give a pod its place, so one beyond the replicas is a surge, and stands in for no other.
-        let has_places = !role.index_labels.is_empty();
-        let all = || objects.present().filter(|(_, member)| member.spec.role == role.name);
-        let members = || all().filter(|(_, member)| !has_places || u64::from(member.spec.rank) < expected);
-        let ready = members().filter(|(_, member)| member.spec.phase == Phase::Ready).count() as u64;
-        let advice = || match members().find(|(_, member)| member.spec.phase != Phase::Ready) {
-            Some((name, member)) if members().count() as u64 >= expected => {
-                format!("{name} is {}; see the log of pod {}", member.spec.phase, member.spec.pod)
-            }
-            _ if members().count() < all().count() => {
-                let ranks = BTreeSet::from_iter(members().map(|(_, member)| member.spec.rank));
-                let missing = (0..).find(|rank| !ranks.contains(rank)).unwrap_or_default();
-                format!("rank {missing} is missing, and ranks from {expected} on do not count: check indexLabels if it stays so")
-            }
-            _ => how_to_join(role),
-        };
-        (ready < expected).then(|| format!("role {} has {ready} of {expected} members Ready: {}", role.name, advice()))
-    });
-    match short.next() {
-        Some(first) => Some(short.take(2).fold(first, |message, next| format!("{message}; {next}"))),
-        None if objects.present().next().is_none() => {
-            Some(format!("no member has joined: {}", how_to_join(config.roles.first()?)))
-        }
-        None => None,
     }
 }
 

@@ -1,6 +1,7 @@
 //! The planner against a cluster in memory that applies its writes as an API server would.
 
 mod epochs;
+mod groups;
 mod lane_sets;
 mod limits;
 mod rebuilds;
@@ -13,7 +14,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, ObjectMeta};
 use kube::ResourceExt;
 use laneway_crds::*;
 
-use super::{Kind, *};
+use super::{Kind, Usage, *};
 
 const PS_AND_TRAINERS: &str = "roles: [{name: ps, selector: {matchLabels: {app: ps}}, replicas: 1},
     {name: trainer, selector: {matchLabels: {app: trainer}}, replicas: 2, connectsTo: [{role: ps}]}]";

@@ -9,6 +9,8 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use kube::ResourceExt;
 use laneway_crds::{End, FabricNode, LaneSet, LaneSummary, Phase, Policy, Transport, TransportMember};
 
+use super::{Guard, Kind, Write};
+
 /// The planner's whole input, but for the time.
 #[derive(Clone, Debug, Default)]
 pub struct Observed {
@@ -34,6 +36,8 @@ pub struct TransportObjects {
     pub members: BTreeMap<String, TransportMember>,
     pub lane_sets: BTreeMap<String, LaneSet>,
     pub summaries: BTreeMap<String, LaneSummary>,
+    /// The objects that exist and do not parse. They are in none of the above.
+    pub unreadable: BTreeSet<(Kind, String)>,
 }
 
 impl Observed {
@@ -64,6 +68,11 @@ impl Observed {
         }
     }
 
+    /// Whether a namespace has a limit on its lane sets or its queue pairs.
+    pub fn limits_lanes(&self, namespace: &str) -> bool {
+        self.policy.lane_sets(namespace).or_else(|| self.policy.queue_pairs(namespace)).is_some()
+    }
+
     pub fn transports_in<'a>(
         &'a self,
         namespace: &'a str,
@@ -88,7 +97,30 @@ impl fmt::Display for TransportKey {
 
 impl TransportObjects {
     pub fn is_empty(&self) -> bool {
-        self.transport.is_none() && self.members.is_empty() && self.lane_sets.is_empty() && self.summaries.is_empty()
+        self.transport.is_none()
+            && self.members.is_empty()
+            && self.lane_sets.is_empty()
+            && self.summaries.is_empty()
+            && self.unreadable.is_empty()
+    }
+
+    /// Whether a write is to an object that does not parse, or was planned because such an object seems absent.
+    pub(super) fn concerns_unreadable(&self, write: &Write) -> bool {
+        if self.unreadable.is_empty() {
+            return false;
+        }
+        let (kind, metadata) = write.target();
+        let absent = match write {
+            Write::Delete(deletion) => deletion.unless.clone().map(|guard| match guard {
+                Guard::Transport { name, .. } => (Kind::Transport, name),
+                Guard::Member { name, .. } => (Kind::Member, name),
+            }),
+            _ => None,
+        };
+        absent
+            .into_iter()
+            .chain([(kind, metadata.name.clone().unwrap_or_default())])
+            .any(|it| self.unreadable.contains(&it))
     }
 
     pub(super) fn owns(&self, transport_uid: &str) -> bool {

@@ -1,7 +1,7 @@
 //! A plan and the writes that it is made of, as plain values.
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::ObjectMeta, jiff::Timestamp};
-use laneway_crds::{LaneSet, Phase, Transport, TransportMember};
+use laneway_crds::{Config, LaneSet, Phase, Transport, TransportMember};
 
 /// One request to the API server. But for `Create`, it must fail unless the object still has the
 /// `resourceVersion` in the write's metadata.
@@ -19,7 +19,7 @@ pub enum Write {
     /// Replace a lane set's status with one in which a silent agent's half is Unknown.
     LaneSetStatus(Box<LaneSet>),
     /// Settle a contested rank: mark the member Gone if its pod has ended, and else dismiss the claim.
-    ResolveContest(Box<TransportMember>),
+    ResolveContest(Box<(TransportMember, Config)>),
     /// Delete a member, a lane set or a summary.
     Delete(Box<Deletion>),
 }
@@ -89,7 +89,7 @@ impl Write {
             Self::Create(set) | Self::Rebuild(set) | Self::Update(set) | Self::LaneSetStatus(set) => {
                 (Kind::LaneSet, &set.metadata)
             }
-            Self::ResolveContest(member) => (Kind::Member, &member.metadata),
+            Self::ResolveContest(contest) => (Kind::Member, &contest.0.metadata),
             Self::Delete(deletion) => (deletion.kind, &deletion.metadata),
         }
     }

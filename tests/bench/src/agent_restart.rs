@@ -3,10 +3,10 @@
 
 use std::time::{Duration, Instant};
 
-use crate::cluster::{Cluster, Role};
 use crate::pair::Pair;
 use crate::report::{Row, Samples};
 use crate::traffic::Load;
+use laneway_tests::daemons::{Cluster, Role};
 
 pub async fn measure(cluster: &mut Cluster, faults: u32) -> anyhow::Result<Vec<Row>> {
     let mut pair = Pair::start(cluster, "agent-restart", Load::ONE_CALL).await?;

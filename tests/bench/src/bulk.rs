@@ -6,8 +6,8 @@ use anyhow::{Context, ensure};
 use laneway::{Access, Buffer, Export, Member, Operation, Peer};
 use serde_json::json;
 
-use crate::cluster::{Cluster, Role, rebuilds};
 use crate::report::Row;
+use laneway_tests::daemons::{Cluster, Role, rebuilds};
 
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;

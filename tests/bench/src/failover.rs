@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use laneway_tests::faults::{Filter, Network, Socket};
 
-use crate::cluster::Cluster;
 use crate::pair::Pair;
 use crate::report::{Row, Samples};
 use crate::traffic::Load;
+use laneway_tests::daemons::Cluster;
 
 #[derive(Clone, Copy)]
 pub enum Fault {

@@ -5,10 +5,10 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use crate::cluster::{Cluster, rebuilds};
 use crate::pair::Pair;
 use crate::report::Row;
 use crate::traffic::Load;
+use laneway_tests::daemons::{Cluster, rebuilds};
 
 const HOGS_PER_CORE: usize = 8;
 const LENGTH: Duration = Duration::from_secs(15);

@@ -7,8 +7,8 @@ use futures::future::try_join_all;
 use serde_json::json;
 
 use crate::bulk::memory_kib;
-use crate::cluster::{Cluster, Role, rebuilds};
 use crate::report::Row;
+use laneway_tests::daemons::{Cluster, Role, rebuilds};
 
 const LANES: u32 = 4;
 /// Heartbeats take this long to slow down to their idle rate.
@@ -61,7 +61,7 @@ async fn idle(cluster: &Cluster, members: u32) -> anyhow::Result<((f64, String),
 }
 
 /// In user and kernel mode, of all its threads.
-fn processor_seconds(pid: u32) -> anyhow::Result<f64> {
+pub fn processor_seconds(pid: u32) -> anyhow::Result<f64> {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
     let (_, fields) = stat.rsplit_once(") ").context("/proc/PID/stat names no command")?;
     let ticks = fields.split(' ').skip(11).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()?;

@@ -10,9 +10,9 @@ use laneway_tests::wait;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::{from_value, json};
 
-use crate::cluster::Cluster;
 use crate::report::Row;
 use crate::scale::Writes;
+use laneway_tests::daemons::Cluster;
 
 const NAME: &str = "large";
 const NODES: u32 = 8;

@@ -5,14 +5,15 @@
 
 mod agent_restart;
 mod bulk;
-mod cluster;
 mod failover;
+mod fairness;
 mod false_alarms;
 mod idle_lanes;
 mod large_job;
 mod many_members;
 mod model;
 mod pair;
+mod quota;
 mod rebuild;
 mod report;
 mod restart_many;
@@ -28,10 +29,10 @@ use clap::{Parser, ValueEnum};
 use laneway_tests::faults::{self, Network};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::cluster::Cluster;
 use crate::failover::Fault;
 use crate::model::Case;
 use crate::report::Row;
+use laneway_tests::daemons::Cluster;
 
 /// Measures Laneway on this machine. It needs root, and the lab of docs/testing.md.
 #[derive(Parser)]
@@ -121,6 +122,10 @@ enum Name {
     BulkCalls,
     /// Bringing up 1,024 clients and 16 shards on eight agents, beside an eighth of that
     LargeJob,
+    /// The operator's processor time for ten times the lane sets, with a limit on every namespace
+    Quota,
+    /// Repairs while another namespace's job starts, under the chart's service accounts
+    Fairness,
     /// Bringing up 512 lane sets
     Scale,
     /// The same, and then 5,120, which takes ten minutes and is left out unless it is named
@@ -229,6 +234,14 @@ async fn measure(
         Name::Upgrade => {
             *cluster = None;
             upgrade::measure().await
+        }
+        Name::Quota => {
+            *cluster = None;
+            quota::measure().await
+        }
+        Name::Fairness => {
+            *cluster = None;
+            fairness::measure(network).await
         }
         Name::LargeJob => {
             *cluster = None;

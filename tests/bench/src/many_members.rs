@@ -4,8 +4,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::json;
 
 use crate::bulk::memory_kib;
-use crate::cluster::{Cluster, Role};
 use crate::report::Row;
+use laneway_tests::daemons::{Cluster, Role};
 
 pub async fn measure(cluster: &mut Cluster) -> anyhow::Result<Vec<Row>> {
     let few = mebibytes(cluster, 100).await?;

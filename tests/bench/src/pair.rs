@@ -14,8 +14,8 @@ use laneway_tests::lane_sets::is_ready;
 use laneway_tests::wait;
 use serde_json::json;
 
-use crate::cluster::{Cluster, Role, rebuilds};
 use crate::traffic::{Load, Traffic};
+use laneway_tests::daemons::{Cluster, Role, rebuilds};
 
 pub struct Pair {
     pub traffic: Traffic,

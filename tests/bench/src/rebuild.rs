@@ -11,10 +11,10 @@ use kube::api::{Patch, PatchParams};
 use laneway_tests::faults::Network;
 use serde_json::json;
 
-use crate::cluster::{Cluster, Role};
 use crate::pair::Pair;
 use crate::report::{Row, Samples};
 use crate::traffic::Load;
+use laneway_tests::daemons::{Cluster, Role};
 
 const ANNOTATION: &str = "bench.laneway.dev/write";
 /// For the writes that follow a rebuild to be over.
@@ -62,7 +62,7 @@ pub async fn measure(cluster: &Cluster, network: &Network, faults: u32) -> anyho
     Ok(rows.chain([Row::times("One write-to-watch delay", &writes)]).collect())
 }
 
-async fn gap(pair: &Pair, network: &Network) -> anyhow::Result<Duration> {
+pub async fn gap(pair: &Pair, network: &Network) -> anyhow::Result<Duration> {
     let sockets = network.sockets().await;
     let lanes: Vec<_> = sockets.dialled_to(Role::Server.port()).collect();
     let window = pair.traffic.open_window();

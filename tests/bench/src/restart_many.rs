@@ -7,8 +7,8 @@ use laneway_tests::builds::Release;
 use laneway_tests::faults::Network;
 use serde_json::json;
 
-use crate::cluster::{Cluster, Role};
 use crate::report::Row;
+use laneway_tests::daemons::{Cluster, Role, Setup};
 
 const MEMBERS: u32 = 40;
 const LANE_SETS: usize = (MEMBERS * MEMBERS) as usize;
@@ -19,7 +19,8 @@ const DEADLINE: Duration = Duration::from_secs(600);
 pub async fn measure(network: &Network) -> anyhow::Result<Vec<Row>> {
     let release = Release::all().remove(0);
     let version = release.version;
-    let released = Cluster::start_with(&release.build().await.join("source/target/release")).await?;
+    let programs = release.build().await.join("source/target/release");
+    let released = Cluster::start_with(Setup { programs: Some(&programs), ..Setup::default() }).await?;
     let released = restarts(released, network, &[false]).await?[0];
 
     let today = restarts(Cluster::start().await?, network, &[false, true]).await?;

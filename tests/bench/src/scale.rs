@@ -14,8 +14,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 
 use crate::bulk::memory_kib;
-use crate::cluster::{Cluster, Role};
 use crate::report::Row;
+use laneway_tests::daemons::{Cluster, Role};
 
 const NAME: &str = "scale";
 const SHARDS: u32 = 8;

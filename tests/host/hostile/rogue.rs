@@ -15,10 +15,14 @@ pub struct Socket(pub OwnedFd);
 impl Socket {
     /// Asks to join, with `rings` for its rings.
     pub async fn joining(dev: &Dev, rings: &OwnedFd) -> Self {
+        Self::joining_as(dev, "den", Incarnation(fastrand::u64(..)), rings).await
+    }
+
+    pub async fn joining_as(dev: &Dev, transport: &str, incarnation: Incarnation, rings: &OwnedFd) -> Self {
         let this = Self(wait::until("a connection", async || Ok(socket::connect(&dev.socket("rogue-0"))?)).await);
         wait::until("the agent's versions", async || Ok(socket::receive::<Versions>(this.0.as_fd())?)).await;
         socket::send(this.0.as_fd(), &VERSIONS, &[]).unwrap();
-        let (transport, incarnation) = ("den".into(), Incarnation(fastrand::u64(..)));
+        let transport = transport.into();
         let join = Join { transport, incarnation, local_rank: 0, near: None, phase: Phase::Ready, granted: None };
         this.send(&ToAgent::Join(join), Some(rings)).await;
         this

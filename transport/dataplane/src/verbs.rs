@@ -54,3 +54,4 @@ pub use events::Event;
 pub use mr_scopes::RegistrationPlan;
 pub use probe::probe;
 pub(crate) use provider::VerbsProvider;
+pub use sq_credits::frame_bytes;

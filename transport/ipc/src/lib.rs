@@ -15,16 +15,13 @@ mod ids;
 pub mod memcpy;
 mod memory;
 pub mod message;
-mod near;
 pub mod ring;
-mod size;
 pub mod socket;
 mod spin;
 
 pub use block::{Block, BlockId, BlockKind, Memory};
 pub use fork::ForkGuard;
 pub use geometry::{Cell, Geometry, HEADER_SIZE, PROBE_SIZE, Region, SlotIndex, SlotSizes};
+pub use laneway_units::{Near, format_size};
 pub use memory::SharedMemory;
-pub use near::Near;
-pub use size::format_size;
 pub use spin::Spin;

@@ -119,6 +119,17 @@ pub enum ToAgent {
     NextBlockNear(Near),
 }
 
+impl ToAgent {
+    /// The most file descriptors that come with it.
+    pub fn max_fds(&self) -> usize {
+        match self {
+            Self::Join(_) => 2,
+            Self::Region { .. } | Self::AddBlock { .. } => 1,
+            _ => 0,
+        }
+    }
+}
+
 /// A member's calls, sends, reads and writes that have not ended.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PendingReport {

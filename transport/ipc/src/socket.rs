@@ -49,11 +49,15 @@ pub fn send(socket: BorrowedFd<'_>, message: &impl Serialize, fds: &[BorrowedFd<
 /// Takes one message. A closed socket is [`io::ErrorKind::UnexpectedEof`].
 pub fn receive<T: DeserializeOwned>(socket: BorrowedFd<'_>) -> io::Result<(T, Vec<OwnedFd>)> {
     let mut fds = Vec::new();
-    Ok((receive_into(socket, &mut fds)?, fds))
+    match receive_into(socket, &mut fds)? {
+        (message, true) => Ok((message, fds)),
+        (_, false) => Err(io::Error::other("file descriptors were dropped: too many are open")),
+    }
 }
 
 /// Likewise, but closes no descriptor, not even those of a bad message: closing a stranger's can block.
-pub fn receive_into<T: DeserializeOwned>(socket: BorrowedFd<'_>, fds: &mut Vec<OwnedFd>) -> io::Result<T> {
+/// It also says whether this process had room for all that came.
+pub fn receive_into<T: DeserializeOwned>(socket: BorrowedFd<'_>, fds: &mut Vec<OwnedFd>) -> io::Result<(T, bool)> {
     let mut packet = [0; MAX_PACKET];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(SCM_MAX_FD))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -78,10 +82,9 @@ pub fn receive_into<T: DeserializeOwned>(socket: BorrowedFd<'_>, fds: &mut Vec<O
     if fds.len() > MAX_FDS {
         return Err(invalid("too many file descriptors were sent".into()));
     }
-    if received.flags.contains(ReturnFlags::CTRUNC) {
-        return Err(io::Error::other("file descriptors were dropped: too many are open"));
-    }
-    postcard::from_bytes(&packet[..received.bytes]).map_err(|error| invalid(format!("malformed message: {error}")))
+    let message = postcard::from_bytes(&packet[..received.bytes]);
+    let message = message.map_err(|error| invalid(format!("malformed message: {error}")))?;
+    Ok((message, !received.flags.contains(ReturnFlags::CTRUNC)))
 }
 
 #[cfg(test)]

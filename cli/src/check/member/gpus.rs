@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use laneway_agent::node::Location;
-use laneway_ipc::Near;
+use laneway_units::Near;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Gpu {

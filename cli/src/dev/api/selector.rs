@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::api_error::ApiError;
-use super::schema::{is_label_key, is_label_value};
+use laneway_crds::metadata::{is_label_key, is_label_value};
 
 #[derive(Default)]
 pub struct Selector(Vec<Term>);

@@ -305,7 +305,7 @@ fn take_metadata(kind: &Kind, namespace: &str, object: &mut Value) -> Result<Obj
 /// Puts the envelope back on `object` and makes it fit to be stored.
 fn admit(kind: &Kind, metadata: &ObjectMeta, object: &mut Value) -> Result<(), ApiError> {
     let name = metadata.name.as_deref().unwrap_or_default();
-    schema::check_metadata(metadata).map_err(|why| ApiError::invalid(kind, name, why))?;
+    laneway_crds::metadata::check(metadata).map_err(|why| ApiError::invalid(kind, name, why))?;
     conform(kind, object);
     object["apiVersion"] = kind.api_version().into();
     object["kind"] = kind.name.as_str().into();

@@ -37,7 +37,10 @@ fn a_limit_counts_every_job_of_the_namespace_and_no_other() {
             .observed
             .transports
             .insert(TransportKey { namespace: namespace.into(), name: "other".into() }, objects.clone());
-        assert_eq!(NamespaceQuota::of(&cluster.observed, "ns").take(&spec).is_ok(), fits);
+        assert_eq!(
+            NamespaceQuota::of(&cluster.observed, &Usage::of(&cluster.observed), "ns").take(&spec).is_ok(),
+            fits
+        );
     }
 }
 
@@ -136,15 +139,17 @@ fn room_is_kept_for_the_rest_of_an_older_job_and_for_the_edits_of_any_other() {
         transport
     });
     for (transport, fits) in [(&older, true), (&newer, false)] {
-        let mut quota = NamespaceQuota::of(&cluster.observed, "ns");
-        quota.reserve_for_older(&cluster.observed, transport);
+        let usage = Usage::of(&cluster.observed);
+        let mut quota = NamespaceQuota::of(&cluster.observed, &usage, "ns");
+        quota.reserve_for_older(transport);
         assert_eq!(quota.take(&spec).is_ok(), fits);
     }
 
     for (lanes, fits) in [(2, true), (4, false)] {
         cluster.edit(|spec| spec.lanes = lanes);
-        let mut quota = NamespaceQuota::of(&cluster.observed, "ns");
-        quota.reserve_for_edits(&cluster.observed, &older);
+        let usage = Usage::of(&cluster.observed);
+        let mut quota = NamespaceQuota::of(&cluster.observed, &usage, "ns");
+        quota.reserve_for_edits(&older);
         assert_eq!(quota.take_lanes(&spec, 1).is_ok(), fits);
     }
 }

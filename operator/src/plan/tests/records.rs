@@ -87,10 +87,19 @@ fn a_job_without_objects_holds_all_its_lane_sets_against_the_others() {
     let config = resolve(&other.spec).unwrap();
     for (limit, fits) in [(3, false), (4, true)] {
         cluster.limit(&format!(r#"{{"laneSets": {limit}}}"#));
-        assert_eq!(NamespaceQuota::check_reservation(&cluster.observed, &other, &config).is_ok(), fits);
+        assert_eq!(
+            NamespaceQuota::of(&cluster.observed, &Usage::of(&cluster.observed), "ns")
+                .check_reservation(&other, &config)
+                .is_ok(),
+            fits
+        );
     }
     cluster.limit(r#"{"laneSets": 2}"#);
-    assert!(NamespaceQuota::of(&cluster.observed, "ns").take(&LaneSetSpec::default()).is_err());
+    assert!(
+        NamespaceQuota::of(&cluster.observed, &Usage::of(&cluster.observed), "ns")
+            .take(&LaneSetSpec::default())
+            .is_err()
+    );
 }
 
 #[test]
@@ -102,7 +111,11 @@ fn of_two_jobs_that_wait_for_the_same_room_only_the_older_gets_it() {
     younger.metadata.name = Some("younger".into());
     let config = resolve(&younger.spec).unwrap();
     cluster.limit(r#"{"laneSets": 2}"#);
-    assert!(NamespaceQuota::check_reservation(&cluster.observed, &younger, &config).is_err());
+    assert!(
+        NamespaceQuota::of(&cluster.observed, &Usage::of(&cluster.observed), "ns")
+            .check_reservation(&younger, &config)
+            .is_err()
+    );
     cluster.settle();
     assert_says(&cluster.condition("Accepted"), "True", "Adopted", &[]);
 }

@@ -1,5 +1,8 @@
 //! How deep a QP's queues are, how much room its send queue (SQ) has, and which sends are signalled.
 
+use laneway_engine::frame::MAX_FRAME;
+use rustix::param::page_size;
+
 use super::device_limits::DeviceLimits;
 use super::queue_pair::Depths;
 
@@ -12,10 +15,19 @@ const RECEIVE_BATCH: u16 = 16;
 const MAX_SENDS: u32 = 128;
 const _: () = assert!(MAX_SENDS <= 1 << u8::BITS);
 
+fn wanted_receives(slots: u32) -> u32 {
+    slots.saturating_mul(TURNS_PER_SLOT).saturating_add(ROOM_FOR_FRAMES + u32::from(RECEIVE_BATCH))
+}
+
+/// The most memory that a lane pins for its frames, on any device.
+pub fn frame_bytes(slots: u32) -> u64 {
+    let receives = wanted_receives(slots);
+    ((u64::from(receives) + u64::from(receives.min(MAX_SENDS))) * MAX_FRAME as u64).next_multiple_of(page_size() as u64)
+}
+
 /// If the device's limits cut the receives short, a sender that finds none tries again.
 pub(super) fn depths(slots: u32, limits: DeviceLimits) -> Depths {
-    let wanted = slots.saturating_mul(TURNS_PER_SLOT).saturating_add(ROOM_FOR_FRAMES + u32::from(RECEIVE_BATCH));
-    let receives = wanted.min(limits.requests_per_queue).min(limits.completions_per_queue / 2).max(2);
+    let receives = wanted_receives(slots).min(limits.requests_per_queue).min(limits.completions_per_queue / 2).max(2);
     let narrow = |depth: u32| depth.try_into().unwrap_or(u16::MAX);
     Depths { sends: narrow(receives.min(MAX_SENDS)), receives: narrow(receives) }
 }

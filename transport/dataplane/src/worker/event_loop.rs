@@ -27,6 +27,8 @@ use crate::providers::{Connection, Providers};
 const EPOLL_INTERVAL: Duration = Duration::from_micros(20);
 /// Reading the clock is a third of a pass that finds nothing and makes no system call, so this many share a reading.
 const PASSES_PER_CLOCK_READING: u8 = 8;
+/// So many messages are handled before the members are served again.
+const MESSAGES_PER_PASS: usize = 256;
 /// How many events are taken without an allocation.
 const USUAL_EVENTS: usize = 128;
 
@@ -181,9 +183,13 @@ impl EventLoop {
 
     fn handle_messages(&mut self, now: Instant) {
         let interval_before = idle_ping_interval(self.lanes);
-        while let Ok((index, message)) = self.messages.try_recv() {
+        for left in (0..MESSAGES_PER_PASS).rev() {
+            let Ok((index, message)) = self.messages.try_recv() else { break };
             self.handle(index, message, interval_before, now);
             self.wake(index);
+            if left == 0 {
+                self.mailbox.keep_signal();
+            }
         }
         let interval = idle_ping_interval(self.lanes);
         if interval != interval_before {
@@ -228,10 +234,9 @@ impl EventLoop {
                 // The fence thread may still hold connections of this member's.
                 self.helpers.discard_after_fences((member, detached));
             }
-            (
-                WorkerMsg::Command(_) | WorkerMsg::Distances(..) | WorkerMsg::Fenced(_) | WorkerMsg::ReadStats(_),
-                None,
-            )
+            (WorkerMsg::Command(command), None) => self.helpers.discard(command),
+            (WorkerMsg::CatchUp(sender), _) => drop(sender),
+            (WorkerMsg::Distances(..) | WorkerMsg::Fenced(_) | WorkerMsg::ReadStats(_), None)
             | (WorkerMsg::Wake, _) => {}
         }
     }
@@ -279,9 +284,14 @@ fn run_command(member: &mut Member, command: Command<Connection>, helpers: &Help
         member.take_last_descriptors(now);
     }
     // Unmapping a large block takes a while, so the engine must not hold its last reference.
-    let dropped = if let Command::DropBlock { id } = command { member.engine.block(id) } else { None };
+    let (id, block) = match &command {
+        Command::DropBlock { id } => (Some(*id), member.engine.block(*id)),
+        Command::AddBlock { id, block } => (Some(*id), block.clone().ok()),
+        _ => (None, None),
+    };
     member.engine.command(command, now);
-    if let Some(block) = dropped {
+    let kept = id.and_then(|id| member.engine.block(id));
+    if let Some(block) = block.filter(|block| kept.is_none_or(|kept| !Arc::ptr_eq(&kept, block))) {
         helpers.discard(block);
     }
 }

@@ -39,6 +39,13 @@ impl MemberHandle {
         }
     }
 
+    /// Ends when the worker has handled all that was sent before.
+    pub async fn catch_up(&self) {
+        let (sender, handled) = oneshot::channel();
+        self.0.send(WorkerMsg::CatchUp(sender));
+        let _ = handled.await;
+    }
+
     pub fn stats_handle(&self) -> StatsHandle {
         StatsHandle(Arc::downgrade(&self.0))
     }

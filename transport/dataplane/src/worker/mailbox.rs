@@ -37,6 +37,8 @@ pub(super) enum WorkerMsg {
     /// A blocking task has ended, or a `Local` connection has brought something.
     Wake,
     ReadStats(oneshot::Sender<(Stats, Option<CallStages>)>),
+    /// The sender is dropped once all earlier messages have been handled.
+    CatchUp(oneshot::Sender<()>),
     /// The sender is dropped once the member's connections are.
     Detach(Option<oneshot::Sender<()>>),
 }
@@ -93,6 +95,11 @@ impl Mailbox {
     /// Says whether a message has been sent since the last call.
     pub fn take_signal(&self) -> bool {
         self.has_messages.load(Ordering::Relaxed) && self.has_messages.swap(false, Ordering::Acquire)
+    }
+
+    /// For a worker that has left messages for its next pass.
+    pub fn keep_signal(&self) {
+        self.has_messages.store(true, Ordering::Relaxed);
     }
 
     /// Says whether the worker may sleep. A message makes [`Self::wakeup`] readable from now until [`Self::end_sleep`].

@@ -72,3 +72,22 @@ fn a_worker_that_wakes_to_a_crowd_serves_all_of_it_in_its_next_pass() {
         assert_eq!(rings.pop(), Ok(Some(Descriptor::Revoked(Token(1)))));
     }
 }
+
+#[test]
+fn a_flood_of_messages_is_handled_in_parts_and_members_are_served_between() {
+    let timing = Timing { lane_timeout: Duration::from_secs(1) };
+    let spin = Spin { limit: Duration::from_secs(600), yields: false };
+    let (worker, mut event_loop) = Worker::new("test", Settings { timing, spin, profile: false }).unwrap();
+    let (flood, _flood_rings, _flood_doorbell) = attach(&worker);
+    let (_handle, mut modest, _doorbell) = attach(&worker);
+    (0..10_000).map(laneway_ipc::BlockId).for_each(|id| flood.command(laneway_engine::Command::DropBlock { id }));
+    let mut caught_up = std::pin::pin!(flood.catch_up());
+    let mut passes = 0;
+    while caught_up.as_mut().poll(&mut std::task::Context::from_waker(std::task::Waker::noop())).is_pending() {
+        modest.push(Descriptor::Revoke(Token(passes)));
+        event_loop.run_once();
+        assert_eq!(modest.pop(), Ok(Some(Descriptor::Revoked(Token(passes)))));
+        passes += 1;
+    }
+    assert_eq!(passes, 40);
+}

@@ -4,6 +4,10 @@
 use std::fs::{self, OpenOptions};
 use std::path::{Path, PathBuf};
 
+use crate::api::{self, ApiServer};
+use crate::faults::{Filter, Network};
+use crate::lane_sets::{is_at_rest, is_ready};
+use crate::{binary, command, records, wait};
 use anyhow::{Context, ensure};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{DeleteParams, ListParams, PostParams};
@@ -13,10 +17,7 @@ use laneway_agent::csi::proto::NodePublishVolumeRequest;
 use laneway_agent::csi::proto::node_client::NodeClient;
 use laneway_agent::{csi, volume};
 use laneway_crds::{LaneSet, TRANSPORT_LABEL, Transport};
-use laneway_tests::api::ApiServer;
-use laneway_tests::faults::{Filter, Network};
-use laneway_tests::lane_sets::{is_at_rest, is_ready};
-use laneway_tests::{command, records, wait};
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, from_value, json};
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
@@ -43,6 +44,18 @@ impl Role {
     }
 }
 
+#[derive(Default)]
+pub struct Setup<'a> {
+    /// Where the daemons' programs are, if they are not today's.
+    pub programs: Option<&'a Path>,
+    /// Install the chart with these flags, and run the daemons under its service accounts.
+    pub chart: Option<&'a [&'a str]>,
+    pub api_flags: &'a str,
+    pub operator_flags: &'a [&'a str],
+    /// The agents take any free ports in place of [`Role::port`], since other clusters share the network.
+    pub any_ports: bool,
+}
+
 pub struct Cluster {
     /// By [`Role`], and then those that were added.
     agents: Vec<Child>,
@@ -52,24 +65,41 @@ pub struct Cluster {
     dir: TempDir,
     /// Where the daemons' programs are.
     programs: PathBuf,
+    operator_flags: Vec<String>,
+    has_chart: bool,
+    any_ports: bool,
+    /// What the agents that start from now on take for sysfs. At first it is empty.
+    pub sysfs: PathBuf,
 }
 
 impl Cluster {
     pub async fn start() -> anyhow::Result<Self> {
-        Self::start_with(std::env::current_exe()?.parent().context("this program is in no directory")?).await
+        Self::start_with(Setup::default()).await
     }
 
-    pub async fn start_with(programs: &Path) -> anyhow::Result<Self> {
-        let (api, dir) = (ApiServer::start().await, TempDir::with_prefix("laneway-bench-")?);
+    pub async fn start_with(
+        Setup { programs, chart, api_flags, operator_flags, any_ports }: Setup<'_>,
+    ) -> anyhow::Result<Self> {
+        let api = ApiServer::with_flags(api_flags).await;
+        match chart {
+            Some(flags) => api.install_chart(flags).await,
+            None => api.install_crds().await,
+        }
+        api.await_crds().await;
         let mut this = Self {
             agents: Vec::new(),
             operator: None,
+            operator_flags: operator_flags.iter().map(|&flag| flag.into()).collect(),
+            sysfs: api.dir().join("empty"),
             client: api.client().await,
             api,
-            dir,
-            programs: programs.into(),
+            dir: TempDir::with_prefix("laneway-daemons-")?,
+            programs: programs.map_or_else(|| binary("laneway-agent").with_file_name(""), Into::into),
+            has_chart: chart.is_some(),
+            any_ports,
         };
-        this.operator = Some(this.daemon("laneway-operator", "operator")?.spawn()?);
+        this.write_kubeconfig("operator", "laneway-operator", &[]).await;
+        this.restart_operator().await?;
         for role in Role::BOTH {
             this.add_node(role.name(), role.port()).await?;
             this.add_pod(role.name(), role.name(), 0).await?;
@@ -81,8 +111,38 @@ impl Cluster {
     pub async fn add_node(&mut self, name: &str, port: u16) -> anyhow::Result<()> {
         let node = from_value(json!({"metadata": {"name": name}}))?;
         Api::<Node>::all(self.client.clone()).create(&PostParams::default(), &node).await?;
+        let bound = ["--bound-object-kind=Node", "--bound-object-name", name];
+        self.write_kubeconfig(name, "laneway-agent", &bound).await;
         self.agents.push(self.agent(name, port)?.spawn()?);
         Ok(())
+    }
+
+    /// That of the operator, or of a node's agent.
+    pub fn kubeconfig(&self, title: &str) -> PathBuf {
+        if self.has_chart { self.dir.path().join(format!("{title}.kubeconfig")) } else { self.api.kubeconfig() }
+    }
+
+    async fn write_kubeconfig(&self, title: &str, account: &str, flags: &[&str]) {
+        if self.has_chart {
+            self.api.write_kubeconfig(&self.kubeconfig(title), &self.api.token(api::NAMESPACE, account, flags).await);
+        }
+    }
+
+    /// The old one gives up its Lease.
+    pub async fn restart_operator(&mut self) -> anyhow::Result<()> {
+        if let Some(mut old) = self.operator.take() {
+            kill_process(
+                old.id().and_then(|id| Pid::from_raw(id.cast_signed())).context("it has ended")?,
+                Signal::TERM,
+            )?;
+            old.wait().await?;
+        }
+        self.operator = Some(self.daemon("laneway-operator", "operator")?.args(&self.operator_flags).spawn()?);
+        Ok(())
+    }
+
+    pub fn log(&self, title: &str) -> String {
+        fs::read_to_string(self.dir.path().join(format!("{title}.log"))).unwrap_or_default()
     }
 
     fn daemon(&self, program: &str, title: &str) -> anyhow::Result<Command> {
@@ -91,20 +151,22 @@ impl Cluster {
         let log = OpenOptions::new().create(true).append(true).open(self.dir.path().join(format!("{title}.log")))?;
         let mut daemon = command(path);
         // No setting of the user's may reach it, be it a proxy or a timeout.
-        daemon.env_clear().env("KUBECONFIG", self.api.kubeconfig()).args(["--namespace", NAMESPACE]).stderr(log);
+        let namespace = if self.has_chart { api::NAMESPACE } else { NAMESPACE };
+        daemon.env_clear().env("KUBECONFIG", self.kubeconfig(title)).args(["--namespace", namespace]).stderr(log);
         Ok(daemon)
     }
 
     fn agent(&self, node: &str, port: u16) -> anyhow::Result<Command> {
+        let port = if self.any_ports { 0 } else { port };
         let mut agent = self.daemon("laneway-agent", node)?;
         agent.args(["--node-name", node, "--tcp-address", "127.0.0.1", "--tcp-port", &port.to_string()]);
-        agent.arg("--kubelet-dir").arg(self.kubelet_dir(node));
+        agent.arg("--kubelet-dir").arg(self.kubelet_dir(node)).arg("--sysfs").arg(&self.sysfs);
         // All agents have the same address.
         agent.env("LANEWAY_CONTROL_PORT", "0");
         Ok(agent)
     }
 
-    fn kubelet_dir(&self, node: &str) -> PathBuf {
+    pub fn kubelet_dir(&self, node: &str) -> PathBuf {
         self.dir.path().join(node)
     }
 
@@ -118,6 +180,10 @@ impl Cluster {
     }
 
     pub async fn add_pod(&self, node: &str, app: &str, index: u32) -> anyhow::Result<()> {
+        self.add_pod_in(NAMESPACE, node, app, index).await
+    }
+
+    pub async fn add_pod_in(&self, namespace: &str, node: &str, app: &str, index: u32) -> anyhow::Result<()> {
         let name = &*format!("{app}-{index}");
         let pod = from_value(json!({
             "metadata": {"name": name, "labels": {"app": app, "apps.kubernetes.io/pod-index": index.to_string()}},
@@ -128,9 +194,9 @@ impl Cluster {
                 "tolerations": [{"operator": "Exists"}],
             },
         }))?;
-        let pod = Api::<Pod>::namespaced(self.client.clone(), NAMESPACE).create(&PostParams::default(), &pod).await?;
+        let pod = Api::<Pod>::namespaced(self.client.clone(), namespace).create(&PostParams::default(), &pod).await?;
         let context = [
-            (csi::POD_NAMESPACE_KEY, NAMESPACE),
+            (csi::POD_NAMESPACE_KEY, namespace),
             (csi::POD_NAME_KEY, name),
             (csi::POD_UID_KEY, &pod.uid().unwrap_or_default()),
             ("csi.storage.k8s.io/ephemeral", "true"),
@@ -245,7 +311,7 @@ impl Cluster {
     }
 
     pub fn print_logs(&self) {
-        laneway_tests::print_logs(self.dir.path());
+        crate::print_logs(self.dir.path());
     }
 }
 

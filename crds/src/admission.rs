@@ -1,8 +1,8 @@
-//! Admission: which role and rank a pod's process gets, by the pod's labels.
+//! Admission: which role, group and rank a pod's process gets, by the pod's labels.
 
 use std::collections::BTreeMap;
 
-use laneway_crds::{Config, Role};
+use crate::{Config, Group, Role};
 
 /// Where Kubernetes' own controllers put a pod's index.
 const INDEX_KEYS: [&str; 2] = ["apps.kubernetes.io/pod-index", "batch.kubernetes.io/job-completion-index"];
@@ -10,6 +10,7 @@ const INDEX_KEYS: [&str; 2] = ["apps.kubernetes.io/pod-index", "batch.kubernetes
 #[derive(Debug, PartialEq)]
 pub struct Admission<'a> {
     pub role: &'a Role,
+    pub group: Option<Group>,
     /// `None` if the pod has no index of its own, and takes the lowest free one.
     pub index: Option<u32>,
 }
@@ -39,7 +40,9 @@ pub fn admit<'a>(
             role.name, role.processes_per_pod
         ));
     }
-    Ok(Admission { role, index: index(role, labels)? })
+    let group = Group::of_pod(&config.group_by, labels);
+    let group = group.map_err(|key| format!("it lacks the label {key}, which spec.groupBy names"))?;
+    Ok(Admission { role, group, index: index(role, labels)? })
 }
 
 fn index(role: &Role, labels: &BTreeMap<String, String>) -> Result<Option<u32>, String> {
@@ -76,13 +79,13 @@ mod tests {
              "indexLabels": [{"label": "group", "stride": 4}, {"label": "worker", "stride": 1}],
              "connectsTo": [{"role": "ps"}]},
         ]});
-        laneway_crds::resolve(&serde_json::from_value(spec).unwrap()).unwrap()
+        crate::resolve(&serde_json::from_value(spec).unwrap()).unwrap()
     }
 
     fn outcome(labels: &[(&str, &str)], local_rank: u32) -> Result<(String, Option<u32>), String> {
         let config = config();
         let labels = labels.iter().map(|&(key, value)| (key.into(), value.into())).collect();
-        let Admission { role, index } = admit(&config, &labels, local_rank)?;
+        let Admission { role, index, .. } = admit(&config, &labels, local_rank)?;
         Ok((role.name.clone(), index.map(|index| rank(role, index, local_rank)).transpose()?))
     }
 
