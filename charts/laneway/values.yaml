@@ -40,9 +40,16 @@ policy:
     # defaultServiceLevel: 0
   namespaces: {}
 
-# Confines each agent to its own node's objects, with a ValidatingAdmissionPolicy for each kind.
+# Confines each agent to its own node's objects, and the operator to its own label and taint on Nodes.
 admissionPolicy:
   enabled: true
+
+# What the operator keeps on each Node that has an agent. With both false, it has no right to change a Node.
+nodes:
+  # laneway.dev/rdma-ready, which is "true" while the agent is alive and has a usable port.
+  label: true
+  # laneway.dev/rdma-not-ready:NoSchedule, on a node that has RDMA which is not ready. It needs the label.
+  taint: false
 
 # Has the API server queue the daemons' requests by the job's namespace, and their Leases with the kubelets'.
 flowSchemas:
@@ -117,8 +124,9 @@ agent:
   extraVolumes: []
   extraVolumeMounts: []
   # The agent is on the data path: a CPU limit would show as latency.
+  # A request of "auto" is that of the installed agents, and 500m in a new install. Give each busy worker a core.
   resources:
-    requests: {cpu: 100m, memory: 128Mi}
+    requests: {cpu: auto, memory: 128Mi}
   # A pod can mount the laneway volume only on a node that runs an agent.
   nodeSelector: {}
   tolerations:

@@ -48,15 +48,21 @@ async fn a_new_install_on_ipv6_binds_a_free_port_there(server: &ApiServer) {
     assert_eq!(health_address(server, AGENT).await, "[::]:7469");
     assert_eq!(health_address(server, OPERATOR).await, "[::]:8080");
     assert_eq!(get(server, "pdb/laneway-operator").await["spec"]["maxUnavailable"], 1);
+    assert_eq!(pod_spec(server, AGENT).await["containers"][0]["resources"]["requests"]["cpu"], "500m");
 }
 
 async fn an_upgrade_keeps_the_port_that_it_has(server: &ApiServer) {
-    apply(server, json!({"agent": {"healthPort": 7472, "bindAddress": "0.0.0.0"}})).await;
+    apply(
+        server,
+        json!({"agent": {"healthPort": 7472, "bindAddress": "0.0.0.0", "resources": {"requests": {"cpu": "100m"}}}}),
+    )
+    .await;
     assert_eq!(health_address(server, AGENT).await, "0.0.0.0:7472");
     apply(server, json!({"agent": {"surge": false}})).await;
     assert_eq!(health_address(server, AGENT).await, "[::]:7472");
     let container = pod_spec(server, AGENT).await["containers"][0].take();
     assert_eq!([&container["ports"][1]["containerPort"], &container["readinessProbe"]["httpGet"]["port"]], [7472; 2]);
+    assert_eq!(container["resources"]["requests"]["cpu"], "100m");
 }
 
 async fn the_usual_values_reach_both_daemons(server: &ApiServer) {

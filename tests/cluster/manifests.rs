@@ -20,6 +20,29 @@ async fn kubectl_refuses_each_bad_manifest_by_name_and_takes_each_good_one() {
 }
 
 #[tokio::test]
+async fn group_by_can_be_neither_added_nor_changed_nor_removed() {
+    let server = ApiServer::start().await;
+    let kubectl = async |args: &[&str]| Outcome::of(&mut server.kubectl(args)).await;
+    for file in ["plain", "grouped"] {
+        kubectl(&["apply", "-f", repository(&format!("tests/manifests/good/{file}.yaml")).to_str().unwrap()])
+            .await
+            .success();
+    }
+    let patch = async |name, spec| {
+        kubectl(&["patch", "transport", name, "--type=merge", "--patch", &format!(r#"{{"spec": {spec}}}"#)]).await
+    };
+    for (name, spec) in [
+        ("embeddings", r#"{"groupBy": ["x"]}"#),
+        ("grouped", r#"{"groupBy": ["x"]}"#),
+        ("grouped", r#"{"groupBy": null}"#),
+    ] {
+        patch(name, spec).await.refused("cannot be changed");
+    }
+    patch("grouped", r#"{"lanes": 3}"#).await.success();
+    patch("embeddings", r#"{"groupBy": []}"#).await.success();
+}
+
+#[tokio::test]
 async fn the_vllm_example_is_admitted_at_the_restricted_level() {
     let server = ApiServer::start().await;
     let kubectl = async |args: &[&str]| Outcome::of(&mut server.kubectl(args)).await;

@@ -5,6 +5,7 @@
 
 mod check;
 mod gpu_member;
+mod groups;
 mod model;
 mod operations;
 mod tenants;
@@ -22,6 +23,7 @@ use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use self::check::*;
+use self::groups::*;
 use self::model::*;
 use self::operations::*;
 use self::tenants::*;
@@ -58,6 +60,8 @@ async fn pods_run_the_example_through_restarts_and_upgrades_and_leave_nothing_be
         top_and_report_reach_the_agents_through_the_api_server,
         deleting_the_transport_before_its_pods_leaves_nothing,
         deleting_the_transport_after_its_pods_leaves_nothing,
+        pods_with_each_controllers_labels_meet_only_their_own_group,
+        workloads_whose_ranks_do_not_start_at_zero_are_ready,
         the_daemons_were_forbidden_nothing,
         uninstalling_keeps_the_crds
     );

@@ -46,7 +46,12 @@ annotations: {{- toYaml . | nindent 2 }}
 {{- define "laneway.placement" -}}
 {{- $values := index . 1 -}}
 nodeSelector: {{- toYaml (merge (dict) $values.nodeSelector (dict "kubernetes.io/os" "linux")) | nindent 2 }}
-{{- with $values.tolerations }}
+{{- $tolerations := $values.tolerations | default list }}
+{{- if eq (include "laneway.nodeDuties" (index . 0)) "taint" }}
+{{- /* Only the daemons can lift it. */}}
+{{- $tolerations = append $tolerations (dict "key" "laneway.dev/rdma-not-ready" "operator" "Exists") }}
+{{- end }}
+{{- with $tolerations }}
 tolerations: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- with $values.affinity }}
@@ -86,6 +91,24 @@ imagePullSecrets:
 {{- end -}}
 {{- end -}}
 {{ int $port }}
+{{- end }}
+
+{{/* The request "auto". A higher one in an upgrade could evict a job's pod, and one above a limit would be refused. */}}
+{{- define "laneway.agentCpu" -}}
+{{- $cpu := empty (dig "limits" "cpu" "" .Values.agent.resources) | ternary "500m" "100m" -}}
+{{- $installed := lookup "apps/v1" "DaemonSet" .Release.Namespace "laneway-agent" -}}
+{{- range dig "spec" "template" "spec" "containers" list $installed -}}
+{{- if and (eq .name "agent") (eq $cpu "500m") }}{{ $cpu = dig "resources" "requests" "cpu" "100m" . }}{{ end -}}
+{{- end -}}
+{{ $cpu }}
+{{- end }}
+
+{{/* What the operator does about Nodes: cordons, label or taint. Each includes those before it. */}}
+{{- define "laneway.nodeDuties" -}}
+{{- $nodes := .Values.nodes | default dict -}}
+{{- if ne (toString $nodes.label) "false" }}{{ empty $nodes.taint | ternary "label" "taint" }}
+{{- else if $nodes.taint }}{{ fail "nodes.taint needs nodes.label" }}
+{{- else }}cordons{{ end -}}
 {{- end }}
 
 {{/* Not empty on OpenShift. */}}

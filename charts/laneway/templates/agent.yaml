@@ -4,6 +4,7 @@
 {{- $controlPort := .Values.agent.controlPort | default 7470 -}}
 {{- $healthPort := include "laneway.healthPort" . -}}
 {{- $resources := deepCopy .Values.agent.resources -}}
+{{- if eq (toString (dig "requests" "cpu" "" $resources)) "auto" }}{{ $_ := set $resources.requests "cpu" (include "laneway.agentCpu" .) }}{{ end -}}
 {{- with $device }}{{ $_ := mergeOverwrite $resources (dict "limits" (dict . 1)) }}{{ end -}}
 apiVersion: apps/v1
 kind: DaemonSet

@@ -47,6 +47,7 @@ spec:
             {{- include "laneway.env" . | nindent 12 }}
             - name: LANEWAY_POLICY
               value: {{ toJson .Values.policy | quote }}
+            - {name: LANEWAY_NODES, value: {{ include "laneway.nodeDuties" . }}}
             {{- with .Values.operator.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
