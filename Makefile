@@ -20,6 +20,7 @@ VLLM_PD := tests/lab/isolated $(VLLM)/conda/bin/python tests/lab/vllm_pd.py $(VL
 SCRIPTS = $(shell grep -rlE '^.!/.*\b(ba)?sh$$' .ci scripts tests)
 
 .PHONY: build demo wheel wheel-dev install-wheel lint test test-lab test-python test-compat test-torch test-gpu test-vllm test-wheels chaos bench image dist
+.PHONY: release lint-release cross-check test-release
 .NOTPARALLEL:
 
 build: setup-build
@@ -63,12 +64,12 @@ LAB_TESTS := pods_run_the_example chaos_over_verbs chaos_without_objects verbs::
 # TEST_ARGS narrows the run, as in: make test TEST_ARGS='--test host'
 test: setup-test lint build $(if $(TEST_ARGS),,test-python)
 	tests/lab/prepare
-	$(CARGO_TEST) $(or $(TEST_ARGS),-- $(LAB_TESTS:%=--skip %))
+	$(CARGO_TEST) $(or $(TEST_ARGS),-- $(LAB_TESTS:%=--skip %) --skip the_released_files)
 
 # First the tests of the API alone once more, on the oldest Kubernetes that the chart claims.
 test-lab: setup-lab build
 	tests/lab/prepare
-	PATH="$(CURDIR)/.tools/oldest-kubernetes/bin:$$PATH" $(CARGO_TEST) --test cluster -- chart:: chart_values:: conformance:: manifests::
+	PATH="$(CURDIR)/.tools/oldest-kubernetes/bin:$$PATH" $(CARGO_TEST) --test cluster -- chart:: chart_values:: conformance:: manifests:: nodes::
 	$(CARGO_TEST) --test cluster -- $(LAB_TESTS)
 
 test-python: setup-test build install-wheel
@@ -115,6 +116,25 @@ dist: setup-build
 	cargo build $(CARGO_FLAGS) $(PROGRAMS:%=--bin %) --bin kubectl-laneway
 	cargo build --release --locked --package laneway-c
 	scripts/dist
+
+release: setup-release
+	cargo build $(CARGO_FLAGS) $(PROGRAMS:%=--bin %) --bin kubectl-laneway
+	cargo build --release --locked --package laneway-c
+	DOCKER=$(DOCKER) scripts/release
+
+lint-release: setup-release
+	.tools/release/bin/actionlint
+	.tools/release/bin/cargo-deny --locked check licenses sources
+
+cross-check: setup-cross
+	scripts/cross-check
+
+# The image is the lab's, so no registry is needed.
+test-release: setup-test build install-wheel
+	scripts/as-root tests/lab/build-image $(BIN)/image
+	IMAGE_ARCHIVE=$(BIN)/image/image.tar REGISTRY=localhost $(MAKE) release
+	LANEWAY_TEST_RELEASE=$(CURDIR)/dist/release $(CARGO_TEST) --test cluster -- the_released_files
+	LANEWAY_TEST_WHEELS=$(CURDIR)/dist/release $(PYTEST) -m wheels $(PYTEST_ARGS)
 
 setup-%:
 	@scripts/setup $*
