@@ -64,7 +64,7 @@ LAB_TESTS := pods_run_the_example chaos_over_verbs chaos_without_objects verbs::
 # TEST_ARGS narrows the run, as in: make test TEST_ARGS='--test host'
 test: setup-test lint build $(if $(TEST_ARGS),,test-python)
 	tests/lab/prepare
-	$(CARGO_TEST) $(or $(TEST_ARGS),-- $(LAB_TESTS:%=--skip %) --skip the_released_files)
+	$(CARGO_TEST) $(or $(TEST_ARGS),-- $(LAB_TESTS:%=--skip %))
 
 # First the tests of the API alone once more, on the oldest Kubernetes that the chart claims.
 test-lab: setup-lab build
@@ -133,7 +133,7 @@ cross-check: setup-cross
 test-release: setup-test build install-wheel
 	scripts/as-root tests/lab/build-image $(BIN)/image
 	IMAGE_ARCHIVE=$(BIN)/image/image.tar REGISTRY=localhost $(MAKE) release
-	LANEWAY_TEST_RELEASE=$(CURDIR)/dist/release $(CARGO_TEST) --test cluster -- the_released_files
+	LANEWAY_TEST_RELEASE=$(CURDIR)/dist/release $(CARGO_TEST) --test cluster -- --ignored the_released_files
 	LANEWAY_TEST_WHEELS=$(CURDIR)/dist/release $(PYTEST) -m wheels $(PYTEST_ARGS)
 
 setup-%:

@@ -24,6 +24,7 @@ jobs:
       - run: |
           [[ $REGISTRY ]] || { echo "::error::Set the repository variable REGISTRY"; exit 1; }
           [[ $GITHUB_REF_NAME == "v$(scripts/version)" ]] || { echo "::error::The tag is not the version in Cargo.toml"; exit 1; }
+          if grep "^$(scripts/version) " tests/compat/releases; then echo "::error::That version has been released"; exit 1; fi
 
   test:
     needs: settings

@@ -49,6 +49,7 @@ nodes:
   # laneway.dev/rdma-ready, which is "true" while the agent is alive and has a usable port.
   label: true
   # laneway.dev/rdma-not-ready:NoSchedule, on a node that has RDMA which is not ready. It needs the label.
+  # The pods that bring RDMA up, such as a driver's, must tolerate it.
   taint: false
 
 # Has the API server queue the daemons' requests by the job's namespace, and their Leases with the kubelets'.

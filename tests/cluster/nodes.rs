@@ -100,8 +100,11 @@ async fn the_operator_may_change_nothing_else(cluster: &Cluster) {
         assert!(error.contains("may change only its own label and taint"), "{patch}: {error}");
     }
     let uncordon = Patch::Merge(json!({"spec": {"disabledPorts": null}}));
-    let error = Api::<laneway_crds::FabricNode>::all(client).patch("gpu", &params, &uncordon).await.unwrap_err();
-    assert!(error.to_string().contains("the owners of a FabricNode"), "{error}");
+    let fabric_nodes = Api::<laneway_crds::FabricNode>::all(client);
+    let patched = fabric_nodes.patch("gpu", &params, &uncordon).await.unwrap_err();
+    for error in [patched, fabric_nodes.delete("gpu", &kube::api::DeleteParams::default()).await.unwrap_err()] {
+        assert!(error.to_string().contains("the owners of a FabricNode"), "{error}");
+    }
 }
 
 /// It is only read: no lane uses the port.

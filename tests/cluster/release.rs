@@ -12,6 +12,7 @@ async fn sh(dir: &Path, script: &str) -> String {
 }
 
 #[tokio::test]
+#[ignore = "needs the files of a release"]
 async fn the_released_files_install_and_run_the_example() {
     let release = PathBuf::from(std::env::var_os("LANEWAY_TEST_RELEASE").expect("LANEWAY_TEST_RELEASE"));
     let scratch = TempDir::new().unwrap();

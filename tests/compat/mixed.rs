@@ -106,6 +106,29 @@ fn with_lane_records_unhealthy_only_the_releases_agent_gets_objects_through_an_u
     });
 }
 
+#[test]
+fn with_group_by_the_members_of_the_releases_agent_meet_nobody_and_ready_says_why() {
+    for_each_release(async |old, new, _| {
+        let mixture = Mixture::new(&new.build.program("laneway")).await;
+        Mix { operator: new, agents: [old, new], members: libraries_of(new) }.choose_daemons(&mixture);
+        let manifest = manifest("groupBy: [app]");
+        let dev = Dev::start_program(&mixture.laneway(), &manifest, None, |dev| _ = dev.arg("--nodes=2")).await;
+        let mut members = Vec::new();
+        for rank in 0..MEMBERS {
+            let socket = dev.socket(&format!("member-{rank}"));
+            members.push(laneway::join(TRANSPORT).socket(socket).local_rank(0).await.unwrap());
+        }
+        wait::until("Ready to say why", async || {
+            let status = Outcome::of(&mut dev.laneway(&["status", TRANSPORT])).await.stdout;
+            ensure!(status.contains("AgentTooOld"), "{status}");
+            Ok(())
+        })
+        .await;
+        let set = dev.ready_lane_sets(1).await.remove(0);
+        assert_eq!([set.spec.a.node, set.spec.b.node], ["node-1"; 2]);
+    });
+}
+
 fn for_each_release(test: impl AsyncFn(&Version, &Version, &Network) + Sync) {
     faults::isolated(async |network| {
         for released in Released::all().await {

@@ -5,16 +5,35 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use k8s_openapi::jiff::Timestamp;
-use kube::Api;
-use kube::api::PostParams;
+use kube::api::{ObjectMeta, PostParams};
 use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
 use laneway_crds::{FabricNode, FabricNodeSpec};
 use laneway_k8s::{status_code, with_timeout};
+use serde::Deserialize;
+use serde_json::Value;
 
 use super::shared::Shared;
 use super::status;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+/// A status that a later release's agent wrote need not parse, since this one replaces it.
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = FabricNode)]
+struct Stored {
+    metadata: ObjectMeta,
+    #[serde(default)]
+    spec: FabricNodeSpec,
+    #[serde(default)]
+    status: Value,
+}
+
+impl From<Stored> for FabricNode {
+    fn from(Stored { metadata, spec, status }: Stored) -> Self {
+        Self { metadata, spec, status: serde_json::from_value(status).ok() }
+    }
+}
 
 /// What the API server is known to hold.
 enum Seen {
@@ -28,8 +47,7 @@ pub(super) async fn keep(shared: Arc<Shared>) {
     let name = &shared.settings.name;
     let api = Api::<FabricNode>::all(shared.client.clone());
     let only_ours = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    let mut events =
-        laneway_k8s::watch::<FabricNode>(Api::all(shared.client.clone()), only_ours, laneway_k8s::retry_delay);
+    let mut events = laneway_k8s::watch::<Stored>(Api::all(shared.client.clone()), only_ours, laneway_k8s::retry_delay);
     let mut inventory = shared.inventory.subscribe();
     let mut control_trouble = shared.control_trouble.subscribe();
     let mut seen = Seen::Unknown;
@@ -52,7 +70,7 @@ pub(super) async fn keep(shared: Arc<Shared>) {
                     }
                 };
                 // Under one that does not parse, the last spec that did stays in force.
-                let Some(object) = object.map_or(Some(None), |object| object.0.ok().map(Some)) else {
+                let Some(object) = object.map_or(Some(None), |object| object.0.ok().map(FabricNode::from).map(Some)) else {
                     seen = Seen::Unknown;
                     continue;
                 };

@@ -95,7 +95,7 @@ imagePullSecrets:
 
 {{/* The request "auto". A higher one in an upgrade could evict a job's pod, and one above a limit would be refused. */}}
 {{- define "laneway.agentCpu" -}}
-{{- $cpu := empty (dig "limits" "cpu" "" .Values.agent.resources) | ternary "500m" "100m" -}}
+{{- $cpu := empty (.Values.agent.resources.limits | default dict).cpu | ternary "500m" "100m" -}}
 {{- $installed := lookup "apps/v1" "DaemonSet" .Release.Namespace "laneway-agent" -}}
 {{- range dig "spec" "template" "spec" "containers" list $installed -}}
 {{- if and (eq .name "agent") (eq $cpu "500m") }}{{ $cpu = dig "resources" "requests" "cpu" "100m" . }}{{ end -}}

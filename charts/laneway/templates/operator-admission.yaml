@@ -10,7 +10,7 @@ spec:
   matchConstraints:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [nodes]}
-      - {apiGroups: [laneway.dev], apiVersions: ["*"], operations: [UPDATE], resources: [fabricnodes]}
+      - {apiGroups: [laneway.dev], apiVersions: ["*"], operations: [UPDATE, DELETE], resources: [fabricnodes]}
   matchConditions:
     - name: operator
       expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:laneway-operator'
@@ -19,7 +19,7 @@ spec:
     - {name: isNode, expression: request.resource.resource == 'nodes'}
   validations:
     - expression: >-
-        variables.both.all(it,
+        request.operation == 'UPDATE' && variables.both.all(it,
         it.metadata.?annotations == variables.both[0].metadata.?annotations &&
         it.metadata.?finalizers == variables.both[0].metadata.?finalizers &&
         (!variables.isNode || it.metadata.?ownerReferences == variables.both[0].metadata.?ownerReferences) &&

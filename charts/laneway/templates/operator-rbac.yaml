@@ -9,10 +9,11 @@ rules:
   - apiGroups: [laneway.dev]
     resources: [transports]
     verbs: [get, list, watch]
-  # It patches only the owners, so that a FabricNode with settings outlives its Node.
+  # It patches only the owners, so that a FabricNode with settings outlives its Node. An API server that
+  # enforces the rights to owners asks for delete for that, which the admission policy then denies.
   - apiGroups: [laneway.dev]
     resources: [fabricnodes]
-    verbs: [list, watch, patch]
+    verbs: [list, watch, patch, delete]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list, watch{{ if ne (include "laneway.nodeDuties" .) "cordons" }}, patch{{ end }}]

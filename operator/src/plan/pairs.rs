@@ -3,7 +3,8 @@
 //!
 //! A lane set is deleted only when its pair is no longer wanted, never because a port or an agent is down.
 
-use std::{collections::HashSet, ops::ControlFlow};
+use std::collections::{HashMap, HashSet};
+use std::ops::ControlFlow;
 
 use fastrand::Rng;
 use k8s_openapi::{
@@ -60,6 +61,7 @@ pub(super) fn plan<'a>(
 
     let namespace = running.transport.namespace().unwrap_or_default();
     let allowed = quota.observed.policy.check(&namespace, &running.config.fabric);
+    let mut begun = BegunGroups::of(&pairs, running.config.eager_lane_sets());
     let (mut missing, complete) = missing(&records, pairs);
     if !complete {
         let advice = match records.is_all() {
@@ -72,8 +74,7 @@ pub(super) fn plan<'a>(
     if !missing.is_empty() {
         quota.reserve_for_older(running.transport);
     }
-    // Under a limit, one group is then complete before the next begins.
-    missing.sort_unstable_by_key(|&ends| (group_of(ends.0), ends));
+    missing.sort_unstable_by_key(|&ends| (!begun.has(group_of(ends.0)), group_of(ends.0), ends));
     for ends in missing {
         let Some((one, other)) = objects.member(ends.0).zip(objects.member(ends.1)) else { continue };
         let provider = records.provider(ends).or_else(|| nodes.provider(&one.spec.node, &other.spec.node));
@@ -89,14 +90,49 @@ pub(super) fn plan<'a>(
         let Some(set) = set.filter(|set| !objects.lane_sets.contains_key(&set.name_any())) else { continue };
         if let Err(why) = &allowed {
             counts.withhold(reason::NOT_ALLOWED, why.clone());
-        } else if let Err(why) = quota.take(&set.spec) {
+        } else if let Err(why) = quota.check_room(begun.room_for(group_of(ends.0))).and_then(|()| quota.take(&set.spec))
+        {
             counts.withhold(reason::LIMIT_EXCEEDED, why);
         } else {
+            begun.count(group_of(ends.0));
             plan.writes.push(Write::Create(set));
         }
     }
     counts.add_summaries(&records.summaries, records.least_lane_sets(), running);
     plan
+}
+
+/// The groups that have a lane set. Under a limit they are completed first, so that two never wait for each other's half.
+struct BegunGroups<'a> {
+    lane_sets: HashMap<&'a str, u64>,
+    /// The lane sets of a complete group, and how many these lack in all.
+    each: u64,
+    lacking: u64,
+}
+
+impl<'a> BegunGroups<'a> {
+    fn of(pairs: &HashSet<Pair<'a>>, each: u64) -> Self {
+        let mut groups = Self { lane_sets: HashMap::new(), each, lacking: 0 };
+        pairs.iter().for_each(|ends| groups.count(group_of(ends.0)));
+        groups
+    }
+
+    fn has(&self, group: Option<&str>) -> bool {
+        group.is_none_or(|group| self.lane_sets.contains_key(group))
+    }
+
+    fn count(&mut self, group: Option<&'a str>) {
+        let Some(count) = group.map(|group| self.lane_sets.entry(group).or_default()) else { return };
+        *count += 1;
+        if *count <= self.each {
+            self.lacking = if *count == 1 { self.lacking + self.each } else { self.lacking } - 1;
+        }
+    }
+
+    /// How many more lane sets the namespace must have room for, if that group is to get one.
+    fn room_for(&self, group: Option<&str>) -> u64 {
+        if self.has(group) || self.lacking == 0 { 0 } else { self.lacking + self.each }
+    }
 }
 
 /// The wanted pairs that are not among `known`, and whether that is all of them. It stops at the limit, so that a huge

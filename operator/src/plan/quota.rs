@@ -115,18 +115,24 @@ impl<'a> NamespaceQuota<'a> {
         }
     }
 
+    /// Refuses unless so many more lane sets would fit.
+    pub fn check_room(&self, count: u64) -> Result<(), String> {
+        match self.max_lane_sets.as_ref().filter(|max| count > max.value.saturating_sub(self.lane_sets)) {
+            Some(Limit { value, source }) => Err(format!(
+                "namespace {:?} may have {value} lane sets, of which older jobs have first pick ({source})",
+                self.namespace
+            )),
+            None => Ok(()),
+        }
+    }
+
     /// Counts a new lane set, or says which limit forbids it.
     pub fn take(&mut self, set: &LaneSetSpec) -> Result<(), String> {
         let reserved = self.used.job(&set.transport).and_then(|job| job.reserved.as_ref());
         if reserved.is_some_and(|(uid, _)| *uid == set.transport_uid) {
             return self.take_lanes(set, lanes(set));
         }
-        if let Some(Limit { value, source }) = self.max_lane_sets.as_ref().filter(|max| self.lane_sets >= max.value) {
-            return Err(format!(
-                "namespace {:?} may have {value} lane sets, of which older jobs have first pick ({source})",
-                self.namespace
-            ));
-        }
+        self.check_room(1)?;
         self.take_lanes(set, lanes(set))?;
         self.lane_sets += 1;
         Ok(())

@@ -147,9 +147,7 @@ pub async fn workloads_whose_ranks_do_not_start_at_zero_are_ready(cluster: &Clus
         let template = json!({"metadata": {"labels": {"app": name}}, "spec": pod["spec"]});
         json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name}, "spec": {"selector": {"matchLabels": {"app": name}}, "template": template}})
     };
-    let (mut deployment, mut stateful_set) = (workload("Deployment", "rolled"), workload("StatefulSet", "shifted"));
-    // The new pod has then joined before the old one leaves.
-    deployment["spec"]["minReadySeconds"] = json!(5);
+    let (deployment, mut stateful_set) = (workload("Deployment", "rolled"), workload("StatefulSet", "shifted"));
     stateful_set["spec"]["ordinals"] = json!({"start": 5});
     let transport =
         json!({"apiVersion": "laneway.dev/v1alpha1", "kind": "Transport", "metadata": {"name": "ranks"}, "spec": spec});
@@ -166,8 +164,13 @@ pub async fn workloads_whose_ranks_do_not_start_at_zero_are_ready(cluster: &Clus
         .await;
     };
     await_ready_with("ranks.rolled.0 ranks.shifted.5").await;
+    // As in a rolling update, the new pod joins before the old one leaves.
+    let old = cluster.kubectl(&["get", "pods", "-l=app=rolled", "-o=name"]).await;
+    cluster.kubectl(&["annotate", old.trim(), "controller.kubernetes.io/pod-deletion-cost=-1"]).await;
+    cluster.kubectl(&["scale", "deployment/rolled", "--replicas=2"]).await;
     cluster.kubectl(&["rollout", "status", "deployment/rolled", TIMEOUT]).await;
-    cluster.kubectl(&["rollout", "restart", "deployment/rolled"]).await;
+    cluster.kubectl(&["wait", "--for=create", "tm/ranks.rolled.1", TIMEOUT]).await;
+    cluster.kubectl(&["scale", "deployment/rolled", "--replicas=1"]).await;
     await_ready_with("ranks.rolled.1 ranks.shifted.5").await;
     delete_all(cluster).await;
 }

@@ -81,3 +81,17 @@ fn under_a_limit_one_group_gets_all_its_lane_sets_first() {
     cluster.settle();
     assert_says(&cluster.condition("Accepted"), "False", "NotAllowed", &["groupBy", "laneSets"]);
 }
+
+#[test]
+fn under_a_limit_groups_that_start_together_do_not_wait_for_each_others_half() {
+    let mut cluster = grouped("");
+    cluster.observed.policy = r#"{"default": {"laneSets": 2}}"#.parse().unwrap();
+    for (role, rank, node) in [("ps", 0, "n0"), ("trainer", 0, "n1"), ("trainer", 1, "n2")] {
+        for attempt in 0..2 {
+            cluster.join_group(attempt, role, rank, node);
+            cluster.settle();
+        }
+    }
+    cluster.connect_all();
+    assert_eq!(cluster.groups(), [Some(1), Some(2)]);
+}
