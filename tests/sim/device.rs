@@ -104,13 +104,12 @@ impl Provider for Device {
         self.registered.remove(&block);
     }
 
-    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
-        assert_eq!(
-            chunk.offset / MR_BYTES,
-            (chunk.offset + u64::from(chunk.len) - 1) / MR_BYTES,
-            "a chunk leaves its memory region"
-        );
-        self.post(id, Work::Chunk(block.clone(), chunk));
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunks: &[Chunk]) {
+        for &chunk in chunks {
+            let regions = [chunk.offset, chunk.offset + u64::from(chunk.len) - 1].map(|offset| offset / MR_BYTES);
+            assert_eq!(regions, [chunks[0].offset / MR_BYTES; 2], "a chunk leaves its memory region");
+            self.post(id, Work::Chunk(block.clone(), chunk));
+        }
     }
 
     fn grant_key(

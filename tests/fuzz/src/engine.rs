@@ -41,12 +41,14 @@ impl Provider for Checked {
         assert!(offset + len as usize <= GEOMETRY.outbox().end);
     }
 
-    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
-        assert!(
-            (1..=self.flow_limits(id).chunk_bytes).contains(&chunk.len)
-                && chunk.offset + u64::from(chunk.len) <= block.len
-        );
-        self.chunks[id.lane.index()] += 1;
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunks: &[Chunk]) {
+        for chunk in chunks {
+            assert!(
+                (1..=self.flow_limits(id).chunk_bytes).contains(&chunk.len)
+                    && chunk.offset + u64::from(chunk.len) <= block.len
+            );
+            self.chunks[id.lane.index()] += 1;
+        }
     }
 
     fn grant_key(

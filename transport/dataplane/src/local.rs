@@ -189,6 +189,15 @@ impl LocalProvider {
         !self.pending.is_empty() || !self.unflushed.is_empty()
     }
 
+    pub fn has_unflushed(&self) -> bool {
+        !self.unflushed.is_empty()
+    }
+
+    /// Whether a poll has anything to do.
+    pub fn has_news(&self) -> bool {
+        !self.pending.is_empty() || self.arrivals.any.load(Ordering::Relaxed)
+    }
+
     /// Asks for the next arrival to wake the worker. A poll must follow.
     pub fn arm(&self) {
         if !self.entries.is_empty() {
@@ -239,8 +248,10 @@ impl Provider for LocalProvider {
 
     fn deregister(&mut self, _: BlockId) {}
 
-    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
-        self.post(id, Work::Chunk(block.clone(), chunk));
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunks: &[Chunk]) {
+        for &chunk in chunks {
+            self.post(id, Work::Chunk(block.clone(), chunk));
+        }
     }
 
     fn grant_key(
@@ -346,7 +357,7 @@ mod tests {
             user.transfer(
                 ID,
                 &block(1),
-                Chunk { direction: Direction::Write, offset: 0, len, remote, needs_flush: false },
+                &[Chunk { direction: Direction::Write, offset: 0, len, remote, needs_flush: false }],
             );
             if fenced {
                 owner.fence(ID);

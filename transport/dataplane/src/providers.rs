@@ -134,6 +134,11 @@ impl Provider for Providers {
         forward!(self.set_remote_inbox(id, key));
     }
 
+    fn set_protocol_version(&mut self, id: ConnectionId, version: u16) {
+        forward!(self.set_protocol_version(id, version));
+    }
+
+    #[inline]
     fn write(&mut self, id: ConnectionId, write: Write) {
         forward!(self.write(id, write));
     }
@@ -178,8 +183,8 @@ impl Provider for Providers {
         self.verbs.deregister(block);
     }
 
-    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
-        forward!(self.transfer(id, block, chunk));
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunks: &[Chunk]) {
+        forward!(self.transfer(id, block, chunks));
     }
 
     fn grant_key(
@@ -214,16 +219,28 @@ impl Provider for Providers {
         forward!(self.fence(id));
     }
 
+    #[inline(always)]
     fn flush(&mut self) {
-        self.local.flush();
-        self.tcp.flush();
+        if self.local.has_unflushed() {
+            self.local.flush();
+        }
+        if self.tcp.has_unflushed() {
+            self.tcp.flush();
+        }
         #[cfg(feature = "verbs")]
-        self.verbs.flush();
+        if self.verbs.has_unflushed() {
+            self.verbs.flush();
+        }
     }
 
+    #[inline]
     fn poll(&mut self, completions: &mut Vec<Completion>) {
-        self.local.poll(completions);
-        self.tcp.poll(completions);
+        if self.local.has_news() {
+            self.local.poll(completions);
+        }
+        if self.tcp.has_news() {
+            self.tcp.poll(completions);
+        }
         #[cfg(feature = "verbs")]
         self.verbs.poll(completions);
     }

@@ -75,6 +75,12 @@ impl<P: Provider> Engine<P> {
         &mut self.shared.env.provider
     }
 
+    /// Whether there is a descriptor or a report to take.
+    #[inline]
+    pub fn has_output(&self) -> bool {
+        !self.shared.env.to_member.is_empty() || !self.shared.env.reports.is_empty()
+    }
+
     /// Gives what is to be pushed to the member's ring, in order.
     pub fn descriptors(&mut self) -> std::vec::Drain<'_, Descriptor> {
         self.shared.env.to_member.drain(..)
@@ -138,6 +144,7 @@ impl<P: Provider> Engine<P> {
     }
 
     /// Runs `action` on a lane set if it exists. Then forgets it if it is detached, or notes that it has become busy.
+    #[inline]
     fn with_lane_set(&mut self, id: LaneSetId, action: impl FnOnce(&mut LaneSet, &mut Shared<P>)) {
         let Some(entry) = self.entries.get_mut(id.index()) else { return };
         let Some(lane_set) = &mut entry.lane_set else { return };
@@ -223,9 +230,9 @@ impl<P: Provider> Engine<P> {
     }
 
     /// Takes a descriptor from the member, which is not trusted.
+    #[inline]
     pub fn submit(&mut self, descriptor: Descriptor, now: Instant) {
         self.shared.env.now = now;
-        let mut result = Ok(());
         match descriptor {
             _ if self.expelled => {}
             Descriptor::Turn { lane_set, up_seq, slot, turn } => {
@@ -233,10 +240,22 @@ impl<P: Provider> Engine<P> {
                 if !background {
                     self.last_turn = now;
                 }
+                let mut breach = None;
                 self.with_lane_set(lane_set, |set, shared| {
-                    result = set.submit(up_seq, slot, turn, background, &mut shared.env)
+                    breach = set.submit(up_seq, slot, turn, background, &mut shared.env).err();
                 });
+                if let Some(breach) = breach {
+                    self.expel(breach.to_string());
+                }
             }
+            _ => self.submit_other(&descriptor),
+        }
+    }
+
+    #[inline(never)]
+    fn submit_other(&mut self, descriptor: &Descriptor) {
+        let mut result = Ok(());
+        match *descriptor {
             Descriptor::Transfer(transfer) => self.with_lane_set(transfer.lane_set, |set, shared| {
                 result = set.start_transfer(transfer, &mut shared.env);
             }),
@@ -255,6 +274,7 @@ impl<P: Provider> Engine<P> {
     }
 
     /// Handles completions and timers, and starts what has been posted. Says whether anything completed.
+    #[inline]
     pub fn step(&mut self, now: Instant) -> bool {
         self.shared.env.now = now;
         self.shared.env.provider.flush();
@@ -264,7 +284,7 @@ impl<P: Provider> Engine<P> {
             self.complete(now);
         }
 
-        let is_due = self.deadline().is_some_and(|time| time <= now);
+        let is_due = self.is_due(now);
         if is_due {
             self.run_timers(now);
         }
@@ -279,16 +299,17 @@ impl<P: Provider> Engine<P> {
 
     fn complete(&mut self, now: Instant) {
         let mut completions = std::mem::take(&mut self.completions);
-        for Completion { connection, outcome } in completions.drain(..) {
+        for Completion { connection, outcome } in &completions {
             if let Outcome::Transferred { .. } | Outcome::Progress = outcome {
                 self.last_bulk = now;
-                let is_chunk = outcome != Outcome::Progress || self.shared.exports.len() > 0;
+                let is_chunk = !matches!(outcome, Outcome::Progress) || self.shared.exports.len() > 0;
                 if is_chunk && now < self.last_turn + CALLS_EXPECTED {
                     self.last_bulk_beside_calls = Some(now);
                 }
             }
             self.with_lane_set(connection.lane_set, |set, shared| set.complete(connection.lane, outcome, shared));
         }
+        completions.clear();
         self.completions = completions;
     }
 
@@ -319,6 +340,15 @@ impl<P: Provider> Engine<P> {
         }
     }
 
+    /// Whether [`Self::deadline`] has passed.
+    #[inline]
+    fn is_due(&self, now: Instant) -> bool {
+        (!self.entries.is_empty() && now >= self.next_sweep)
+            || (!self.busy.is_empty() && now >= self.next_tick)
+            || (!self.shared.env.reclaims.is_empty() && self.deadline().is_some_and(|time| time <= now))
+    }
+
+    #[inline(never)]
     fn run_timers(&mut self, now: Instant) {
         while let Some(&(time, reclaim)) = self.shared.env.reclaims.first()
             && time <= now

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use laneway_ipc::bulk::{Token, TransferId};
+use laneway_ipc::bulk::{Segment, Token, TransferId};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, UpSeq};
 use laneway_ipc::message::Versions;
 
@@ -11,6 +11,7 @@ use crate::blocks::Blocks;
 use crate::command::Report;
 use crate::frame::VERSIONS;
 use crate::liveness::{Timing, idle_ping_interval};
+use crate::provider::Chunk;
 use crate::stats::Traffic;
 
 /// How long a peer's key, or a chunk in flight, is waited for before the memory is taken back by force.
@@ -38,6 +39,9 @@ pub(crate) struct Env<P> {
     pub to_member: Vec<Descriptor>,
     pub reports: Vec<Report>,
     pub traffic: Traffic,
+    /// These two are empty between steps, and are kept for their allocations.
+    pub segments: Vec<Segment>,
+    pub chunks: Vec<Chunk>,
 }
 
 impl<P> Env<P> {
@@ -54,6 +58,8 @@ impl<P> Env<P> {
             to_member: Vec::new(),
             reports: Vec::new(),
             traffic: Traffic::default(),
+            segments: Vec::new(),
+            chunks: Vec::new(),
         }
     }
 

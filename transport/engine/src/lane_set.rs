@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use laneway_ipc::bulk::{Transfer, TransferId};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
-use laneway_ipc::{Cell, PROBE_SIZE, SlotIndex};
+use laneway_ipc::{Cell, Cells, PROBE_SIZE, SlotIndex};
 
 use crate::agreement::FenceAgreement;
 use crate::command::{LaneSetParams, Report};
@@ -21,7 +21,7 @@ use crate::ids::{ConnectionId, Generation, LaneId, Lanes, MAX_LANES};
 use crate::lane::{Handshake, Lane, LiveLane};
 use crate::liveness::{Health, Liveness};
 use crate::provider::{Outcome, Provider, Write};
-use crate::slots::{Sender, SlotTable, Verdict};
+use crate::slots::{Breach, Sender, SlotTable, Verdict};
 use crate::transfers::Transfers;
 
 /// For this long after a turn, transfers keep fewer bytes in flight, so that the next turn does not wait behind them.
@@ -76,6 +76,7 @@ pub(crate) struct LaneSet {
     attached_after: UpSeq,
 
     slots: SlotTable,
+    sent_cells: Cells,
     /// For each slot, when the member last began a call in it, and on which lane.
     calls: Vec<(Instant, LaneId)>,
     /// For each slot, whether the member's last call in it is part of a transfer.
@@ -105,6 +106,7 @@ impl LaneSet {
             up_seq: None,
             attached_after: env.last_up_seq,
             slots: SlotTable::new(params.geometry.slots),
+            sent_cells: params.geometry.sent_cells(),
             calls: vec![(env.now, LaneId(0)); params.geometry.slots as usize],
             background: vec![false; params.geometry.slots as usize],
             transfers: Transfers::new(id, lanes),
@@ -161,7 +163,8 @@ impl LaneSet {
         }
     }
 
-    /// Sends a turn of the member's. Fails if the member has broken the rules.
+    /// Sends a turn of the member's.
+    #[inline]
     pub fn submit<P: Provider>(
         &mut self,
         up_seq: UpSeq,
@@ -169,14 +172,14 @@ impl LaneSet {
         turn: Turn,
         background: bool,
         env: &mut Env<P>,
-    ) -> Result<(), String> {
+    ) -> Result<(), Breach> {
         if self.up_seq != Some(up_seq) {
             return Ok(());
         }
         match self.slots.take(Sender::Member, slot, turn) {
             Verdict::Pass => {}
             Verdict::Drop => return Ok(()),
-            Verdict::OutOfOrder => return Err(format!("it took a turn on slot {} that was not its own", slot.0)),
+            Verdict::OutOfOrder => return Err(Breach::OutOfTurn { slot: slot.0 }),
         }
         // A slot keeps to one lane, so a light load uses one lane and a heavy load uses all.
         // A cancel must not overtake its request, though the working lanes may have changed since.
@@ -185,16 +188,14 @@ impl LaneSet {
             _ => self.working_lanes[slot.index() % self.working_lanes.len()],
         };
         let connection = self.connection(lane);
-        let mut write = |cell: Cell, len: u32| {
-            let range = self.params.geometry.sent(cell).filter(|range| len as usize <= range.len());
-            let range = range.ok_or_else(|| format!("it sent {len} bytes, more than slot {} holds", slot.0))?;
-            env.provider.write(connection, Write { offset: range.start, len, immediate: cell.to_word() });
-            env.traffic.slot_bytes += u64::from(len);
-            Ok::<(), String>(())
-        };
         match turn {
-            Turn::Request { len } => write(Cell::Request(slot), len)?,
-            Turn::Response { len } => write(Cell::Response(slot), len)?,
+            Turn::Request { len } | Turn::Response { len } => {
+                let cell = if let Turn::Request { .. } = turn { Cell::Request(slot) } else { Cell::Response(slot) };
+                let range = self.sent_cells.get(cell).filter(|range| len as usize <= range.len());
+                let range = range.ok_or(Breach::TooLong { slot: slot.0, len })?;
+                env.provider.write(connection, Write { offset: range.start, len, immediate: cell.to_word() });
+                env.traffic.slot_bytes += u64::from(len);
+            }
             Turn::Resume { call } => env.provider.send(connection, &Frame::Resume { slot, call }),
             Turn::Cancel { call } => env.provider.send(connection, &Frame::Cancel { slot, call }),
         }
@@ -218,6 +219,7 @@ impl LaneSet {
     }
 
     /// Passes a turn of the peer's on to the member.
+    #[inline(always)]
     fn on_turn<P>(&mut self, lane: LaneId, slot: SlotIndex, turn: Turn, env: &mut Env<P>) -> Result<(), Fault> {
         // A turn that was sent before the lane set went Down is dropped. Its caller will resume it.
         let Some(up_seq) = self.up_seq else { return Ok(()) };
@@ -273,24 +275,36 @@ impl LaneSet {
     }
 
     /// Handles what the provider reports of one lane.
-    pub fn complete<P: Provider>(&mut self, lane: LaneId, outcome: Outcome, shared: &mut Shared<P>) {
+    #[inline]
+    pub fn complete<P: Provider>(&mut self, lane: LaneId, outcome: &Outcome, shared: &mut Shared<P>) {
+        let &Outcome::Written { immediate, len } = outcome else { return self.complete_other(lane, outcome, shared) };
+        let Some(live) = self.lanes.get_mut(lane.index()).and_then(Lane::live) else { return };
+        live.liveness.on_arrival(shared.env.now);
+        let turn = match Cell::from_word(immediate) {
+            Cell::Request(slot) => Some((slot, Turn::Request { len })),
+            Cell::Response(slot) => Some((slot, Turn::Response { len })),
+            Cell::Probe => None,
+        };
+        let result = match turn {
+            Some((slot, turn)) => self.on_turn(lane, slot, turn, &mut shared.env),
+            None => self.on_probe(lane, len, &mut shared.env),
+        };
+        if let Err(fault) = result {
+            self.fail(lane, fault, shared);
+        }
+    }
+
+    #[inline(never)]
+    fn complete_other<P: Provider>(&mut self, lane: LaneId, outcome: &Outcome, shared: &mut Shared<P>) {
         let env = &mut shared.env;
         let Some(state) = self.lanes.get_mut(lane.index()) else { return };
         let result = match (state.live(), outcome) {
-            (Some(_), Outcome::Failed(fault)) => Err(fault),
-            (Some(live), Outcome::Written { immediate, len }) => {
-                live.liveness.on_arrival(env.now);
-                match Cell::from_word(immediate) {
-                    Cell::Request(slot) => self.on_turn(lane, slot, Turn::Request { len }, env),
-                    Cell::Response(slot) => self.on_turn(lane, slot, Turn::Response { len }, env),
-                    Cell::Probe => self.on_probe(lane, len, env),
-                }
-            }
+            (Some(_), Outcome::Failed(fault)) => Err(fault.clone()),
             (Some(live), Outcome::Frame(frame)) => {
                 live.liveness.on_arrival(env.now);
-                self.on_frame(lane, &frame, shared)
+                self.on_frame(lane, frame, shared)
             }
-            (Some(live), Outcome::Transferred { chunks }) => {
+            (Some(live), &Outcome::Transferred { chunks }) => {
                 live.liveness.on_arrival(env.now);
                 self.transfers.on_transferred(lane, chunks, env);
                 self.post_chunks(env);
@@ -300,7 +314,7 @@ impl LaneSet {
                 live.liveness.on_acknowledgement(env.now);
                 Ok(())
             }
-            (_, Outcome::ChunkFailed { older, status }) => {
+            (_, &Outcome::ChunkFailed { older, status }) => {
                 self.transfers.on_chunk_failed(lane, older, status);
                 Ok(())
             }
@@ -315,7 +329,7 @@ impl LaneSet {
                 self.post_chunks(env);
                 Ok(())
             }
-            (Some(_), Outcome::Invalidated { rkey }) => {
+            (Some(_), &Outcome::Invalidated { rkey }) => {
                 shared.exports.on_invalidated(self.connection(lane), rkey, env);
                 Ok(())
             }
@@ -408,6 +422,7 @@ impl LaneSet {
             env.provider.send(connection, &Frame::Hello(live.hello));
         }
         env.provider.set_remote_inbox(connection, peer.inbox);
+        env.provider.set_protocol_version(connection, protocol_version);
         env.provider.write(connection, Write { offset: 0, len: PROBE_SIZE, immediate: Cell::Probe.to_word() });
 
         let previous = self.peer_agent.replace(PeerAgent { instance: peer.instance, protocol_version });
@@ -424,6 +439,7 @@ impl LaneSet {
         Ok(())
     }
 
+    #[cold]
     fn on_probe<P: Provider>(&mut self, lane: LaneId, len: u32, env: &mut Env<P>) -> Result<(), Fault> {
         let live = self.lanes[lane.index()].live();
         let live = live.filter(|live| live.handshake == Handshake::AwaitingProbe && len == PROBE_SIZE);
@@ -523,6 +539,7 @@ impl LaneSet {
     }
 
     /// Fences a lane, and goes Down if it was open.
+    #[cold]
     pub fn fail<P: Provider>(&mut self, lane: LaneId, fault: Fault, shared: &mut Shared<P>) {
         let before = self.agreement.fenced();
         self.fence(lane, fault, shared);
@@ -627,6 +644,7 @@ impl LaneSet {
     }
 }
 
+#[cold]
 fn out_of_order(what: &str) -> Fault {
     Fault::transient(format!("the other end sent {what} out of order"))
 }

@@ -126,6 +126,19 @@ pub struct Completion {
     pub outcome: Outcome,
 }
 
+impl Completion {
+    /// Chunks join those of the completion before, if they can, so that the engine refills the lane once for them all.
+    #[inline]
+    pub fn add_to(self, completions: &mut Vec<Self>) {
+        match (&self.outcome, completions.last_mut().filter(|last| last.connection == self.connection)) {
+            (Outcome::Transferred { chunks: more }, Some(Self { outcome: Outcome::Transferred { chunks }, .. })) => {
+                *chunks += more;
+            }
+            _ => completions.push(self),
+        }
+    }
+}
+
 /// All the connections of one member.
 ///
 /// A connection delivers writes and frames once each, in the order they were posted,
@@ -140,6 +153,9 @@ pub trait Provider {
 
     /// Sets the key to the peer's inbox. It comes before the first write.
     fn set_remote_inbox(&mut self, id: ConnectionId, key: RemoteKey);
+
+    /// The version that the two ends have agreed on. Until it is set, it is the oldest.
+    fn set_protocol_version(&mut self, _: ConnectionId, _: u16) {}
 
     fn write(&mut self, id: ConnectionId, write: Write);
 
@@ -171,8 +187,8 @@ pub trait Provider {
     /// Ends a block's registrations, once no chunk or key uses them.
     fn deregister(&mut self, block: BlockId);
 
-    /// Posts a chunk that lies in a range which [`Self::register`] has just given.
-    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk);
+    /// Posts chunks that all lie in one range which [`Self::register`] has just given.
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunks: &[Chunk]);
 
     /// Reads one byte of the peer's, which brings the writes before it to memory, and reports that as one chunk. Only a
     /// provider whose registrations need a flush is asked.

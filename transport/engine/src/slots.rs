@@ -27,6 +27,15 @@ pub(crate) enum Sender {
     Peer,
 }
 
+/// How a member's turn has broken the rules.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(crate) enum Breach {
+    #[error("it took a turn on slot {slot} that was not its own")]
+    OutOfTurn { slot: u32 },
+    #[error("it sent {len} bytes, more than slot {slot} holds")]
+    TooLong { slot: u32, len: u32 },
+}
+
 #[derive(Debug)]
 pub(crate) struct SlotTable {
     outgoing: Vec<SlotState>,

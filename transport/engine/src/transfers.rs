@@ -1,8 +1,8 @@
 //! The reads and writes that a member makes of one peer's exports.
 //!
-//! Transfers are cut into chunks in order of arrival. Each lane takes the next chunk whenever it has room, so a faster
-//! lane takes more, and little is ever queued ahead of a call. A transfer ends only when none of its chunks is in
-//! flight: each has completed, or its lane has been fenced.
+//! Transfers are cut into chunks in order of arrival. Each lane takes the next chunk whenever it has room, or as many
+//! short ones as would make up one, so a faster lane takes more, and little is ever queued ahead of a call. A transfer
+//! ends only when none of its chunks is in flight: each has completed, or its lane has been fenced.
 //!
 //! The chunks of a fenced lane go again, but only once the lane set is Up. By then the peer has fenced that lane too,
 //! so no part of a write can land after the write has been reported. A chunk that was the first error on two lanes
@@ -22,7 +22,7 @@ use laneway_ipc::descriptor::{Descriptor, LaneSetId};
 
 use self::key_cache::KeyCache;
 use self::lane_choice::{LaneChoice, Verdict};
-use self::segments::{Next, SegmentCursor};
+use self::segments::{Bounds, Next, SegmentCursor};
 use self::unflushed::Unflushed;
 use crate::blocks::Blocks;
 use crate::env::{Env, GRACE, Reclaim};
@@ -124,24 +124,39 @@ struct LaneFlow {
     chunks: VecDeque<Posted>,
     bytes: u64,
     keys: KeyCache,
+    /// It is empty, and is kept for its allocation: see [`Unflushed::acknowledged`].
+    spare: Vec<Segment>,
+}
+
+fn total_len(segments: &[Segment]) -> u64 {
+    segments.iter().map(|segment| segment.len).sum()
 }
 
 impl LaneFlow {
     #[inline]
-    fn push(&mut self, state: &mut TransferState, segment: Segment, flush: Flush) {
-        self.chunks.push_back(Posted { id: state.transfer.id, segment, flush });
-        self.bytes += segment.len;
-        self.keys.on_chunk_posted(state.transfer.token);
-        state.chunks_in_flight += 1;
+    fn push(&mut self, state: &mut TransferState, segments: &[Segment], flush: Flush) {
+        let id = state.transfer.id;
+        self.chunks.extend(segments.iter().map(|&segment| Posted { id, segment, flush }));
+        self.bytes += total_len(segments);
+        self.keys.on_chunks_posted(state.transfer.token, segments.len());
+        state.chunks_in_flight += segments.len();
     }
 
     /// Posts a flush, if the transfer has writes on this lane that none answers for.
     fn flush<P: Provider>(&mut self, connection: ConnectionId, state: &mut TransferState, env: &mut Env<P>) {
         if let Some(last_byte) = state.unflushed.take_flush(connection.lane) {
             env.provider.flush_writes(connection, last_byte);
-            self.push(state, Segment::default(), Flush::Included);
+            self.push(state, &[Segment::default()], Flush::Included);
         }
     }
+}
+
+/// The most that one step may post to a lane.
+#[derive(Clone, Copy)]
+struct Room {
+    /// This bounds one chunk too.
+    bytes: u32,
+    chunks: usize,
 }
 
 /// What came of an attempt to post a transfer's next chunk, unless the transfer ends.
@@ -317,18 +332,19 @@ impl Transfers {
             return false;
         }
         // With room for two chunks, a lane does not stand still while one is acknowledged.
-        let max_chunk = limits.chunk_bytes.min((max_bytes / 2).try_into().unwrap_or(u32::MAX));
-        let stepped = (self.steps.is_multiple_of(FAIR_SHARE) && self.step(FIRST_NORMAL, lane, max_chunk, env))
-            || self.step(FIRST_URGENT, lane, max_chunk, env);
+        let bytes = limits.chunk_bytes.min((max_bytes / 2).try_into().unwrap_or(u32::MAX));
+        let room = Room { bytes, chunks: limits.chunks_in_flight - flow.chunks.len() };
+        let stepped = (self.steps.is_multiple_of(FAIR_SHARE) && self.step(FIRST_NORMAL, lane, room, env))
+            || self.step(FIRST_URGENT, lane, room, env);
         self.steps += u64::from(stepped);
         stepped
     }
 
-    /// Posts a chunk of the first transfer at or after `from` that need not wait, or ends that transfer.
-    fn step<P: Provider>(&mut self, mut from: QueuePosition, lane: LaneId, max_chunk: u32, env: &mut Env<P>) -> bool {
+    /// Posts chunks of the first transfer at or after `from` that need not wait, or ends that transfer.
+    fn step<P: Provider>(&mut self, mut from: QueuePosition, lane: LaneId, room: Room, env: &mut Env<P>) -> bool {
         for _ in 0..LOOKAHEAD {
             let Some((&position, &id)) = self.queue.range(from..).next() else { break };
-            match self.post_chunk(id, lane, max_chunk, env) {
+            match self.post_step(id, lane, room, env) {
                 Ok(Posting::Waiting) => from = QueuePosition { arrival: position.arrival + 1, ..position },
                 Ok(Posting::Stepped) => return true,
                 Err(status) => {
@@ -341,11 +357,11 @@ impl Transfers {
     }
 
     /// Checks a transfer's next bytes against both memories, and posts them. An error is the status that it ends with.
-    fn post_chunk<P: Provider>(
+    fn post_step<P: Provider>(
         &mut self,
         id: TransferId,
         lane: LaneId,
-        max_chunk: u32,
+        room: Room,
         env: &mut Env<P>,
     ) -> Result<Posting, Status> {
         let connection = self.connection(lane);
@@ -386,7 +402,7 @@ impl Transfers {
         }
         let Some(grant) = self.flows[lane.index()].keys.find(token, direction, reach, segment)? else {
             // A transfer of one chunk needs a key on one lane only.
-            let is_one_chunk = reach - segment.remote <= max_chunk.into();
+            let is_one_chunk = reach - segment.remote <= room.bytes.into();
             let is_resolving = |lane: LaneId| self.flows[lane.index()].keys.is_resolving(token);
             if !is_one_chunk || !self.working_lanes.iter().any(is_resolving) {
                 self.request_key(lane, token, segment.remote, env);
@@ -406,19 +422,36 @@ impl Transfers {
             Registration::Refused(why) => return Err(Status::LocalMemory(why)),
         };
 
-        let len = (registered.end - segment.local).min(grant.end - segment.remote).min(segment.len);
-        let len = u32::try_from(len).unwrap_or(u32::MAX).min(max_chunk);
-        let remote = RemoteKey { address: grant.key.address.wrapping_add(segment.remote - grant.start), ..grant.key };
-        let segment = state.segments.take(len.into());
-        let is_last = state.segments.is_exhausted();
-        let flush = match direction == Direction::Write && grant.needs_flush {
-            false => Flush::Needless,
-            true if state.unflushed.on_write(lane, remote, len, is_last) => Flush::Included,
-            true => Flush::Later,
+        // The segments that follow need none of those lookups, as long as the same key and registration hold them.
+        let bounds = Bounds {
+            local: registered.start..registered.end.min(block.len),
+            remote: grant.start..grant.end.min(reach),
+            bytes: room.bytes.into(),
+            segments: room.chunks,
         };
-        let chunk = Chunk { direction, offset: segment.local, len, remote, needs_flush: flush == Flush::Included };
-        env.provider.transfer(connection, block, chunk);
-        self.flows[lane.index()].push(state, segment, flush);
+        state.segments.take(&bounds, &env.blocks, &mut env.segments);
+        let is_last = state.segments.is_exhausted();
+        let base = grant.key.address.wrapping_sub(grant.start);
+        env.chunks.extend(env.segments.iter().map(|&Segment { remote, local, len }| Chunk {
+            direction,
+            offset: local,
+            len: u32::try_from(len).unwrap_or(room.bytes),
+            remote: RemoteKey { address: base.wrapping_add(remote), ..grant.key },
+            needs_flush: false,
+        }));
+        let flush = if direction == Direction::Write && grant.needs_flush { Flush::Later } else { Flush::Needless };
+        let flow = &mut self.flows[lane.index()];
+        flow.push(state, &env.segments, flush);
+        if flush == Flush::Later
+            && state.unflushed.on_writes(lane, &env.chunks, is_last)
+            && let (Some(chunk), Some(posted)) = (env.chunks.last_mut(), flow.chunks.back_mut())
+        {
+            chunk.needs_flush = true;
+            posted.flush = Flush::Included;
+        }
+        env.provider.transfer(connection, block, &env.chunks);
+        env.segments.clear();
+        env.chunks.clear();
         state.touched = true;
         if is_last {
             self.queue.remove(&state.position);
@@ -451,27 +484,42 @@ impl Transfers {
 
     pub fn on_transferred<P: Provider>(&mut self, lane: LaneId, chunks: usize, env: &mut Env<P>) {
         let connection = self.connection(lane);
-        for _ in 0..chunks {
+        let mut left = chunks;
+        while left > 0 {
             let flow = &mut self.flows[lane.index()];
-            let Some(Posted { id, segment, flush }) = flow.chunks.pop_front() else { return };
-            flow.bytes -= segment.len;
+            let Some(&Posted { id, flush, .. }) = flow.chunks.front() else { return };
+            // Chunks that are alike are done with together, but each flush by itself.
+            let most = if flush == Flush::Included { 1 } else { left };
+            let mut count = flow.chunks.iter().take(most).take_while(|it| it.id == id && it.flush == flush).count();
+            left -= count;
+            let mut bytes: u64 = flow.chunks.range(..count).map(|posted| posted.segment.len).sum();
+            flow.bytes -= bytes;
+            let segments = flow.chunks.drain(..count).map(|posted| posted.segment);
             let Some(state) = self.all.get_mut(&id) else { continue };
-            let flushed = match flush {
-                Flush::Needless => Vec::new(),
+            match flush {
+                Flush::Needless => {}
                 Flush::Later => {
-                    state.unflushed.on_acknowledged(lane, segment);
+                    state.unflushed.acknowledged(lane, &mut flow.spare).extend(segments);
                     continue;
                 }
-                Flush::Included => state.unflushed.take_acknowledged(lane),
-            };
+                Flush::Included => {
+                    let mut flushed = state.unflushed.take_acknowledged(lane);
+                    count += flushed.len();
+                    bytes += total_len(&flushed);
+                    if flushed.capacity() > flow.spare.capacity() {
+                        flushed.clear();
+                        flow.spare = flushed;
+                    }
+                }
+            }
+            drop(segments);
             let Transfer { token, direction, .. } = state.transfer;
-            let bytes = flushed.iter().fold(segment.len, |sum, segment| sum + segment.len);
             match direction {
                 Direction::Read => env.traffic.bytes_read += bytes,
                 Direction::Write => env.traffic.bytes_written += bytes,
             }
-            state.chunks_in_flight -= 1 + flushed.len();
-            if flow.keys.on_chunks_completed(token, 1 + flushed.len()) {
+            state.chunks_in_flight -= count;
+            if flow.keys.on_chunks_completed(token, count) {
                 env.provider.send(connection, &Frame::Released { token });
             }
             if state.chunks_in_flight == 0 && (state.ending.is_some() || state.segments.is_exhausted()) {

@@ -48,6 +48,7 @@ pub struct Segment {
 
 impl Segment {
     /// Takes up to `len` bytes off the front.
+    #[inline]
     pub fn split_off(&mut self, len: u64) -> Self {
         let front = Self { len: len.min(self.len), ..*self };
         *self = Self { remote: self.remote + front.len, local: self.local + front.len, len: self.len - front.len };

@@ -56,12 +56,12 @@ fn status(word: u64) -> Option<Status> {
     })
 }
 
-#[inline]
-pub(crate) fn encode(descriptor: Descriptor) -> Words {
+#[inline(always)]
+pub(crate) fn encode(descriptor: &Descriptor) -> Words {
     const PLAIN: [bool; 2] = [false; 2];
-    let lane_set = descriptor.lane_set().unwrap_or(LaneSetId(0));
-    match descriptor {
-        Descriptor::Turn { up_seq, slot, turn, .. } => {
+    const NONE: LaneSetId = LaneSetId(0);
+    match *descriptor {
+        Descriptor::Turn { lane_set, up_seq, slot, turn } => {
             let (kind, value) = match turn {
                 Turn::Request { len } => (1, len.into()),
                 Turn::Response { len } => (2, len.into()),
@@ -70,10 +70,10 @@ pub(crate) fn encode(descriptor: Descriptor) -> Words {
             };
             words(kind, PLAIN, lane_set, [pack(up_seq.0, slot.0), value])
         }
-        Descriptor::Up { up_seq, .. } => words(5, PLAIN, lane_set, [pack(up_seq.0, 0)]),
-        Descriptor::Down { .. } => words(6, PLAIN, lane_set, []),
-        Descriptor::Left { .. } => words(7, PLAIN, lane_set, []),
-        Descriptor::Transfer(Transfer { up_seq, id, direction, overflow, token, block, segments, .. }) => {
+        Descriptor::Up { lane_set, up_seq } => words(5, PLAIN, lane_set, [pack(up_seq.0, 0)]),
+        Descriptor::Down { lane_set } => words(6, PLAIN, lane_set, []),
+        Descriptor::Left { lane_set } => words(7, PLAIN, lane_set, []),
+        Descriptor::Transfer(Transfer { lane_set, up_seq, id, direction, overflow, token, block, segments }) => {
             let (kind, table, [one, two, three]) = match segments {
                 Segments::One(Segment { remote, local, len }) => (8, 0, [remote, local, len]),
                 Segments::Table { block, offset, count, reach } => (9, block.0, [offset, count, reach]),
@@ -81,32 +81,41 @@ pub(crate) fn encode(descriptor: Descriptor) -> Words {
             let flags = [direction == Direction::Write, overflow];
             words(kind, flags, lane_set, [pack(up_seq.0, id.0), pack(block.0, table), token.0, one, two, three])
         }
-        Descriptor::Stop { id, .. } => words(10, PLAIN, lane_set, [id.0.into()]),
-        Descriptor::Ended { id, status, touched, .. } => {
+        Descriptor::Stop { lane_set, id } => words(10, PLAIN, lane_set, [id.0.into()]),
+        Descriptor::Ended { lane_set, id, status, touched } => {
             words(11, [touched, false], lane_set, [id.0.into(), status_word(status)])
         }
-        Descriptor::Export(Export { token, block, offset, len, writable, to }) => words(
-            12,
-            [writable, to.is_some()],
-            lane_set,
-            [token.0, block.0.into(), offset, len, to.map_or(0, |to| to.0)],
-        ),
-        Descriptor::Revoke(token) => words(13, PLAIN, lane_set, [token.0]),
-        Descriptor::Withdraw(token) => words(13, [true, false], lane_set, [token.0]),
-        Descriptor::Revoked(token) => words(14, PLAIN, lane_set, [token.0]),
-        Descriptor::Ask(token) => words(15, PLAIN, lane_set, [token.0]),
-        Descriptor::Background => words(16, PLAIN, lane_set, []),
+        Descriptor::Export(Export { token, block, offset, len, writable, to }) => {
+            words(12, [writable, to.is_some()], NONE, [token.0, block.0.into(), offset, len, to.map_or(0, |to| to.0)])
+        }
+        Descriptor::Revoke(token) => words(13, PLAIN, NONE, [token.0]),
+        Descriptor::Withdraw(token) => words(13, [true, false], NONE, [token.0]),
+        Descriptor::Revoked(token) => words(14, PLAIN, NONE, [token.0]),
+        Descriptor::Ask(token) => words(15, PLAIN, NONE, [token.0]),
+        Descriptor::Background => words(16, PLAIN, NONE, []),
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn decode(words: Words) -> Option<Descriptor> {
+    let (head, lane_set) = unpack(words[0]);
+    let (up_seq, slot) = unpack(words[1]);
+    let turn = match head & 0xffff {
+        1 => Turn::Request { len: words[2].try_into().ok()? },
+        2 => Turn::Response { len: words[2].try_into().ok()? },
+        3 => Turn::Resume { call: words[2] },
+        4 => Turn::Cancel { call: words[2] },
+        _ => return decode_other(words),
+    };
+    Some(Descriptor::Turn { lane_set: LaneSetId(lane_set), up_seq: UpSeq(up_seq), slot: SlotIndex(slot), turn })
+}
+
+fn decode_other(words: Words) -> Option<Descriptor> {
     let (head, lane_set) = unpack(words[0]);
     let (high, low) = unpack(words[1]);
     let kind = head & 0xffff;
     let flags = [head >> 16 & 1 != 0, head >> 17 & 1 != 0];
     let lane_set = LaneSetId(lane_set);
-    let turn = |turn| Descriptor::Turn { lane_set, up_seq: UpSeq(high), slot: SlotIndex(low), turn };
     let (block, table) = unpack(words[2]);
     let transfer = |segments| {
         Descriptor::Transfer(Transfer {
@@ -121,10 +130,6 @@ pub(crate) fn decode(words: Words) -> Option<Descriptor> {
         })
     };
     Some(match kind {
-        1 => turn(Turn::Request { len: words[2].try_into().ok()? }),
-        2 => turn(Turn::Response { len: words[2].try_into().ok()? }),
-        3 => turn(Turn::Resume { call: words[2] }),
-        4 => turn(Turn::Cancel { call: words[2] }),
         5 => Descriptor::Up { lane_set, up_seq: UpSeq(high) },
         6 => Descriptor::Down { lane_set },
         7 => Descriptor::Left { lane_set },
@@ -162,7 +167,7 @@ mod tests {
                 else {
                     continue;
                 };
-                assert_eq!(decode(encode(descriptor)), Some(descriptor));
+                assert_eq!(decode(encode(&descriptor)), Some(descriptor));
                 kinds |= 1 << kind;
             }
         }

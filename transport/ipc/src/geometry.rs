@@ -113,25 +113,58 @@ impl Geometry {
         HEADER_SIZE + out.request.max(out.response).max(back.request).max(back.response) as usize
     }
 
-    /// Where a cell that this end writes lies in its region, and so in the peer's inbox.
-    #[inline]
-    pub fn sent(self, cell: Cell) -> Option<Range<usize>> {
-        let requests = PROBE_SIZE as usize;
-        let responses = requests + self.slots as usize * stride(self.outgoing.request);
-        let (first, slot, body) = match cell {
-            Cell::Request(slot) => (requests, slot, self.outgoing.request),
-            Cell::Response(slot) => (responses, slot, self.incoming.response),
-            Cell::Probe => return Some(0..requests),
-        };
-        let start = (slot.0 < self.slots).then(|| first + slot.index() * stride(body))?;
-        Some(start..start + HEADER_SIZE + body as usize)
+    /// The cells that this end writes, as they lie in its region, and so in the peer's inbox.
+    pub fn sent_cells(self) -> Cells {
+        self.cells_from(0)
     }
 
-    /// Where a cell that the peer writes lies in this end's region.
-    #[inline]
+    /// The cells that the peer writes, as they lie in this end's region.
+    pub fn received_cells(self) -> Cells {
+        self.mirrored().cells_from(self.outbox().end)
+    }
+
+    fn cells_from(self, probe: usize) -> Cells {
+        let row = |first, body| Row { first, stride: stride(body), len: HEADER_SIZE + body as usize };
+        let requests = row(probe + PROBE_SIZE as usize, self.outgoing.request);
+        let responses = row(requests.first + self.slots as usize * requests.stride, self.incoming.response);
+        Cells { slots: self.slots, probe, requests, responses }
+    }
+
+    pub fn sent(self, cell: Cell) -> Option<Range<usize>> {
+        self.sent_cells().get(cell)
+    }
+
     pub fn received(self, cell: Cell) -> Option<Range<usize>> {
-        let inbox = self.outbox().end;
-        self.mirrored().sent(cell).map(|range| inbox + range.start..inbox + range.end)
+        self.received_cells().get(cell)
+    }
+}
+
+/// Where the cells of an outbox or an inbox lie, worked out once.
+#[derive(Clone, Copy, Debug)]
+pub struct Cells {
+    slots: u32,
+    probe: usize,
+    requests: Row,
+    responses: Row,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Row {
+    first: usize,
+    stride: usize,
+    len: usize,
+}
+
+impl Cells {
+    #[inline]
+    pub fn get(&self, cell: Cell) -> Option<Range<usize>> {
+        let (row, slot) = match cell {
+            Cell::Request(slot) => (&self.requests, slot),
+            Cell::Response(slot) => (&self.responses, slot),
+            Cell::Probe => return Some(self.probe..self.requests.first),
+        };
+        let start = (slot.0 < self.slots).then(|| row.first + slot.index() * row.stride)?;
+        Some(start..start + row.len)
     }
 }
 

@@ -21,7 +21,7 @@ mod spin;
 
 pub use block::{Block, BlockId, BlockKind, Memory};
 pub use fork::ForkGuard;
-pub use geometry::{Cell, Geometry, HEADER_SIZE, PROBE_SIZE, Region, SlotIndex, SlotSizes};
+pub use geometry::{Cell, Cells, Geometry, HEADER_SIZE, PROBE_SIZE, Region, SlotIndex, SlotSizes};
 pub use laneway_units::{Near, format_size};
 pub use memory::SharedMemory;
 pub use spin::Spin;

@@ -19,15 +19,17 @@ use rustix::io::Errno;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::outgoing::Outgoing;
-use super::record::{Kind, MemoryRange, Record};
+use super::record::{Kind, LONGEST_TABLE, MemoryRange, Record};
 use crate::key_table::KeyTable;
 
 /// The most reads of one socket, and the bytes after which they stop, before the next has its turn.
 const READS: usize = 16;
 const READ_BYTES: u64 = 1 << 20;
-/// What one read takes from a socket besides the body that is arriving, and so copies twice. Only a header tells where
-/// the next body goes, so a run of short chunks would cost a read each without the larger.
+/// What one read takes from a socket besides the bodies that are arriving, and so copies twice.
 const READ_AHEAD: usize = 32 << 10;
+/// Behind a table's bodies there is mostly another table.
+const READ_AHEAD_OF_TABLE: usize = 4 << 10;
+/// Without tables only a header tells where the next body goes, so a run of short chunks would cost a read each.
 const READ_AHEAD_OF_SHORT: usize = 128 << 10;
 const SHORT_CHUNK: u32 = 64 << 10;
 /// The peer is told how much has been read each time that has grown by this.
@@ -46,14 +48,17 @@ pub struct Connection {
     stream: TcpStream,
     region: Arc<Region>,
     outgoing: Outgoing,
-    incoming: Option<IncomingBody>,
+    /// In the order in which their bytes come.
+    incoming: VecDeque<IncomingBody>,
+    /// Those are of a table that has not ended, so more headers come first.
+    is_in_table: bool,
     /// The start of a header or frame that the last read cut.
     carried: Vec<u8>,
     /// How many bytes have been read, and of how many the peer has been told.
     consumed: u64,
     reported: u64,
-    /// The last body to arrive was a short chunk.
-    short: bool,
+    /// What suits the last body whose header has come.
+    read_ahead: usize,
     /// Our chunks, oldest first: where a read goes, or `None` for a write.
     chunks: VecDeque<Option<MemoryRange>>,
     pub(super) keys: KeyTable,
@@ -74,19 +79,24 @@ impl Connection {
             stream,
             region,
             outgoing: Outgoing::default(),
-            incoming: None,
+            incoming: VecDeque::new(),
+            is_in_table: false,
             carried: Vec::new(),
             consumed: 0,
             reported: 0,
-            short: false,
+            read_ahead: READ_AHEAD,
             chunks: VecDeque::new(),
             keys: KeyTable::default(),
         })
     }
 
+    pub(super) fn set_protocol_version(&mut self, version: u16) {
+        self.outgoing.uses_tables = version >= 2;
+    }
+
     pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) {
-        self.outgoing.copy(Record::new(Kind::Message, offset as u64, len, immediate).as_bytes());
-        self.outgoing.push(MemoryRange { block: None, range: offset..offset + len as usize }, &self.region);
+        let body = MemoryRange::in_region(offset..offset + len as usize);
+        self.outgoing.push(Record::new(Kind::Message, offset as u64, len, immediate), body, &self.region);
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "a frame is short")]
@@ -99,15 +109,27 @@ impl Connection {
     }
 
     pub(super) fn transfer(&mut self, block: &Arc<Block>, Chunk { direction, offset, len, remote, .. }: Chunk) {
-        let kind = if direction == Direction::Read { Kind::Read } else { Kind::Write };
-        self.outgoing.copy(Record::new(kind, remote.address, len, remote.rkey).as_bytes());
+        let record = |kind| Record::new(kind, remote.address, len, remote.rkey);
         let bytes = MemoryRange::of(block, offset, len);
         match direction {
-            Direction::Read => self.chunks.push_back(Some(bytes)),
+            Direction::Read => {
+                self.outgoing.copy(record(Kind::Read).as_bytes());
+                self.chunks.push_back(Some(bytes));
+            }
             Direction::Write => {
-                self.outgoing.push(bytes, &self.region);
+                self.outgoing.push(record(Kind::Write), bytes, &self.region);
                 self.chunks.push_back(None);
             }
+        }
+    }
+
+    /// Fails if a body that was allowed by the key is still on its way. The connection must then be dropped at once.
+    pub(super) fn release_key(&mut self, rkey: u32) -> Result<(), Fault> {
+        self.keys.release(rkey);
+        let mut bodies = self.incoming.iter().map(|body| &body.rest).chain(self.outgoing.bodies());
+        match bodies.any(|body| body.rkey == Some(rkey)) {
+            true => Err(peer_fault("gave back a key that it was using")),
+            false => Ok(()),
         }
     }
 
@@ -127,7 +149,7 @@ impl Connection {
 
     /// The best size of buffer for the next [`Self::read`].
     pub(super) fn read_ahead(&self) -> usize {
-        if self.short { READ_AHEAD_OF_SHORT } else { READ_AHEAD }
+        self.read_ahead.max(READ_AHEAD)
     }
 
     /// Reads a bounded amount, and reports every record that this completes. True if a body is still arriving, or
@@ -136,14 +158,10 @@ impl Connection {
         let enough = self.consumed + READ_BYTES;
         for _ in 0..READS {
             let carried = self.carried.len();
+            let ahead = if self.incoming.is_empty() { self.read_ahead() } else { self.read_ahead }.min(buffer.len());
+            let buffer = &mut buffer[..ahead];
             buffer[..carried].copy_from_slice(&self.carried);
-            let mut read = |direct: &mut [u8]| {
-                rustix::io::readv(&self.stream, &mut [IoSliceMut::new(direct), IoSliceMut::new(&mut buffer[carried..])])
-            };
-            let read = match &self.incoming {
-                Some(IncomingBody { rest, .. }) => rest.memory(&self.region).fill(rest.range.clone(), read),
-                None => read(&mut []),
-            };
+            let read = self.read_once(&mut buffer[carried..]);
             let read = match (read, self.outgoing.error) {
                 (Err(Errno::AGAIN | Errno::INTR), _) => break,
                 (Err(error), _) | (Ok(0), Some(error)) => {
@@ -153,8 +171,12 @@ impl Connection {
                 (Ok(read), _) => read,
             };
             self.consumed += read as u64;
-            let placed = self.incoming.as_mut().map_or(0, |incoming| incoming.rest.advance(read));
-            let filled = carried + read - placed;
+            let mut unplaced = read;
+            while let Some(body) = self.incoming.front_mut().filter(|_| !self.is_in_table && unplaced > 0) {
+                unplaced -= body.rest.advance(unplaced);
+                self.end_body_if_whole(&mut report);
+            }
+            let filled = carried + unplaced;
             let rest = self.parse(&buffer[..filled], &mut report)?;
             self.carried.clear();
             self.carried.extend_from_slice(rest);
@@ -162,7 +184,7 @@ impl Connection {
                 break;
             }
         }
-        let moving = self.incoming.is_some() || self.has_output();
+        let moving = !self.incoming.is_empty() || self.has_output();
         // Where it can, this shares a packet with an answer.
         let threshold = if self.has_output() { REPORT_CONSUMED_EVERY / 2 } else { REPORT_CONSUMED_EVERY };
         if self.consumed - self.reported >= threshold {
@@ -172,24 +194,51 @@ impl Connection {
         Ok(moving)
     }
 
+    /// Reads into the places of the bodies that are arriving, and then into `buffer`.
+    fn read_once(&self, buffer: &mut [u8]) -> Result<usize, Errno> {
+        if self.incoming.is_empty() || self.is_in_table {
+            return rustix::io::read(&self.stream, buffer);
+        }
+        // Only the kernel touches these, so no harm comes of it if the peer has made them overlap.
+        let places = self.incoming.iter().map(|body| body.rest.memory(&self.region).view_mut(body.rest.range.clone()));
+        let mut slices = [(); LONGEST_TABLE + 1].map(|()| IoSliceMut::new(&mut []));
+        for (slice, place) in slices.iter_mut().zip(places.chain([buffer])) {
+            *slice = IoSliceMut::new(place);
+        }
+        rustix::io::readv(&self.stream, &mut slices[..=self.incoming.len()])
+    }
+
+    /// Says whether the first body was whole.
+    fn end_body_if_whole(&mut self, report: &mut impl FnMut(Outcome)) -> bool {
+        let Some(body) = self.incoming.pop_front_if(|body| body.rest.range.is_empty()) else { return false };
+        match body.outcome {
+            Some(outcome) => report(outcome),
+            None => self.outgoing.copy(Record::new(Kind::Written, 0, 0, 0).as_bytes()),
+        }
+        true
+    }
+
     /// Gives back the bytes that make no whole header or frame.
     fn parse<'a>(&mut self, mut bytes: &'a [u8], report: &mut impl FnMut(Outcome)) -> Result<&'a [u8], Fault> {
         loop {
-            if let Some(IncomingBody { rest, outcome }) = &mut self.incoming {
+            while let Some(IncomingBody { rest, .. }) = self.incoming.front_mut().filter(|_| !self.is_in_table) {
                 let (body, after) = bytes.split_at(rest.range.len().min(bytes.len()));
                 rest.memory(&self.region).write(rest.range.start, body);
                 rest.advance(body.len());
                 bytes = after;
-                if !rest.range.is_empty() {
+                if !self.end_body_if_whole(report) {
                     return Ok(bytes);
                 }
-                match outcome.take() {
-                    Some(outcome) => report(outcome),
-                    None => self.outgoing.copy(Record::new(Kind::Written, 0, 0, 0).as_bytes()),
-                }
-                self.incoming = None;
             }
             let Ok((record, after)) = Record::read_from_prefix(bytes) else { return Ok(bytes) };
+            let may_come = match record.is_in_table() {
+                true => self.incoming.len() < LONGEST_TABLE,
+                false => self.is_in_table == (record.kind() == Some(Kind::Bodies)),
+            };
+            if !may_come {
+                return Err(peer_fault("sent a malformed table"));
+            }
+            self.is_in_table = record.is_in_table();
             bytes = match record.kind() {
                 Some(Kind::Frame) if record.len() as usize <= MAX_FRAME => {
                     let Some((frame, after)) = after.split_at_checked(record.len() as usize) else { return Ok(bytes) };
@@ -208,8 +257,12 @@ impl Connection {
         let len = record.len();
         let transferred = Outcome::Transferred { chunks: 1 };
         let mut receive = |rest: MemoryRange, outcome| {
-            self.short = rest.block.is_some() && len <= SHORT_CHUNK;
-            self.incoming = Some(IncomingBody { rest, outcome });
+            self.read_ahead = match record.is_in_table() {
+                true => READ_AHEAD_OF_TABLE,
+                false if rest.block.is_some() && len <= SHORT_CHUNK => READ_AHEAD_OF_SHORT,
+                false => READ_AHEAD,
+            };
+            self.incoming.push_back(IncomingBody { rest, outcome });
         };
         match record.kind() {
             Some(Kind::Message) => {
@@ -219,8 +272,7 @@ impl Connection {
             Some(Kind::Write) => receive(in_export(&self.keys, record, true)?, None),
             Some(Kind::Read) => {
                 let bytes = in_export(&self.keys, record, false)?;
-                self.outgoing.copy(Record::new(Kind::Data, 0, len, 0).as_bytes());
-                self.outgoing.push(bytes, &self.region);
+                self.outgoing.push(Record::new(Kind::Data, 0, len, 0), bytes, &self.region);
             }
             Some(kind @ (Kind::Data | Kind::Written)) => match (kind, self.chunks.pop_front()) {
                 (Kind::Data, Some(Some(rest))) if rest.range.len() == len as usize => receive(rest, Some(transferred)),
@@ -228,6 +280,7 @@ impl Connection {
                 _ => return Err(peer_fault("answered a chunk that was not asked for")),
             },
             Some(Kind::Consumed) => self.outgoing.on_consumed(record.address.get()),
+            Some(Kind::Bodies) => {}
             Some(Kind::Frame) | None => return Err(peer_fault("sent a malformed record")),
         }
         Ok(())
@@ -238,14 +291,15 @@ fn in_inbox(region: &Region, record: &Record) -> Option<MemoryRange> {
     let inbox = region.geometry.inbox();
     let start = inbox.start.checked_add(record.address.get().try_into().ok()?)?;
     let end = start.checked_add(record.len() as usize)?;
-    (end <= inbox.end).then_some(MemoryRange { block: None, range: start..end })
+    (end <= inbox.end).then_some(MemoryRange::in_region(start..end))
 }
 
 fn in_export(keys: &KeyTable, record: &Record, write: bool) -> Result<MemoryRange, Fault> {
     let start = record.address.get();
     let len = record.len();
     let block = keys.check(record.word.get(), start, len, write);
-    Ok(MemoryRange::of(block.ok_or_else(|| peer_fault("went beyond the rights of its key"))?, start, len))
+    let block = block.ok_or_else(|| peer_fault("went beyond the rights of its key"))?;
+    Ok(MemoryRange { rkey: Some(record.word.get()), ..MemoryRange::of(block, start, len) })
 }
 
 impl AsFd for Connection {
@@ -277,8 +331,10 @@ mod tests {
 
     #[test]
     fn writes_and_frames_arrive_whole_and_in_order_however_reads_cut_them() {
-        for buffer in [size_of::<Record>() + MAX_FRAME + 1, 1000, 32 << 10] {
+        let buffers = [size_of::<Record>() + MAX_FRAME + 1, 1000, 32 << 10];
+        for (buffer, version) in buffers.into_iter().flat_map(|buffer| [(buffer, 1), (buffer, 2)]) {
             let (mut from, mut to) = pair();
+            from.set_protocol_version(version);
             let mut expected = Vec::new();
             let mut bodies = Vec::new();
             for (slot, len) in (0..).map(SlotIndex).zip([0, 1, 1023, 1024, 3 << 20, 70_001]) {
@@ -307,7 +363,7 @@ mod tests {
     #[test]
     fn records_keep_their_bytes() {
         use Kind::*;
-        for (kind, code) in [Message, Frame, Write, Written, Read, Data, Consumed].into_iter().zip(1..) {
+        for (kind, code) in [Message, Frame, Write, Written, Read, Data, Consumed, Bodies].into_iter().zip(1..) {
             assert_eq!(
                 Record::new(kind, 7, 8, 9).as_bytes(),
                 [code, 0, 0, 0, 8, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0, 9, 0, 0, 0]
@@ -327,7 +383,7 @@ mod tests {
     proptest::proptest! {
         #[test]
         fn any_records_are_placed_in_the_inbox_or_fail_the_connection(
-            records in proptest::collection::vec((0..9_u32, 0..80_u32, 0..65_u32, 0..4_u32, 0..100_usize), 1..8),
+            records in proptest::collection::vec((proptest::prop_oneof![0..10_u32, 256..266_u32], 0..80_u32, 0..65_u32, 0..4_u32, 0..100_usize), 1..8),
         ) {
             let sizes = SlotSizes { request: 64, response: 64 };
             let region = Arc::new(Region::create(Geometry { slots: 1, outgoing: sizes, incoming: sizes }).unwrap().0);
@@ -384,6 +440,54 @@ mod tests {
     }
 
     #[test]
+    fn more_scattered_pages_than_a_table_holds_go_both_ways_at_once_with_or_without_tables() {
+        const PAGES: u64 = 3 * LONGEST_TABLE as u64 + 5;
+        const PAGE: u64 = 2048;
+        for version in [1, 2] {
+            let (mut from, mut to) = pair();
+            from.set_protocol_version(version);
+            to.set_protocol_version(version);
+            let [mine, theirs] = [0, 1].map(|seed| {
+                let block = block(0);
+                block.shared().unwrap().fill(0..1 << 20, |bytes| fastrand::Rng::with_seed(seed).fill(bytes));
+                block
+            });
+            let key = to.keys.grant(&theirs, 0..1 << 20, true);
+            let pages = (0..2 * PAGES).map(|page| Chunk {
+                direction: if page < PAGES { Direction::Write } else { Direction::Read },
+                offset: page * PAGE,
+                // Now and then one is too short for a table.
+                len: if page % 90 == 89 { 100 } else { 2000 },
+                remote: RemoteKey { address: page * 7 % (2 * PAGES) * PAGE, ..key },
+                needs_flush: false,
+            });
+            pages.clone().for_each(|chunk| from.transfer(&mine, chunk));
+            exchange(&mut from, &mut to).unwrap();
+            for Chunk { offset, len, remote, .. } in pages {
+                let [ours, others] = [(&mine, offset), (&theirs, remote.address)].map(|(block, at)| {
+                    block.shared().unwrap().view(MemoryRange::of(block, at, len + 8).range).split_at(len as usize)
+                });
+                assert!(ours.0 == others.0 && ours.1 != others.1, "at {offset}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_table_that_is_too_long_or_has_another_record_in_it_fails_the_connection() {
+        let entry = Record::new(Kind::Message, 0, 8, 0).for_table();
+        let frame = Record::new(Kind::Frame, 0, 1, 0);
+        let bodies = Record::new(Kind::Bodies, 0, 0, 0);
+        for bytes in [
+            entry.as_bytes().repeat(LONGEST_TABLE + 1),
+            [entry.as_bytes(), frame.as_bytes()].concat(),
+            bodies.as_bytes().into(),
+        ] {
+            let fault = pair().0.parse(&bytes, &mut |_| panic!("nothing may complete")).unwrap_err();
+            assert!(fault.reason.contains("malformed table"), "{fault}");
+        }
+    }
+
+    #[test]
     fn a_long_run_is_spliced_and_keeps_its_bytes_though_the_reader_lags_and_the_source_is_refilled() {
         let (mut from, mut to) = pair();
         let mine = block(0);
@@ -421,6 +525,16 @@ mod tests {
             from.flush();
         }
         assert!(!from.outgoing.is_splicing());
+    }
+
+    #[test]
+    fn a_key_cannot_be_given_back_while_a_body_that_it_allowed_is_on_its_way() {
+        for kind in [Kind::Write, Kind::Read] {
+            let mut owner = pair().0;
+            let [used, unused] = [(); 2].map(|()| owner.keys.grant(&block(2), 0..5000, true).rkey);
+            owner.parse(Record::new(kind, 0, 5000, used).as_bytes(), &mut drop).unwrap();
+            assert!(owner.release_key(unused).is_ok() && owner.release_key(used).is_err());
+        }
     }
 
     #[test]

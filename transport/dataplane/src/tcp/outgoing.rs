@@ -8,13 +8,14 @@ use std::net::{Shutdown, TcpStream};
 use laneway_ipc::Region;
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+use zerocopy::IntoBytes;
 
-use super::record::MemoryRange;
+use super::record::{Kind, LONGEST_TABLE, MemoryRange, Record};
 use super::splice_ring::SpliceRing;
 
 /// A shorter body is copied, which costs less than an entry in the vector.
 const GATHER_BELOW: usize = 1024;
-const MAX_SLICES: usize = 64;
+const MAX_SLICES: usize = 2 * LONGEST_TABLE;
 /// A connection gets a splice ring after this many bytes in large sends, and loses it after this many frames without
 /// one.
 const LARGE: usize = 64 << 10;
@@ -33,6 +34,9 @@ enum Part {
 #[derive(Debug, Default)]
 pub struct Outgoing {
     queue: VecDeque<Part>,
+    /// Whether the peer reads tables, and the bodies of the one that is being written.
+    pub uses_tables: bool,
+    table: Vec<MemoryRange>,
     copied: Vec<u8>,
     /// How much of `copied` has gone.
     sent: usize,
@@ -49,7 +53,7 @@ pub struct Outgoing {
 
 impl Outgoing {
     pub fn is_empty(&self) -> bool {
-        self.queue.is_empty() && self.ring.as_ref().is_none_or(SpliceRing::is_empty)
+        self.queue.is_empty() && self.table.is_empty() && self.ring.as_ref().is_none_or(SpliceRing::is_empty)
     }
 
     #[cfg(test)]
@@ -58,6 +62,11 @@ impl Outgoing {
     }
 
     pub fn copy(&mut self, bytes: &[u8]) {
+        self.end_table();
+        self.gather(bytes);
+    }
+
+    fn gather(&mut self, bytes: &[u8]) {
         self.copied.extend_from_slice(bytes);
         match self.queue.back_mut() {
             Some(Part::Copied(len)) => *len += bytes.len(),
@@ -65,11 +74,33 @@ impl Outgoing {
         }
     }
 
-    pub fn push(&mut self, bytes: MemoryRange, region: &Region) {
-        if bytes.range.len() < GATHER_BELOW {
-            self.copy(bytes.memory(region).view(bytes.range.clone()));
+    pub fn push(&mut self, record: Record, body: MemoryRange, region: &Region) {
+        if body.range.len() < GATHER_BELOW {
+            self.copy(record.as_bytes());
+            self.gather(body.memory(region).view(body.range.clone()));
+        } else if self.uses_tables {
+            self.gather(record.for_table().as_bytes());
+            self.table.push(body);
+            if self.table.len() == LONGEST_TABLE {
+                self.end_table();
+            }
         } else {
-            self.queue.push_back(Part::InPlace(bytes));
+            self.gather(record.as_bytes());
+            self.queue.push_back(Part::InPlace(body));
+        }
+    }
+
+    /// Those that will be read from member memory.
+    pub fn bodies(&self) -> impl Iterator<Item = &MemoryRange> {
+        let queued =
+            self.queue.iter().filter_map(|part| if let Part::InPlace(body) = part { Some(body) } else { None });
+        queued.chain(&self.table)
+    }
+
+    fn end_table(&mut self) {
+        if !self.table.is_empty() {
+            self.gather(Record::new(Kind::Bodies, 0, 0, 0).as_bytes());
+            self.queue.extend(self.table.drain(..).map(Part::InPlace));
         }
     }
 
@@ -90,6 +121,7 @@ impl Outgoing {
 
     /// Sends until the socket is full, or for a bounded time.
     pub fn flush(&mut self, stream: &TcpStream, region: &Region) {
+        self.end_table();
         let mut result = Ok(true);
         for _ in 0..STEPS {
             if result != Ok(true) || self.is_empty() {

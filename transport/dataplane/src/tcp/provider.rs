@@ -72,6 +72,15 @@ impl TcpProvider {
         !self.pending.is_empty()
     }
 
+    pub fn has_unflushed(&self) -> bool {
+        !self.unflushed.is_empty()
+    }
+
+    /// Whether a poll has anything to do.
+    pub fn has_news(&self) -> bool {
+        !self.pending.is_empty() || !self.readable.is_empty()
+    }
+
     pub fn ready(&mut self, index: usize, flags: EventFlags) {
         if flags.contains(EventFlags::OUT) {
             self.post(index, |_| {});
@@ -140,6 +149,10 @@ impl Provider for TcpProvider {
 
     fn set_remote_inbox(&mut self, _: ConnectionId, _: RemoteKey) {}
 
+    fn set_protocol_version(&mut self, id: ConnectionId, version: u16) {
+        self.post(id.index(), |connection| connection.set_protocol_version(version));
+    }
+
     fn write(&mut self, id: ConnectionId, write: Write) {
         self.post(id.index(), |connection| connection.write(write));
     }
@@ -163,8 +176,8 @@ impl Provider for TcpProvider {
 
     fn deregister(&mut self, _: BlockId) {}
 
-    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
-        self.post(id.index(), |connection| connection.transfer(block, chunk));
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunks: &[Chunk]) {
+        self.post(id.index(), |connection| chunks.iter().for_each(|&chunk| connection.transfer(block, chunk)));
     }
 
     fn grant_key(
@@ -184,8 +197,10 @@ impl Provider for TcpProvider {
     }
 
     fn release_key(&mut self, id: ConnectionId, rkey: u32) {
-        if let Some(Some(entry)) = self.entries.get_mut(id.index()) {
-            entry.connection.keys.release(rkey);
+        if let Some(Some(entry)) = self.entries.get_mut(id.index())
+            && let Err(fault) = entry.connection.release_key(rkey)
+        {
+            self.fail(id.index(), fault);
         }
     }
 
@@ -206,11 +221,10 @@ impl Provider for TcpProvider {
         while let Some(index) = self.readable.pop() {
             let Some(Some(entry)) = self.entries.get_mut(index) else { continue };
             let connection = entry.id;
-            let ahead = entry.connection.read_ahead();
-            self.buffer.resize(ahead.max(self.buffer.len()), 0);
+            self.buffer.resize(entry.connection.read_ahead().max(self.buffer.len()), 0);
             let read = entry
                 .connection
-                .read(&mut self.buffer[..ahead], |outcome| completions.push(Completion { connection, outcome }));
+                .read(&mut self.buffer, |outcome| Completion { connection, outcome }.add_to(completions));
             match read {
                 Err(fault) => self.fail(index, fault),
                 Ok(moving) => {

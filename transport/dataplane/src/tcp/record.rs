@@ -20,7 +20,14 @@ pub enum Kind {
     Data = 6,
     /// The address is how many bytes of the connection have been read.
     Consumed = 7,
+    /// From version 2. It ends a table, and the bodies of the table's records follow, end to end.
+    Bodies = 8,
 }
+
+/// From version 2, in the kind of a `Message`, a `Write` or a `Data`: its body comes only after the next `Bodies`. Such
+/// records make a table, with no other among them, from which the receiver knows where a whole run of bodies goes.
+const IN_TABLE: u32 = 1 << 8;
+pub const LONGEST_TABLE: usize = 64;
 
 #[derive(FromBytes, Immutable, IntoBytes, KnownLayout)]
 #[repr(C)]
@@ -36,9 +43,22 @@ impl Record {
         Self { kind: (kind as u32).into(), len: len.into(), address: address.into(), word: word.into() }
     }
 
+    #[must_use]
+    pub fn for_table(self) -> Self {
+        Self { kind: (self.kind.get() | IN_TABLE).into(), ..self }
+    }
+
+    pub fn is_in_table(&self) -> bool {
+        self.kind.get() & IN_TABLE != 0
+    }
+
     pub fn kind(&self) -> Option<Kind> {
         use Kind::*;
-        [Message, Frame, Write, Written, Read, Data, Consumed].into_iter().find(|&kind| kind as u32 == self.kind.get())
+        let kinds: &[Kind] = match self.is_in_table() {
+            true => &[Message, Write, Data],
+            false => &[Message, Frame, Write, Written, Read, Data, Consumed, Bodies],
+        };
+        kinds.iter().copied().find(|&kind| kind as u32 == self.kind.get() & !IN_TABLE)
     }
 
     pub fn len(&self) -> u32 {
@@ -51,12 +71,18 @@ impl Record {
 pub struct MemoryRange {
     pub block: Option<Arc<Block>>,
     pub range: Range<usize>,
+    /// Set if the peer reaches it by a key.
+    pub rkey: Option<u32>,
 }
 
 impl MemoryRange {
     #[expect(clippy::cast_possible_truncation, reason = "the offset lies in a block that is mapped")]
     pub fn of(block: &Arc<Block>, offset: u64, len: u32) -> Self {
-        Self { block: Some(block.clone()), range: offset as usize..offset as usize + len as usize }
+        Self { block: Some(block.clone()), range: offset as usize..offset as usize + len as usize, rkey: None }
+    }
+
+    pub fn in_region(range: Range<usize>) -> Self {
+        Self { block: None, range, rkey: None }
     }
 
     pub fn memory<'a>(&'a self, region: &'a Region) -> &'a SharedMemory {

@@ -14,13 +14,13 @@ use laneway_engine::frame::{Frame, MAX_FRAME, RemoteKey};
 use laneway_engine::provider::{Chunk, FlowLimits, Outcome, Write};
 use laneway_engine::{ConnectionId, Fault};
 use laneway_ipc::SharedMemory;
-use laneway_ipc::bulk::{Direction, RegistrationError};
+use laneway_ipc::bulk::RegistrationError;
 use rdma_sys::ibv_wc_status::{IBV_WC_SUCCESS, IBV_WC_WR_FLUSH_ERR};
 use rustix::io::Errno;
 
 use super::allocation::registration_error;
 use super::attributes::Attributes;
-use super::backlog::{Backlog, OnCompletion, Request};
+use super::backlog::{Backlog, BufferUse, OnCompletion};
 use super::block_mr::BlockMr;
 use super::completion_queue::WorkCompletion;
 use super::faults;
@@ -31,8 +31,8 @@ use super::policy::Policy;
 use super::queue_pair::{Depths, Qp};
 use super::rkeys::{GrantedKeys, KeyActions};
 use super::shared_cq::CqReservation;
-use super::sq_credits::{self, SqCredits};
-use super::work_request::{Operation, WrBatch};
+use super::sq_credits::{self, SqCredits, SqEntry};
+use super::work_request::{Operation, ReceiveBatch, SendRequest, post_sends};
 use super::wr_id::WrKind;
 use crate::blocking::BlockingTasks;
 
@@ -62,6 +62,17 @@ impl Resources {
     fn buffer(&self, index: usize, len: usize) -> Sge {
         self.frames_mr.sge(index * MAX_FRAME, len).expect("every request has a buffer")
     }
+
+    /// The buffer of an entry of the send queue.
+    #[inline(never)]
+    fn fill_buffer(&self, entry: u8, buffer_use: BufferUse) -> Sge {
+        let index = usize::from(self.depths.receives) + usize::from(entry);
+        let BufferUse::Frame(frame) = buffer_use else { return self.buffer(index, 1) };
+        let mut scratch = [0; MAX_FRAME];
+        let encoded = frame.encode(&mut scratch);
+        self.frames.write(index * MAX_FRAME, encoded);
+        self.buffer(index, encoded.len())
+    }
 }
 
 /// A QP in error flushes both its queues, in no order between them, so a flush
@@ -78,6 +89,9 @@ enum State {
     Failed,
 }
 
+/// The engine has asked for what it should have refused.
+pub(super) struct Misplaced(pub &'static str);
+
 /// A connected queue pair. Dropping it fences it too, and may block.
 pub struct Connection(Box<Inner>);
 
@@ -92,6 +106,7 @@ struct Inner {
     /// Receives complete in order, so the used buffers are a run that starts here.
     first_used: u16,
     used: u16,
+    receive_batch: u16,
 }
 
 impl Connection {
@@ -107,8 +122,9 @@ impl Connection {
             credits: SqCredits::new(depths),
             first_used: 0,
             used: depths.receives,
+            receive_batch: sq_credits::receive_batch(depths),
         };
-        inner.post_receives(&mut WrBatch::default())?;
+        inner.post_receives(&mut ReceiveBatch::default())?;
         Ok(Self(Box::new(inner)))
     }
 
@@ -152,18 +168,19 @@ impl Connection {
         self.0.peer = Some(key);
     }
 
-    pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) -> Option<Outcome> {
+    #[inline]
+    pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) -> Result<(), Misplaced> {
         let bytes = self.0.resources.region_mrs.outbox.sge(offset, len as usize);
         let (Some(bytes), Some(RemoteKey { address, rkey })) = (bytes, self.0.peer) else {
-            return self.fail(Fault::permanent("a write lay outside the outbox, or came before the peer's key"));
+            return Err(Misplaced("a write lay outside the outbox, or came before the peer's key"));
         };
         let to = RemoteKey { address: address.wrapping_add(offset as u64), rkey };
-        self.0.backlog.push(Request::Message(Operation::WriteWithImmediate { to, immediate }, bytes));
-        None
+        self.0.backlog.push_message(bytes, to, immediate);
+        Ok(())
     }
 
     pub(super) fn send(&mut self, frame: &Frame) {
-        self.0.backlog.push(Request::Frame { frame: *frame, awaited: false });
+        self.0.backlog.push_frame(frame);
     }
 
     pub(super) fn request_acknowledgement(&mut self) {
@@ -179,10 +196,26 @@ impl Connection {
     }
 
     /// Posts as much of the backlog as there is room for, and the used receives if they make a batch.
-    pub(super) fn post(&mut self, batch: &mut WrBatch) -> Option<Outcome> {
-        let State::Live = self.0.state else { return None };
-        let fault = self.0.post_sends(batch).and_then(|()| self.0.post_receives(batch)).err()?;
-        self.fail(fault)
+    #[inline]
+    pub(super) fn post(&mut self, batch: &mut ReceiveBatch) -> Result<(), Fault> {
+        let State::Live = self.0.state else { return Ok(()) };
+        if self.0.backlog.waiting() > 0 {
+            self.0.post_sends()?;
+        }
+        if self.needs_receives() { self.0.post_receives(batch) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(super) fn needs_receives(&self) -> bool {
+        self.0.used >= self.0.receive_batch
+    }
+
+    /// For a receive that has brought a message. False if the connection takes no more.
+    #[inline]
+    pub(super) fn on_message(&mut self) -> bool {
+        let is_live = matches!(self.0.state, State::Live);
+        self.0.used += u16::from(is_live);
+        is_live
     }
 
     pub(super) fn flow_limits(&self) -> FlowLimits {
@@ -193,18 +226,13 @@ impl Connection {
         self.0.backlog.outstanding()
     }
 
-    /// `block_mr` is the MR that holds the chunk's first local byte, if there is one.
-    pub(super) fn transfer(&mut self, block_mr: Option<&Arc<BlockMr>>, chunk: Chunk) -> Option<Outcome> {
-        let local = block_mr.and_then(|block_mr| block_mr.sge(chunk.offset, chunk.len.into()));
-        let (Some(block_mr), Some(local)) = (block_mr, local) else {
-            return self.fail(Fault::permanent("a chunk lay outside the registered ranges of its block"));
-        };
-        let flush = match chunk.direction {
-            Direction::Read => self.device().limits().cuts_reads_short,
-            Direction::Write => chunk.needs_flush,
-        };
-        self.0.backlog.push_chunk(chunk, block_mr, local, flush);
-        None
+    /// `block_mr` is the MR that holds the first chunk's first local byte, if there is one.
+    pub(super) fn transfer(&mut self, block_mr: Option<&Arc<BlockMr>>, chunks: &[Chunk]) -> Result<(), Misplaced> {
+        let flush_reads = self.device().limits().cuts_reads_short;
+        match block_mr {
+            Some(block_mr) if self.0.backlog.push_chunks(chunks, block_mr, flush_reads) => Ok(()),
+            _ => Err(Misplaced("a chunk lay outside the registered ranges of its block")),
+        }
     }
 
     /// Binds a memory window to a range of `block_mr`. Where there is no window to be had, gives the MR's own rkey if
@@ -279,11 +307,8 @@ impl Connection {
         let mut transferred = 0;
         while let Some(action) = self.0.backlog.next_action() {
             match action {
-                OnCompletion::Transferred { block_mr, chunks, .. } => {
-                    transferred += chunks;
-                    if let Some(block_mr) = block_mr {
-                        tasks.release(block_mr);
-                    }
+                OnCompletion::Chunks { count: chunks, .. } | OnCompletion::Flushed { chunks, .. } => {
+                    transferred += chunks
                 }
                 OnCompletion::Acknowledged => report(Outcome::Acknowledged),
                 OnCompletion::Bound => {}
@@ -293,12 +318,15 @@ impl Connection {
                 }
             }
         }
-        if transferred > 0 {
-            report(Outcome::Transferred { chunks: transferred });
+        while let Some(block_mr) = self.0.backlog.next_unused_mr() {
+            tasks.release(block_mr);
+        }
+        if let Ok(chunks @ 1..) = transferred.try_into() {
+            report(Outcome::Transferred { chunks });
         }
     }
 
-    pub(super) fn complete(&mut self, kind: WrKind, wc: &WorkCompletion, batch: &mut WrBatch) -> Option<Outcome> {
+    pub(super) fn complete(&mut self, kind: WrKind, wc: &WorkCompletion) -> Option<Outcome> {
         let inner = &mut *self.0;
         match (wc.status, kind, inner.state) {
             (IBV_WC_SUCCESS, WrKind::Receive { buffer }, State::Live) => {
@@ -309,7 +337,7 @@ impl Connection {
                 inner.backlog.complete(frees);
             }
             (IBV_WC_WR_FLUSH_ERR, WrKind::Receive { .. }, State::Live) => {
-                inner.state = if inner.drain(batch) { State::Draining } else { State::Flushed(*wc) };
+                inner.state = if inner.drain() { State::Draining } else { State::Flushed(*wc) };
             }
             (IBV_WC_WR_FLUSH_ERR, WrKind::Send { .. }, State::Live | State::Draining) => {
                 inner.state = State::Flushed(*wc);
@@ -349,6 +377,7 @@ impl Connection {
     }
 
     /// Gives an outcome only for the first failure.
+    #[cold]
     pub(super) fn fail(&mut self, fault: Fault) -> Option<Outcome> {
         self.0.backlog.stop();
         match std::mem::replace(&mut self.0.state, State::Failed) {
@@ -369,7 +398,7 @@ impl Inner {
         report: &mut impl FnMut(Outcome),
     ) {
         if actions.invalidate {
-            self.backlog.push_with(Request::Invalidate { rkey }, OnCompletion::Invalidated { rkey });
+            self.backlog.push_invalidation(rkey);
         }
         if actions.report {
             report(Outcome::Invalidated { rkey });
@@ -384,46 +413,27 @@ impl Inner {
         }
     }
 
-    fn post_sends(&mut self, batch: &mut WrBatch) -> Result<(), Fault> {
-        let resources = &self.resources;
-        while self.credits.has_room()
-            && let Some((request, awaited)) = self.backlog.pop()
-        {
-            let sq_entry = self.credits.take(awaited);
-            let buffer = usize::from(resources.depths.receives) + usize::from(sq_entry.index);
-            let (operation, bytes) = match request {
-                Request::Message(operation, bytes)
-                | Request::Chunk(operation, bytes)
-                | Request::Unflushed(operation, bytes) => (operation, bytes),
-                Request::Frame { frame, .. } => {
-                    let mut scratch = [0; MAX_FRAME];
-                    let encoded = frame.encode(&mut scratch);
-                    resources.frames.write(buffer * MAX_FRAME, encoded);
-                    (Operation::Send, resources.buffer(buffer, encoded.len()))
-                }
-                Request::Flush { last, .. } => (Operation::Read(last), resources.buffer(buffer, 1)),
-                Request::Barrier => (Operation::Read(RemoteKey::default()), Sge::EMPTY),
-                Request::Bind { binding, fenced } => (Operation::Bind { binding, fenced }, Sge::EMPTY),
-                Request::Invalidate { rkey } => (Operation::Invalidate { rkey }, Sge::EMPTY),
-            };
-            batch.send(
-                WrKind::Send { index: sq_entry.index, frees: sq_entry.frees }.id(resources.reservation.tag),
-                operation,
-                bytes,
-                sq_entry.frees > 0,
-            );
-        }
+    #[inline]
+    fn post_sends(&mut self) -> Result<(), Fault> {
+        let Self { resources, backlog, credits, .. } = self;
+        let count = backlog.waiting().min(credits.room());
+        let requests = backlog.first(count).map(|(request, awaited, buffer_use)| {
+            let SqEntry { index, frees } = credits.take(awaited);
+            if let Some(buffer_use) = buffer_use {
+                request.set_bytes(resources.fill_buffer(index, buffer_use));
+            }
+            request.label(WrKind::Send { index, frees }.id(resources.reservation.tag), frees > 0)
+        });
         // SAFETY: the outbox and the frame buffers are dropped after the QP. The backlog holds a chunk's MR until
         // it completes. The QP and the keys hold a binding's window and MR until a later request completes.
-        unsafe { batch.post_sends(&resources.qp) }
-            .map_err(|error| Fault::transient(format!("the device refused to send: {error}")))
+        let posted = unsafe { post_sends(&resources.qp, requests) };
+        backlog.forget(count);
+        posted.map_err(|error| Fault::transient(format!("the device refused to send: {error}")))
     }
 
-    fn post_receives(&mut self, batch: &mut WrBatch) -> Result<(), Fault> {
+    #[inline(never)]
+    fn post_receives(&mut self, batch: &mut ReceiveBatch) -> Result<(), Fault> {
         let resources = &self.resources;
-        if self.used < sq_credits::receive_batch(resources.depths) {
-            return Ok(());
-        }
         for _ in 0..std::mem::take(&mut self.used) {
             let buffer = self.first_used;
             self.first_used = if buffer + 1 == resources.depths.receives { 0 } else { buffer + 1 };
@@ -448,16 +458,11 @@ impl Inner {
     }
 
     /// Posts an empty send to a QP in error, which flushes it after all the others. Says if that worked.
-    fn drain(&mut self, batch: &mut WrBatch) -> bool {
-        let resources = &self.resources;
-        batch.send(
-            WrKind::Send { index: 0, frees: 0 }.id(resources.reservation.tag),
-            Operation::Send,
-            Sge::EMPTY,
-            true,
-        );
+    fn drain(&mut self) -> bool {
+        let id = WrKind::Send { index: 0, frees: 0 }.id(self.resources.reservation.tag);
         // SAFETY: the request names no memory.
-        unsafe { batch.post_sends(&resources.qp) }.is_ok()
+        unsafe { post_sends(&self.resources.qp, [SendRequest::new(Operation::Send, Sge::EMPTY).label(id, true)]) }
+            .is_ok()
     }
 }
 

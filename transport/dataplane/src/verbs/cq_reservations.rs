@@ -122,10 +122,13 @@ impl CqReservations {
     }
 
     /// Comes before a pass over the CQ. If it gives true, [`Self::drained`] is due once the CQ is empty.
+    #[inline]
     pub fn start_draining(&self) -> bool {
-        if !self.any_destroyed.load(Ordering::Relaxed) {
-            return false;
-        }
+        self.any_destroyed.load(Ordering::Relaxed) && self.take_destroyed()
+    }
+
+    #[cold]
+    fn take_destroyed(&self) -> bool {
         let Table { destroyed, draining, .. } = &mut *lock(&self.table);
         self.any_destroyed.store(false, Ordering::Relaxed);
         draining.append(destroyed);

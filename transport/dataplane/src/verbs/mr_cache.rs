@@ -259,6 +259,10 @@ impl MrCache {
         self.entries.insert(id, State::Pending { task, waiting: BTreeSet::new() });
     }
 
+    pub fn is_awaiting(&self) -> bool {
+        self.tasks_running > 0
+    }
+
     /// Takes in the MRs whose tasks have ended.
     pub fn collect(&mut self, tasks: &BlockingTasks, completions: &mut Vec<Completion>) {
         while self.tasks_running > 0

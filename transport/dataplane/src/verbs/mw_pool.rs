@@ -97,6 +97,10 @@ impl MwPool {
         self.devices[index].put(window, tasks);
     }
 
+    pub fn is_awaiting(&self) -> bool {
+        self.devices.iter().any(|windows| windows.pending.is_some())
+    }
+
     /// Takes in the batches whose tasks have ended.
     pub fn collect(&mut self, tasks: &BlockingTasks, completions: &mut Vec<Completion>) {
         for windows in &mut self.devices {

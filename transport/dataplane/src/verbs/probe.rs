@@ -22,7 +22,7 @@ use super::faults;
 use super::memory_registration::{Access, Mr};
 use super::protection_domain::Pd;
 use super::queue_pair::{Depths, Qp};
-use super::work_request::{Operation, WrBatch};
+use super::work_request::{Operation, ReceiveBatch, SendRequest, post_sends};
 use crate::route::{QpAddress, Route};
 
 /// Several packets at any MTU.
@@ -59,12 +59,13 @@ pub fn probe(route: &Route) -> Result<(), Fault> {
     }
 
     let (from, to) = mr.sge(0, LEN).zip(mr.sge(LEN, LEN)).ok_or_else(|| Fault::transient("the buffer is too short"))?;
-    let mut batch = WrBatch::default();
+    let mut batch = ReceiveBatch::default();
     batch.receive(0, to);
-    batch.send(1, Operation::Send, from, true);
+    let mut send = SendRequest::new(Operation::Send, from);
     // SAFETY: `mr` was made before both QPs, so it is dropped after them, and the receive's bytes are read only once
     // it has completed.
-    unsafe { batch.post_receives(&receiver).and_then(|()| batch.post_sends(&sender)) }.map_err(cannot("post work"))?;
+    unsafe { batch.post_receives(&receiver).and_then(|()| post_sends(&sender, [send.label(1, true)])) }
+        .map_err(cannot("post work"))?;
     await_completions(&cq, 2)?;
     if memory.view(LEN..2 * LEN).to_vec() != sent {
         return Err(Fault::transient(

@@ -14,13 +14,13 @@ use laneway_ipc::bulk::RegistrationError;
 use laneway_ipc::{Block, BlockId};
 
 use super::completion_queue::{WcBuffer, WorkCompletion};
-use super::connection::{Connection, FLOW_LIMITS};
+use super::connection::{Connection, FLOW_LIMITS, Misplaced};
 use super::mr_cache::MrCache;
 use super::mr_scopes::{RegistrationPlan, ScopeId};
 use super::mw_pool::MwPool;
 use super::shared_cq::CqReservation;
-use super::watched_cqs::WatchedCqs;
-use super::work_request::WrBatch;
+use super::watched_cqs::{WatchedCq, WatchedCqs};
+use super::work_request::ReceiveBatch;
 use super::wr_id::WrKind;
 use crate::blocking::{BlockingTasks, SpawnFence};
 use crate::poller::Poller;
@@ -64,6 +64,7 @@ impl Table {
         self.touch_with_scope(id).map(|(connection, _)| connection)
     }
 
+    #[inline]
     fn touch_with_scope(&mut self, id: ConnectionId) -> Option<(&mut Connection, ScopeId)> {
         let Entry::Live { connection, scope, busy } = self.entries.get_mut(id.index())? else { return None };
         if !*busy {
@@ -73,23 +74,39 @@ impl Table {
         Some((connection, *scope))
     }
 
-    fn each_busy(
-        &mut self,
-        completions: &mut Vec<Completion>,
-        mut action: impl FnMut(&mut Connection) -> Option<Outcome>,
-    ) {
-        for id in self.busy.drain(..) {
+    /// Posts what the busy connections have.
+    fn post(&mut self, batch: &mut ReceiveBatch, completions: &mut Vec<Completion>) {
+        for &id in &self.busy {
             if let Some(Entry::Live { connection, busy, .. }) = self.entries.get_mut(id.index()) {
                 *busy = false;
-                report(completions, id, action(connection));
+                if let Err(fault) = connection.post(batch) {
+                    report(completions, id, connection.fail(fault));
+                }
             }
         }
+        self.busy.clear();
     }
+
+    /// For the usual completion: a receive that has brought a message. False if it needs a closer look.
+    #[inline]
+    fn take_message(&mut self, id: ConnectionId) -> bool {
+        let Some(Entry::Live { connection, .. }) = self.entries.get_mut(id.index()) else { return false };
+        let is_taken = connection.on_message();
+        if connection.needs_receives() {
+            self.touch(id);
+        }
+        is_taken
+    }
+}
+
+#[cold]
+fn refuse(completions: &mut Vec<Completion>, id: ConnectionId, connection: &mut Connection, Misplaced(why): Misplaced) {
+    report(completions, id, connection.fail(Fault::permanent(why)));
 }
 
 fn report(completions: &mut Vec<Completion>, connection: ConnectionId, outcome: Option<Outcome>) {
     if let Some(outcome) = outcome {
-        completions.push(Completion { connection, outcome });
+        Completion { connection, outcome }.add_to(completions);
     }
 }
 
@@ -103,7 +120,7 @@ pub(crate) struct VerbsProvider {
     tasks: BlockingTasks,
     /// What happened outside a poll.
     pending: Vec<Completion>,
-    batch: WrBatch,
+    batch: ReceiveBatch,
     wc_buffer: Box<WcBuffer>,
 }
 
@@ -117,9 +134,13 @@ impl VerbsProvider {
             spawn_fence,
             tasks,
             pending: Vec::new(),
-            batch: WrBatch::default(),
+            batch: ReceiveBatch::default(),
             wc_buffer: Box::new(WcBuffer::new()),
         }
+    }
+
+    pub fn has_unflushed(&self) -> bool {
+        !self.table.busy.is_empty()
     }
 
     /// The fence thread has stopped the connection's queue pair.
@@ -155,8 +176,28 @@ impl VerbsProvider {
         self.mrs.get(scope, block, 0).unwrap().mr.access
     }
 
+    /// Takes what has happened outside a poll, and on other threads.
+    #[inline(never)]
+    fn collect(&mut self, completions: &mut Vec<Completion>) {
+        completions.append(&mut self.pending);
+        self.mrs.collect(&self.tasks, completions);
+        self.windows.collect(&self.tasks, completions);
+    }
+
+    /// Completions make room for the backlog and use up receives, yet may report nothing that leads to a flush.
+    #[inline(never)]
+    fn follow_up(&mut self, completions: &mut Vec<Completion>) {
+        for &id in &self.table.busy {
+            if let Some(Entry::Live { connection, .. }) = self.table.entries.get_mut(id.index()) {
+                report(completions, id, connection.report_flush());
+            }
+        }
+        self.table.post(&mut self.batch, completions);
+    }
+
+    #[inline]
     fn poll_cqs(&mut self, completions: &mut Vec<Completion>) {
-        let Self { cqs, table, windows, tasks, batch, wc_buffer, .. } = self;
+        let Self { cqs, table, windows, tasks, wc_buffer, .. } = self;
         for watched in cqs.iter_mut() {
             watched.draining |= watched.queue.reservations.start_draining();
             let reservations = &watched.queue.reservations;
@@ -175,22 +216,13 @@ impl VerbsProvider {
                 };
                 emptied = wcs.len() < WcBuffer::LEN.into();
                 for wc in wcs {
-                    let (tag, kind) = WrKind::from_id(wc.id);
-                    let Some((id, connection)) = watched.connection(tag).and_then(|id| Some((id, table.touch(id)?)))
-                    else {
-                        reservations.keep_if_early(tag, wc);
-                        continue;
-                    };
-                    if wc.has_failed() {
-                        for outcome in connection.blame_chunk(kind, &wc).into_iter().flatten() {
-                            report(completions, id, Some(outcome));
-                        }
-                    }
-                    report(completions, id, connection.complete(kind, &wc, batch));
-                    if let WrKind::Send { .. } = kind {
-                        connection.retire_sends(windows, tasks, |outcome| report(completions, id, Some(outcome)));
-                    }
-                    if connection.is_flushed() {
+                    if let Some(immediate) = wc.immediate.filter(|_| !wc.has_failed())
+                        && let Some(connection) = watched.connection(WrKind::from_id(wc.id).0)
+                        && table.take_message(connection)
+                    {
+                        completions
+                            .push(Completion { connection, outcome: Outcome::Written { immediate, len: wc.len } });
+                    } else if complete(&wc, watched, table, windows, tasks, completions) {
                         enough = usize::MAX;
                     }
                 }
@@ -212,10 +244,37 @@ impl VerbsProvider {
         let Some(connection) = self.table.touch(id) else { return };
         for wc in early {
             let (_, kind) = WrKind::from_id(wc.id);
-            report(&mut self.pending, id, connection.complete(kind, wc, &mut self.batch));
+            report(&mut self.pending, id, connection.complete(kind, wc));
         }
         report(&mut self.pending, id, connection.check_events().or_else(|| connection.report_flush()));
     }
+}
+
+/// Handles any completion, and says whether its connection has been flushed.
+#[inline(never)]
+fn complete(
+    wc: &WorkCompletion,
+    watched: &WatchedCq,
+    table: &mut Table,
+    windows: &mut MwPool,
+    tasks: &BlockingTasks,
+    completions: &mut Vec<Completion>,
+) -> bool {
+    let (tag, kind) = WrKind::from_id(wc.id);
+    let Some((id, connection)) = watched.connection(tag).and_then(|id| Some((id, table.touch(id)?))) else {
+        watched.queue.reservations.keep_if_early(tag, *wc);
+        return false;
+    };
+    if wc.has_failed() {
+        for outcome in connection.blame_chunk(kind, wc).into_iter().flatten() {
+            report(completions, id, Some(outcome));
+        }
+    }
+    report(completions, id, connection.complete(kind, wc));
+    if let WrKind::Send { .. } = kind {
+        connection.retire_sends(windows, tasks, |outcome| report(completions, id, Some(outcome)));
+    }
+    connection.is_flushed()
 }
 
 impl Provider for VerbsProvider {
@@ -246,8 +305,13 @@ impl Provider for VerbsProvider {
         }
     }
 
+    #[inline]
     fn write(&mut self, id: ConnectionId, write: Write) {
-        report(&mut self.pending, id, self.table.touch(id).and_then(|connection| connection.write(write)));
+        if let Some(connection) = self.table.touch(id)
+            && let Err(misplaced) = connection.write(write)
+        {
+            refuse(&mut self.pending, id, connection, misplaced);
+        }
     }
 
     fn send(&mut self, id: ConnectionId, frame: &Frame) {
@@ -302,10 +366,12 @@ impl Provider for VerbsProvider {
         self.mrs.deregister(block, &self.tasks, &mut self.pending);
     }
 
-    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunk: Chunk) {
+    fn transfer(&mut self, id: ConnectionId, block: &Arc<Block>, chunks: &[Chunk]) {
         let Some((connection, scope)) = self.table.touch_with_scope(id) else { return };
-        let block_mr = self.mrs.get(scope, block.id, chunk.offset);
-        report(&mut self.pending, id, connection.transfer(block_mr, chunk));
+        let block_mr = chunks.first().and_then(|first| self.mrs.get(scope, block.id, first.offset));
+        if let Err(misplaced) = connection.transfer(block_mr, chunks) {
+            refuse(&mut self.pending, id, connection, misplaced);
+        }
     }
 
     fn grant_key(
@@ -348,20 +414,18 @@ impl Provider for VerbsProvider {
     }
 
     fn flush(&mut self) {
-        self.table.each_busy(&mut self.pending, |connection| connection.post(&mut self.batch));
+        self.table.post(&mut self.batch, &mut self.pending);
     }
 
+    #[inline]
     fn poll(&mut self, completions: &mut Vec<Completion>) {
-        if !self.pending.is_empty() {
-            completions.append(&mut self.pending);
+        if !self.pending.is_empty() || self.mrs.is_awaiting() || self.windows.is_awaiting() {
+            self.collect(completions);
         }
-        self.mrs.collect(&self.tasks, completions);
-        self.windows.collect(&self.tasks, completions);
         self.poll_cqs(completions);
-        // Completions make room for the backlog and use up receives, yet may report nothing that leads to a flush.
-        self.table.each_busy(completions, |connection| {
-            connection.report_flush().or_else(|| connection.post(&mut self.batch))
-        });
+        if self.has_unflushed() {
+            self.follow_up(completions);
+        }
     }
 
     fn fence(&mut self, id: ConnectionId) {

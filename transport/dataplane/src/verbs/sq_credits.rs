@@ -62,8 +62,8 @@ impl SqCredits {
         Self { capacity: depths.sends - 1, next: 0, in_flight: 0, unsignalled: 0 }
     }
 
-    pub fn has_room(&self) -> bool {
-        self.in_flight < self.capacity
+    pub fn room(&self) -> usize {
+        (self.capacity - self.in_flight).into()
     }
 
     /// There must be room. An `awaited` request always asks for a completion.
@@ -99,7 +99,7 @@ mod tests {
             let mut credits = SqCredits::new(Depths { sends, receives: sends });
             let mut in_flight = VecDeque::<SqEntry>::new();
             for round in 0..50 {
-                while credits.has_room() {
+                while credits.room() > 0 {
                     let entry = credits.take(round % 7 == 3);
                     assert!(in_flight.iter().all(|other| other.index != entry.index));
                     in_flight.push_back(entry);

@@ -33,6 +33,7 @@ impl WatchedCq {
         self.connections.iter().flatten().map(|&(_, id)| id)
     }
 
+    #[cold]
     pub fn fail(&self, action: &str, error: &io::Error) {
         self.queue.reservations.fail_all(Fault::transient(format!("cannot {action} the completion queue: {error}")));
     }

@@ -1,6 +1,4 @@
-//! Work requests (WRs), gathered so that one call, and one doorbell, posts them all.
-//!
-//! A batch is empty again after each post, and keeps its allocation.
+//! Work requests (WRs). They are chained, so that one call, and one doorbell, posts many.
 
 use std::{io, mem, ptr};
 
@@ -36,23 +34,31 @@ pub(super) enum Operation {
     },
 }
 
-#[derive(Default)]
-pub(super) struct WrBatch {
-    sends: Vec<(sys::ibv_send_wr, Sge)>,
-    receives: Vec<(sys::ibv_recv_wr, Sge)>,
+/// A request for the send queue, in the form that the device's library takes.
+pub(super) struct SendRequest {
+    request: sys::ibv_send_wr,
+    bytes: Sge,
 }
 
-// SAFETY: the pointers in the requests are followed only within one post.
-unsafe impl Send for WrBatch {}
+// SAFETY: the pointers in a request are followed only within one post.
+unsafe impl Send for SendRequest {}
 
-impl WrBatch {
-    pub fn send(&mut self, id: u64, operation: Operation, bytes: Sge, signalled: bool) {
-        // SAFETY: a request is integers and raw pointers, so zeros are valid.
-        let mut request: sys::ibv_send_wr = unsafe { mem::zeroed() };
-        request.wr_id = id;
-        // Some devices take a segment of length zero for one of 2 GiB.
-        request.num_sge = (bytes.0.length > 0).into();
-        request.send_flags = if signalled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
+impl SendRequest {
+    /// It is filled in where it lies, since it is large.
+    // SAFETY: a request is integers and raw pointers, so zeros are valid.
+    pub const BLANK: Self = unsafe { mem::zeroed() };
+
+    pub fn new(operation: Operation, bytes: Sge) -> Self {
+        let mut request = Self::BLANK;
+        request.set(operation, bytes);
+        request
+    }
+
+    /// For a request that is blank.
+    #[inline(always)]
+    pub fn set(&mut self, operation: Operation, bytes: Sge) {
+        self.set_bytes(bytes);
+        let request = &mut self.request;
         let rdma = |RemoteKey { address, rkey }| sys::rdma_t { remote_addr: address, rkey };
         match operation {
             Operation::Send => request.opcode = ibv_wr_opcode::IBV_WR_SEND,
@@ -85,35 +91,66 @@ impl WrBatch {
         {
             request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
         }
-        self.sends.push((request, bytes));
     }
 
+    #[inline]
+    pub fn set_bytes(&mut self, bytes: Sge) {
+        self.bytes = bytes;
+        // Some devices take a segment of length zero for one of 2 GiB.
+        self.request.num_sge = (bytes.0.length > 0).into();
+    }
+
+    #[inline]
+    pub fn label(&mut self, id: u64, signalled: bool) -> &mut Self {
+        self.request.wr_id = id;
+        self.request.send_flags |= if signalled { ibv_send_flags::IBV_SEND_SIGNALED.0 } else { 0 };
+        self
+    }
+}
+
+/// Posts the requests, inline where they fit.
+///
+/// # Safety
+/// The registration of every segment, and the window and registration of every
+/// binding, must last until the request completes or `qp` has stopped.
+#[inline]
+pub(super) unsafe fn post_sends<'a>(
+    qp: &Qp,
+    requests: impl IntoIterator<Item = &'a mut SendRequest>,
+) -> io::Result<()> {
+    let mut first: *mut sys::ibv_send_wr = ptr::null_mut();
+    let mut link = &raw mut first;
+    for SendRequest { request, bytes: Sge(bytes) } in requests {
+        if !(1..=qp.inline).contains(&bytes.length) {
+            request.send_flags &= !ibv_send_flags::IBV_SEND_INLINE.0;
+        }
+        request.sg_list = bytes;
+        let request = ptr::from_mut(request);
+        // SAFETY: the link is `first`, or lies in the request before, and all are borrowed until this function returns.
+        unsafe {
+            link.write(request);
+            link = &raw mut (*request).next;
+        }
+    }
+    let mut refused = ptr::null_mut();
+    // SAFETY: the QP is alive, the chain ends with a request that was blank and is posted for the first time, and the
+    // caller keeps the segments' memory mapped.
+    check_status(if first.is_null() { 0 } else { unsafe { sys::ibv_post_send(qp.raw(), first, &mut refused) } })
+}
+
+/// It is empty again after each post, and keeps its allocation.
+#[derive(Default)]
+pub(super) struct ReceiveBatch {
+    receives: Vec<(sys::ibv_recv_wr, Sge)>,
+}
+
+// SAFETY: the pointers in the requests are followed only within one post.
+unsafe impl Send for ReceiveBatch {}
+
+impl ReceiveBatch {
     pub fn receive(&mut self, id: u64, buffer: Sge) {
         let request = sys::ibv_recv_wr { wr_id: id, next: ptr::null_mut(), sg_list: ptr::null_mut(), num_sge: 1 };
         self.receives.push((request, buffer));
-    }
-
-    /// Posts the sends, inline where they fit.
-    ///
-    /// # Safety
-    /// The registration of every segment, and the window and registration of every
-    /// binding, must last until the request completes or `qp` has stopped.
-    pub unsafe fn post_sends(&mut self, qp: &Qp) -> io::Result<()> {
-        let mut first = ptr::null_mut();
-        for (request, Sge(bytes)) in self.sends.iter_mut().rev() {
-            if !(1..=qp.inline).contains(&bytes.length) {
-                request.send_flags &= !ibv_send_flags::IBV_SEND_INLINE.0;
-            }
-            request.next = first;
-            request.sg_list = bytes;
-            first = request;
-        }
-        let mut refused = ptr::null_mut();
-        // SAFETY: the QP is alive, the list points only into `self.sends`, which is untouched until
-        // the call returns, and the caller keeps the segments' memory mapped.
-        let status = if first.is_null() { 0 } else { unsafe { sys::ibv_post_send(qp.raw(), first, &mut refused) } };
-        self.sends.clear();
-        check_status(status)
     }
 
     /// # Safety

@@ -96,8 +96,9 @@ impl EventLoop {
 
         let mut busy = false;
         let mut has_sockets = false;
-        self.awake.retain(|&index| {
-            let Some(member) = &mut self.members[index.get()] else { return false };
+        let mut any_fell_asleep = false;
+        for &index in &self.awake {
+            let Some(member) = &mut self.members[index.get()] else { continue };
             let worked = member.step(now);
             member.awake =
                 worked || spin.goes_on(member.active.max(member.engine.last_bulk()), now) || !member.arm(now);
@@ -112,9 +113,12 @@ impl EventLoop {
                 has_sockets = has_sockets || member.engine.provider().has_sockets();
             } else {
                 set_timer(&mut self.timers, index, member, now);
+                any_fell_asleep = true;
             }
-            member.awake
-        });
+        }
+        if any_fell_asleep {
+            self.awake.retain(|index| self.members[index.get()].as_ref().is_some_and(|member| member.awake));
+        }
 
         if self.awake.is_empty() {
             self.sleep(now);
@@ -145,6 +149,7 @@ impl EventLoop {
         }
     }
 
+    #[inline(never)]
     fn sleep(&mut self, now: Instant) {
         if self.mailbox.begin_sleep() {
             self.wait(self.timers.first().map(|(time, _)| time.saturating_duration_since(now)));
@@ -152,6 +157,7 @@ impl EventLoop {
         self.mailbox.end_sleep();
     }
 
+    #[inline(never)]
     fn wait(&mut self, timeout: Option<Duration>) {
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
         let mut buffer = [MaybeUninit::uninit(); USUAL_EVENTS];
@@ -181,6 +187,7 @@ impl EventLoop {
         }
     }
 
+    #[inline(never)]
     fn handle_messages(&mut self, now: Instant) {
         let interval_before = idle_ping_interval(self.lanes);
         for left in (0..MESSAGES_PER_PASS).rev() {
@@ -297,6 +304,7 @@ fn run_command(member: &mut Member, command: Command<Connection>, helpers: &Help
 }
 
 /// Has a member that is going to sleep woken at its deadline.
+#[inline(never)]
 fn set_timer(timers: &mut BTreeSet<(Instant, MemberIndex)>, index: MemberIndex, member: &mut Member, now: Instant) {
     let deadline = member.deadline(now);
     // A timer whose time has passed has been taken from the set, and must go back in.

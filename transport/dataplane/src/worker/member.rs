@@ -38,13 +38,21 @@ pub(super) struct Member {
 
 impl Member {
     /// Serves the member once, and says whether there was anything to do.
+    #[inline]
     pub fn step(&mut self, now: Instant) -> bool {
-        let taken = self.take_descriptors(now);
+        let taken = !self.rings.is_empty() && self.take_descriptors(now);
         if let Some(profile) = &mut self.profile {
             self.engine.provider().flush();
             profile.on_started();
         }
         let completed = self.engine.step(now);
+        if self.engine.has_output() || self.rings.is_backed_up() {
+            self.deliver(now);
+        }
+        taken || completed || self.engine.provider().has_pending()
+    }
+
+    fn deliver(&mut self, now: Instant) {
         for descriptor in self.engine.descriptors() {
             // What has not reached the ring counts as lost, which bounds the backlog of a stopped member.
             if let Descriptor::Down { lane_set } = descriptor {
@@ -66,13 +74,19 @@ impl Member {
             Ok(false) => {}
             Err(corrupt) => self.engine.expel(corrupt.to_string()),
         }
+        if self.engine.has_output() {
+            self.report();
+        }
+    }
+
+    #[cold]
+    fn report(&mut self) {
         for report in self.engine.reports() {
             if let Report::Detached { lane_set } = report {
                 self.rings.purge(|it| it.lane_set() == Some(lane_set));
             }
             let _ = self.reports.send(report);
         }
-        taken || completed || self.engine.provider().has_pending()
     }
 
     /// Takes all that a member which has left can have put in its ring.
@@ -106,6 +120,7 @@ impl Member {
     }
 
     /// Asks to be woken, and looks once more. Says whether the member is still idle.
+    #[inline(never)]
     pub fn arm(&mut self, now: Instant) -> bool {
         self.rings.arm();
         self.engine.provider().arm();

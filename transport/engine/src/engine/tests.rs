@@ -66,8 +66,8 @@ impl Provider for Recorder {
         self.lanes_used.push(id.lane);
     }
 
-    fn transfer(&mut self, id: ConnectionId, _: &Arc<Block>, _: Chunk) {
-        self.lanes_used.push(id.lane);
+    fn transfer(&mut self, id: ConnectionId, _: &Arc<Block>, chunks: &[Chunk]) {
+        self.lanes_used.extend(chunks.iter().map(|_| id.lane));
     }
 
     fn invalidate_key(&mut self, _: ConnectionId, _: u32) -> bool {

@@ -98,8 +98,8 @@ impl KeyCache {
     }
 
     #[inline]
-    pub fn on_chunk_posted(&mut self, token: Token) {
-        self.exports.entry(token).or_default().chunks_in_flight += 1;
+    pub fn on_chunks_posted(&mut self, token: Token, chunks: usize) {
+        self.exports.entry(token).or_default().chunks_in_flight += chunks;
     }
 
     /// Says whether the export's keys are now to be given back.

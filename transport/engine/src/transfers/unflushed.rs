@@ -8,6 +8,7 @@ use laneway_ipc::bulk::Segment;
 
 use crate::frame::RemoteKey;
 use crate::ids::LaneId;
+use crate::provider::Chunk;
 
 const MAX_RUN_BYTES: u64 = 64 << 20;
 const MAX_RUN_CHUNKS: usize = 4096;
@@ -36,20 +37,21 @@ impl Unflushed {
         self.0.is_empty()
     }
 
-    /// Says whether a flush is to follow this write.
-    #[inline]
-    pub fn on_write(&mut self, lane: LaneId, to: RemoteKey, len: u32, is_last: bool) -> bool {
+    /// Says whether a flush is to follow the last of these writes.
+    pub fn on_writes(&mut self, lane: LaneId, writes: &[Chunk], is_last: bool) -> bool {
+        let Some(&Chunk { remote: to, len, .. }) = writes.last() else { return false };
         let Run { bytes, chunks, .. } = self.0.get_mut(lane.index()).and_then(|it| it.run.take()).unwrap_or_default();
-        let last_byte = RemoteKey { address: to.address.wrapping_add(u64::from(len) - 1), ..to };
-        let run = Run { bytes: bytes + u64::from(len), chunks: chunks + 1, last_byte };
-        if is_last || run.bytes >= MAX_RUN_BYTES || run.chunks >= MAX_RUN_CHUNKS {
-            return true;
+        let run = Run {
+            bytes: writes.iter().fold(bytes, |sum, write| sum + u64::from(write.len)),
+            chunks: chunks + writes.len(),
+            last_byte: RemoteKey { address: to.address.wrapping_add(u64::from(len) - 1), ..to },
+        };
+        let is_flushed = is_last || run.bytes >= MAX_RUN_BYTES || run.chunks >= MAX_RUN_CHUNKS;
+        if run.chunks > 1 || !is_flushed {
+            self.0.resize_with(self.0.len().max(lane.index() + 1), LaneWrites::default);
+            self.0[lane.index()].run = Some(run).filter(|_| !is_flushed);
         }
-        if self.0.len() <= lane.index() {
-            self.0.resize_with(lane.index() + 1, LaneWrites::default);
-        }
-        self.0[lane.index()].run = Some(run);
-        false
+        is_flushed
     }
 
     /// Ends the lane's run, and gives the byte that its flush should read.
@@ -57,10 +59,14 @@ impl Unflushed {
         Some(self.0.get_mut(lane.index())?.run.take()?.last_byte)
     }
 
-    /// For a write that [`Self::on_write`] left without a flush.
-    #[inline]
-    pub fn on_acknowledged(&mut self, lane: LaneId, segment: Segment) {
-        self.0[lane.index()].acknowledged.push(segment);
+    /// The writes that [`Self::on_writes`] left without a flush, and that have been acknowledged. The first of them
+    /// take the allocation of `spare`.
+    pub fn acknowledged(&mut self, lane: LaneId, spare: &mut Vec<Segment>) -> &mut Vec<Segment> {
+        let acknowledged = &mut self.0[lane.index()].acknowledged;
+        if acknowledged.is_empty() {
+            std::mem::swap(acknowledged, spare);
+        }
+        acknowledged
     }
 
     #[inline]

@@ -20,7 +20,7 @@ const ASLEEP: usize = 16;
 const STAMPS: usize = 17;
 /// The consumer is busy for long, and wants the producer to sleep where it would spin.
 const REST: usize = 18;
-pub(super) const FIRST_ENTRY: usize = 32;
+pub(super) const FIRST_ENTRY: usize = 4 * ENTRY_WORDS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Corrupt {
@@ -97,8 +97,8 @@ impl<M: RingMemory> Rings<M> {
 
     #[expect(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
     #[inline]
-    fn entry(&self, ring: usize, position: u64) -> &[M::Word] {
-        &self.memory.words()[ring + FIRST_ENTRY + position as usize % M::ENTRIES * ENTRY_WORDS..][..ENTRY_WORDS]
+    fn entry(&self, ring: usize, position: u64) -> &[M::Word; ENTRY_WORDS] {
+        &self.memory.words().as_chunks().0[(ring + FIRST_ENTRY) / ENTRY_WORDS + position as usize % M::ENTRIES]
     }
 
     /// Queues a descriptor. Follow a batch of these with [`Self::flush`].
@@ -111,9 +111,10 @@ impl<M: RingMemory> Rings<M> {
         }
     }
 
+    #[inline(always)]
     fn write_entry(&mut self, descriptor: Descriptor) {
         let entry = self.entry(self.outgoing, self.produced);
-        let mut words = encoding::encode(descriptor);
+        let mut words = encoding::encode(&descriptor);
         if self.stamping && matches!(descriptor, Descriptor::Turn { .. }) {
             words[ENTRY_WORDS - 2] = monotonic_nanos();
         }
@@ -125,18 +126,10 @@ impl<M: RingMemory> Rings<M> {
     }
 
     /// Moves the backlog along, and tells whether the other side must be woken.
+    #[inline]
     pub fn flush(&mut self) -> Result<bool, Corrupt> {
         if !self.backlog.is_empty() {
-            let consumed = self.word(self.outgoing + CONSUMED).load(Acquire);
-            if consumed > self.produced {
-                return Err(Corrupt::Position);
-            }
-            self.limit = consumed + M::ENTRIES as u64;
-            while self.produced < self.limit
-                && let Some(descriptor) = self.backlog.pop_front()
-            {
-                self.write_entry(descriptor);
-            }
+            self.write_backlog()?;
         }
         if std::mem::replace(&mut self.announced, self.produced) == self.produced {
             return Ok(false);
@@ -146,6 +139,21 @@ impl<M: RingMemory> Rings<M> {
         self.stamping = self.word(self.outgoing + STAMPS).load(Relaxed) != 0;
         let asleep = self.word(self.outgoing + ASLEEP);
         Ok(asleep.load(Relaxed) != 0 && asleep.swap(0, Relaxed) != 0)
+    }
+
+    #[cold]
+    fn write_backlog(&mut self) -> Result<(), Corrupt> {
+        let consumed = self.word(self.outgoing + CONSUMED).load(Acquire);
+        if consumed > self.produced {
+            return Err(Corrupt::Position);
+        }
+        self.limit = consumed + M::ENTRIES as u64;
+        while self.produced < self.limit
+            && let Some(descriptor) = self.backlog.pop_front()
+        {
+            self.write_entry(descriptor);
+        }
+        Ok(())
     }
 
     /// Whether [`Self::flush`] has to be called again soon. Nothing signals room.
@@ -169,11 +177,12 @@ impl<M: RingMemory> Rings<M> {
         self.entry(self.incoming, self.consumed)[0].load(Acquire) != self.consumed + 1
     }
 
+    #[inline]
     pub fn pop(&mut self) -> Result<Option<Descriptor>, Corrupt> {
-        if self.is_empty() {
+        let entry = self.entry(self.incoming, self.consumed);
+        if entry[0].load(Acquire) != self.consumed + 1 {
             return Ok(None);
         }
-        let entry = self.entry(self.incoming, self.consumed);
         let words: [u64; ENTRY_WORDS - 1] = std::array::from_fn(|index| entry[1 + index].load(Relaxed));
         self.consumed += 1;
         self.stamp = words[ENTRY_WORDS - 2];

@@ -80,7 +80,7 @@ impl Member {
         self.provider.transfer(
             lane(0),
             block,
-            Chunk { direction, offset, len, remote, needs_flush: self.peer_needs_flush },
+            &[Chunk { direction, offset, len, remote, needs_flush: self.peer_needs_flush }],
         );
     }
 

@@ -14,7 +14,7 @@ use laneway_model::control::{Fault, Ports};
 
 use super::super::context::Context;
 use super::super::memory_registration::Sge;
-use super::super::work_request::{Operation, WrBatch};
+use super::super::work_request::{Operation, SendRequest, post_sends};
 use super::bench::{Bench, PATIENCE, lane, route};
 use super::bulk::{block, bytes, connected};
 use super::device::{self, Behaviour, Device, MODEL_DEVICE};
@@ -112,12 +112,9 @@ fn a_port_that_fails_and_a_device_that_is_reset_are_told_and_the_device_is_opene
 fn a_misuse_of_the_api_aborts_the_program_and_fails_the_fabrics_run() {
     if env::var_os("OVERFILL").is_some() {
         let (connection, _peer) = Bench::new().pair(&route());
-        let mut batch = WrBatch::default();
-        for id in 0..1000 {
-            batch.send(id, Operation::Send, Sge::EMPTY, false);
-        }
+        let mut requests = Vec::from_iter((0..1000).map(|_| SendRequest::new(Operation::Send, Sge::EMPTY)));
         // SAFETY: the requests name no memory.
-        let _ = unsafe { batch.post_sends(connection.qp()) };
+        let _ = unsafe { post_sends(connection.qp(), &mut requests) };
         return;
     }
     let this = env::current_exe().unwrap().into_os_string().into_string().unwrap();
