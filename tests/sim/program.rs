@@ -93,7 +93,7 @@ impl World {
     fn read_reply(&mut self, index: usize, number: Number, body: Body, slot: Option<LentSlot>) {
         self.ledger.check_reply(number, &body);
         self.count(match body {
-            Body::Owned(_) => "reply copied",
+            Body::Short(..) | Body::Owned(_) => "reply copied",
             Body::InCell(..) => "reply lent",
             Body::Pooled(_) => "reply fetched",
         });

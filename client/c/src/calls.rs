@@ -38,7 +38,7 @@ pub unsafe extern "C" fn laneway_call(
         // SAFETY: it has that many bytes, or is null.
         let body = unsafe { args::bytes(body, body_len, "body") }?;
         let call = timed_peer(&member, peer, options)?.call(opcode, body);
-        operations::start(&member, call, Outcome::Reply, options, op)
+        operations::start(&member, call, |reply| Outcome::Reply(reply.into()), options, op)
     })
 }
 
@@ -56,7 +56,7 @@ pub extern "C" fn laneway_serve(
     })
 }
 
-fn take_request(handle: OpHandle) -> Result<Request, Failure> {
+fn take_request(handle: OpHandle) -> Result<Box<Request>, Failure> {
     let op = handles::get::<Op>(handle.id)?;
     let mut state = lock(&op.state);
     match std::mem::replace(&mut *state, State::Polled(Outcome::Nothing)) {
@@ -75,7 +75,14 @@ pub unsafe extern "C" fn laneway_reply(request: OpHandle, body: *const c_void, b
     guard(|| {
         // SAFETY: it has that many bytes, or is null.
         let body = unsafe { args::bytes(body, body_len, "body") }?;
-        Ok(take_request(request)?.reply(body)?)
+        let request = take_request(request)?;
+        // The request's own body may move with it.
+        let own = request.body().as_ptr_range();
+        if own.start <= body.as_ptr() && body.as_ptr_range().end <= own.end {
+            let start = body.as_ptr().addr() - own.start.addr();
+            return Ok(request.reply_with(body_len, |own, reply| reply.copy_from_slice(&own[start..][..body_len]))?);
+        }
+        Ok(request.reply(body)?)
     })
 }
 
@@ -84,7 +91,7 @@ pub unsafe extern "C" fn laneway_reply(request: OpHandle, body: *const c_void, b
 pub unsafe extern "C" fn laneway_fail(request: OpHandle, code: u32, text: *const c_char) -> Status {
     guard(|| {
         // SAFETY: it is a C string or null.
-        let text = unsafe { args::text(text, "text") }?;
+        let text = String::from(unsafe { args::text(text, "text") }?);
         take_request(request).map(|request| request.fail(code, text))
     })
 }
@@ -123,6 +130,6 @@ pub extern "C" fn laneway_recv(
     guard(|| {
         let member = handles::get::<Member>(member.id)?;
         let receive = timed(&member, options).recv_matching(tag, mask, member.optional_peer(peer)?.as_ref());
-        operations::start(&member, receive, Outcome::Message, options, op)
+        operations::start(&member, receive, |message| Outcome::Message(message.into()), options, op)
     })
 }

@@ -110,7 +110,6 @@ fn poll_task(member: &Arc<Member>, id: u64) -> Option<Completion> {
         State::Ended(outcome) => std::mem::replace(outcome, Outcome::Nothing),
         State::Polled(_) => return None,
     };
-    // A body lies on the heap or in a slot, and so stays where it is when its outcome moves.
     if matches!(outcome, Outcome::Request(_) | Outcome::Event(..)) {
         member.queue.push(id);
         let id = handles::new_id();

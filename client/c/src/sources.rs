@@ -12,13 +12,14 @@ use crate::handles::OpHandle;
 use crate::member::Member;
 use crate::status::{Status, c_string};
 
+/// A short body lies within its owner, so those are boxed: the body then stays where it is when its outcome moves.
 pub(crate) enum Outcome {
     Nothing,
     Moved(u64),
     Peer(Peer),
-    Reply(Reply),
-    Message(Message),
-    Request(Request),
+    Reply(Box<Reply>),
+    Message(Box<Message>),
+    Request(Box<Request>),
     Event(Kind, Peer),
     Failed(Error, CString),
 }
@@ -101,7 +102,9 @@ fn end_of_stream(member: &Member) -> Outcome {
 
 impl Source for Requests {
     fn poll(&mut self, member: &Member, context: &mut Context<'_>) -> Poll<Outcome> {
-        pin!(self.recv()).poll(context).map(|next| next.map_or_else(|| end_of_stream(member), Outcome::Request))
+        pin!(self.recv())
+            .poll(context)
+            .map(|next| next.map_or_else(|| end_of_stream(member), |it| Outcome::Request(it.into())))
     }
 }
 

@@ -144,6 +144,18 @@ static void calls(void) {
     EXPECT(laneway_reply(reply.op, NULL, 0), LANEWAY_INVALID_HANDLE, "LANEWAY_REQUEST");
     OK(laneway_op_free(reply.op));
 
+    // Short bodies stay where their completions say, however many are held.
+    enum { SHORT = 8 };
+    laneway_completion held[SHORT];
+    for (uint64_t i = 0; i < SHORT; i++) {
+        uint64_t words[] = {~i, i};
+        OK(laneway_call(trainer, to_ps, 0, words, sizeof words, &(laneway_op_options){.user_data = i}, NULL));
+        held[i] = next(ps, LANEWAY_OK);
+    }
+    for (int i = 0; i < SHORT; i++) OK(laneway_reply(held[i].op, (const char *)held[i].body + 8, 8));
+    for (int i = 0; i < SHORT; i++) held[i] = next(trainer, LANEWAY_OK);
+    for (int i = 0; i < SHORT; i++) assert(held[i].body_len == 8 && !memcmp(held[i].body, &held[i].user_data, 8));
+
     OK(laneway_call(trainer, to_ps, 0, NULL, 0, NULL, NULL));
     OK(laneway_fail(next(ps, LANEWAY_OK).op, 42, "no such row"));
     reply = next(trainer, LANEWAY_REMOTE);

@@ -216,6 +216,11 @@ impl CopyQueue {
     }
 
     #[inline]
+    pub(crate) fn has_ended(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
+    #[inline]
     pub(crate) fn pop_ended(&mut self) -> Option<Copied> {
         self.ended.pop_front()
     }

@@ -92,6 +92,12 @@ impl Endpoint {
         &mut self.base.agent
     }
 
+    /// Whether there is a completion or an event to take.
+    #[inline]
+    pub fn has_output(&self) -> bool {
+        self.base.ops.has_completions() || self.base.roster.has_events()
+    }
+
     /// The completion queue, by which every operation ends.
     #[inline]
     pub fn poll_completion(&mut self) -> Option<Completion> {
@@ -164,6 +170,7 @@ impl Endpoint {
     }
 
     /// [`Self::tick`] must be called by this time.
+    #[inline]
     pub fn next_timeout(&self) -> Micros {
         let operations = self.base.ops.next_timeout().min(self.watchdog.next_timeout());
         let memory = self.exports.next_timeout().min(self.stager.next_timeout()).min(self.registrations.next_timeout());
@@ -171,7 +178,27 @@ impl Endpoint {
     }
 
     /// Carries each layer's output to the next, until nothing is left.
+    #[inline]
     pub fn settle(&mut self, now: Micros) {
+        if self.is_unsettled(now) {
+            self.settle_layers(now);
+        }
+    }
+
+    /// False only if [`Self::settle_layers`] would do nothing, as after each step of a small call.
+    #[inline]
+    fn is_unsettled(&self, now: Micros) -> bool {
+        self.exports.next_timeout() <= now
+            || self.rma.has_news()
+            || self.rpc.has_deliveries()
+            || self.base.copies.has_ended()
+            || self.base.ops.has_own_calls()
+            || self.transfers.can_pump()
+            || self.membership.has_waits()
+            || self.base.pool.has_changes()
+    }
+
+    fn settle_layers(&mut self, now: Micros) {
         self.exports.revoke_expired(now, &mut self.rma.exports, &mut self.base);
         while self.route_one(now) {}
         self.rma.exports.revoke_dropped(&mut self.base.agent);

@@ -134,6 +134,7 @@ impl Exports {
         }
     }
 
+    #[inline]
     pub fn next_timeout(&self) -> Micros {
         self.expiries.first().map_or(NEVER, |&(time, _)| time)
     }

@@ -82,6 +82,11 @@ impl Membership {
         self.waiting.remove(&(condition, op));
     }
 
+    #[inline]
+    pub(crate) fn has_waits(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     /// Ends the operations whose condition holds. A drain is the only one that a program can wait for many times at
     /// once, and it comes last in the order, so the search stops at the first drain that must go on waiting.
     pub(crate) fn complete_waits(&mut self, holds: impl Fn(Condition) -> bool, ops: &mut Ops) {

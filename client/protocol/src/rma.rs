@@ -38,6 +38,11 @@ impl Rma {
         self.queue.is_empty() && self.exports.is_empty()
     }
 
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.queue.has_ended() || self.exports.has_news()
+    }
+
     /// Reads the whole of a body that did not fit its slot.
     pub fn fetch(&mut self, peer: Incarnation, token: Token, into: Extent, base: &mut Base) -> TransferId {
         let target = Target { peer, token, direction: Direction::Read, overflow: true };

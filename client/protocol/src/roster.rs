@@ -282,6 +282,11 @@ impl Roster {
         }
     }
 
+    #[inline]
+    pub(crate) fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+
     pub(crate) fn next_timeout(&self) -> Micros {
         self.on_demand.next_sweep()
     }

@@ -55,8 +55,40 @@ enum Fetch {
 
 struct Entry {
     channel: RpcChannel,
-    /// It is in [`Rpc::with_requests`].
+    /// It is in [`Load::with_requests`].
     in_rotation: bool,
+    /// As [`Load`] has counted it.
+    is_serving: bool,
+    awaits_bodies: bool,
+}
+
+/// What the peers' calls ask of the program, so that no question needs a scan.
+#[derive(Default)]
+struct Load {
+    /// The peers with requests waiting, which are served in turn.
+    with_requests: VecDeque<PeerKey>,
+    /// How many channels are serving, and how many have requests that lack their body.
+    serving: usize,
+    awaiting_bodies: usize,
+}
+
+impl Load {
+    #[inline(always)]
+    fn update(&mut self, peer: PeerKey, entry: &mut Entry) {
+        let recount = |count: &mut usize, counted: &mut bool, holds: bool| {
+            if *counted != holds {
+                *counted = holds;
+                *count = if holds { *count + 1 } else { *count - 1 };
+            }
+        };
+        let callee = &entry.channel.callee;
+        recount(&mut self.serving, &mut entry.is_serving, callee.is_serving());
+        recount(&mut self.awaiting_bodies, &mut entry.awaits_bodies, callee.awaits_bodies());
+        if callee.has_requests() && !entry.in_rotation {
+            entry.in_rotation = true;
+            self.with_requests.push_back(peer);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -64,17 +96,13 @@ pub(crate) struct Rpc {
     channels: SecondaryMap<PeerKey, Entry>,
     loopback: Loopback,
     by_lane_set: BTreeMap<LaneSetId, PeerKey>,
-    /// The peers with requests waiting, which are served in turn.
-    with_requests: VecDeque<PeerKey>,
+    load: Load,
     /// The peers that may have a message for the layer above.
     with_messages: VecDeque<PeerKey>,
     /// The calls to the library itself, for the layer above.
     staged: VecDeque<(PeerKey, CallId, Body)>,
     /// Set for good once the member has a staged export, or uses one.
     reserves_a_slot: bool,
-    /// How many channels are serving, and how many have requests that lack their body.
-    serving: usize,
-    awaiting_bodies: usize,
     fetches: BTreeMap<TransferId, Fetch>,
     /// Empty between steps. It is a field so that its memory is reused.
     finished: VecDeque<(OpId, Result<Reply, Error>)>,
@@ -88,15 +116,15 @@ impl Rpc {
     }
 
     pub fn has_requests(&self) -> bool {
-        !self.with_requests.is_empty()
+        !self.load.with_requests.is_empty()
     }
 
     pub fn is_serving(&self) -> bool {
-        self.serving > 0 || self.loopback.is_serving()
+        self.load.serving > 0 || self.loopback.is_serving()
     }
 
     pub fn awaits_bodies(&self) -> bool {
-        self.awaiting_bodies > 0
+        self.load.awaiting_bodies > 0
     }
 
     pub fn is_calling(&self, peer: PeerKey) -> bool {
@@ -109,17 +137,32 @@ impl Rpc {
     }
 
     /// Runs a step on a peer's channel, and follows up all that it has set off. `None` if the peer has gone.
+    #[inline]
     fn step<T>(
         &mut self,
         peer: PeerKey,
         below: &mut Below,
         step: impl FnOnce(&mut RpcChannel, &mut Effects) -> T,
     ) -> Option<T> {
-        let Entry { channel, in_rotation } = self.channels.get_mut(peer)?;
-        self.serving -= usize::from(channel.callee.is_serving());
-        self.awaiting_bodies -= usize::from(channel.callee.awaits_bodies());
+        let entry = self.channels.get_mut(peer)?;
+        let result = step(&mut entry.channel, &mut effects(below, &mut self.finished));
+        let callee = &entry.channel.callee;
+        if callee.has_more_than_requests() {
+            self.pass_on(peer, below);
+        } else {
+            self.load.update(peer, entry);
+        }
+        if !self.finished.is_empty() {
+            self.complete_finished(below);
+        }
+        Some(result)
+    }
 
-        let result = step(channel, &mut effects(below, &mut self.finished));
+    /// Fetches the bodies that are due, and queues the messages and the calls to the library itself.
+    #[inline(never)]
+    fn pass_on(&mut self, peer: PeerKey, below: &mut Below) {
+        let entry = &mut self.channels[peer];
+        let channel = &mut entry.channel;
         while !self.closing
             && let Some((call, remote)) = channel.callee.next_fetch()
         {
@@ -130,21 +173,19 @@ impl Rpc {
                 channel.callee.on_fetched(channel.slots.as_ref(), call, None, &mut effects(below, &mut self.finished));
             }
         }
-
-        self.serving += usize::from(channel.callee.is_serving());
-        self.awaiting_bodies += usize::from(channel.callee.awaits_bodies());
-        if channel.callee.has_requests() && !*in_rotation {
-            *in_rotation = true;
-            self.with_requests.push_back(peer);
-        }
         while let Some((call, body)) = channel.callee.next_staged() {
             self.staged.push_back((peer, call, body));
         }
         if channel.callee.peek_message().is_some() && self.with_messages.back() != Some(&peer) {
             self.with_messages.push_back(peer);
         }
-        self.complete_finished(below);
-        Some(result)
+        self.load.update(peer, entry);
+    }
+
+    /// Whether the layers above have a message or a call of the library's to take.
+    #[inline]
+    pub fn has_deliveries(&self) -> bool {
+        !self.with_messages.is_empty() || !self.staged.is_empty()
     }
 
     pub fn add_peer(&mut self, peer: PeerKey, identity: &Identity, draining: bool) {
@@ -153,7 +194,7 @@ impl Rpc {
             channel.callee.drain();
         }
         channel.caller.reserves_a_slot = self.reserves_a_slot;
-        self.channels.insert(peer, Entry { channel, in_rotation: false });
+        self.channels.insert(peer, Entry { channel, in_rotation: false, is_serving: false, awaits_bodies: false });
     }
 
     pub fn set_own_key(&mut self, key: PeerKey) {
@@ -175,12 +216,14 @@ impl Rpc {
 
     /// Fails every call to a peer that has gone, and gives its messages that had arrived.
     pub fn remove_peer(&mut self, peer: &PeerRef, below: &mut Below) -> VecDeque<InboundMessage> {
-        let Some(Entry { channel, .. }) = self.channels.remove(peer.key) else { return VecDeque::new() };
+        let Some(Entry { channel, is_serving, awaits_bodies, .. }) = self.channels.remove(peer.key) else {
+            return VecDeque::new();
+        };
         if let Some(lane_set) = channel.lane_set() {
             self.by_lane_set.remove(&lane_set);
         }
-        self.serving -= usize::from(channel.callee.is_serving());
-        self.awaiting_bodies -= usize::from(channel.callee.awaits_bodies());
+        self.load.serving -= usize::from(is_serving);
+        self.load.awaiting_bodies -= usize::from(awaits_bodies);
         channel.caller.end(&Error::peer_gone(peer), &mut effects(below, &mut self.finished));
         self.complete_finished(below);
         channel.callee.into_messages()
@@ -252,12 +295,13 @@ impl Rpc {
         true
     }
 
+    #[inline(never)]
     fn call_self(&mut self, op: OpId, own: PeerKey, spec: CallSpec, deadline: Micros, below: &mut Below) -> CallId {
         let had_requests = self.loopback.has_requests();
         let (call, staged) = self.loopback.call(op, spec, deadline, &mut self.finished);
         self.staged.extend(staged.map(|body| (own, call, body)));
-        if !had_requests && self.loopback.has_requests() && !self.with_requests.contains(&own) {
-            self.with_requests.push_back(own);
+        if !had_requests && self.loopback.has_requests() && !self.load.with_requests.contains(&own) {
+            self.load.with_requests.push_back(own);
         }
         if self.loopback.peek_message().is_some() {
             self.with_messages.push_back(own);
@@ -334,6 +378,7 @@ impl Rpc {
         }
     }
 
+    #[inline(never)]
     fn fetch_reply(
         &mut self,
         op: OpId,
@@ -399,10 +444,10 @@ impl Rpc {
     pub fn next_request(&mut self, below: &mut Below) -> Option<(PeerKey, Incoming)> {
         let now = below.now;
         loop {
-            let peer = self.with_requests.pop_front()?;
+            let peer = self.load.with_requests.pop_front()?;
             if self.loopback.is(peer) {
                 let request = self.loopback.next_request(now, &mut self.finished);
-                self.with_requests.extend(self.loopback.has_requests().then_some(peer));
+                self.load.with_requests.extend(self.loopback.has_requests().then_some(peer));
                 self.complete_finished(below);
                 let Some(request) = request else { continue };
                 return Some((peer, request));

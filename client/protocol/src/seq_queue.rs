@@ -5,9 +5,26 @@
 
 use std::collections::VecDeque;
 
+use crate::CallId;
+
+/// The room for more entries than this, which a burst has needed, is given back after it.
+const KEPT_WHEN_EMPTY: usize = 8192;
+
 /// An entry's place in the order of pushes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Seq(u64);
+
+impl From<CallId> for Seq {
+    fn from(CallId(id): CallId) -> Self {
+        Self(id)
+    }
+}
+
+impl From<Seq> for CallId {
+    fn from(Seq(id): Seq) -> Self {
+        Self(id)
+    }
+}
 
 impl Seq {
     pub const FIRST: Self = Self(0);
@@ -55,28 +72,64 @@ impl<T> SeqQueue<T> {
         seq
     }
 
-    /// Puts an entry in its place, under a number that was reserved or has been taken out.
+    /// Puts an entry in its place, under a number that no other has. That costs by its distance from the nearer end.
+    #[inline]
     pub fn insert(&mut self, seq: Seq, value: T) {
+        if self.entries.back().is_none_or(|(last, _)| *last < seq) {
+            self.entries.push_back((seq, Some(value)));
+        } else {
+            self.insert_within(seq, value);
+        }
+        self.len += 1;
+    }
+
+    #[inline(never)]
+    fn insert_within(&mut self, seq: Seq, value: T) {
         let index = self.index_of(seq);
         match self.entries.get_mut(index) {
             Some((found, tombstone)) if *found == seq => *tombstone = Some(value),
             _ => self.entries.insert(index, (seq, Some(value))),
         }
-        self.len += 1;
     }
 
+    #[inline]
+    pub fn get(&self, seq: Seq) -> Option<&T> {
+        self.entries[self.find(seq)?].1.as_ref()
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, seq: Seq) -> Option<&mut T> {
+        let index = self.find(seq)?;
+        self.entries[index].1.as_mut()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (Seq, &mut T)> {
+        self.entries.iter_mut().filter_map(|(seq, value)| Some((*seq, value.as_mut()?)))
+    }
+
+    pub fn into_values(self) -> impl Iterator<Item = T> {
+        self.entries.into_iter().filter_map(|(_, value)| value)
+    }
+
+    #[inline]
     pub fn front(&self) -> Option<(Seq, &T)> {
         let (seq, value) = self.entries.front()?;
         Some((*seq, value.as_ref()?))
     }
 
+    #[inline]
     pub fn pop(&mut self) -> Option<T> {
-        self.take_at(0)
+        let (_, value) = self.entries.pop_front()?;
+        self.on_taken();
+        value
     }
 
+    #[inline]
     pub fn remove(&mut self, seq: Seq) -> Option<T> {
-        let index = self.index_of(seq);
-        if self.entries.get(index)?.0 == seq { self.take_at(index) } else { None }
+        match self.find(seq)? {
+            0 => self.pop(),
+            index => self.entries[index].1.take().inspect(|_| self.on_taken()),
+        }
     }
 
     /// The entries from `first` on, in order.
@@ -84,7 +137,16 @@ impl<T> SeqQueue<T> {
         self.entries.range(self.index_of(first)..).filter_map(|(seq, value)| Some((*seq, value.as_ref()?)))
     }
 
+    /// Where there are no gaps, a number tells its index.
+    #[inline]
+    fn find(&self, seq: Seq) -> Option<usize> {
+        let has_it = |index: &usize| self.entries.get(*index).is_some_and(|(found, _)| *found == seq);
+        let distance = seq.0.checked_sub(self.entries.front()?.0.0)?;
+        distance.try_into().ok().filter(has_it).or_else(|| Some(self.index_of(seq)).filter(has_it))
+    }
+
     /// Of the first entry whose number is `seq` or higher.
+    #[inline(never)]
     fn index_of(&self, seq: Seq) -> usize {
         match (self.entries.front(), self.entries.back()) {
             (Some((first, _)), _) if seq <= *first => 0,
@@ -93,16 +155,25 @@ impl<T> SeqQueue<T> {
         }
     }
 
-    fn take_at(&mut self, index: usize) -> Option<T> {
-        let value = self.entries.get_mut(index)?.1.take()?;
+    #[inline]
+    fn on_taken(&mut self) {
         self.len -= 1;
+        if self.entries.len() > self.len {
+            self.drop_tombstones();
+        }
+        if self.len == 0 && self.entries.capacity() > KEPT_WHEN_EMPTY {
+            self.entries = VecDeque::new();
+        }
+    }
+
+    #[inline(never)]
+    fn drop_tombstones(&mut self) {
         while self.entries.front().is_some_and(|(_, value)| value.is_none()) {
             self.entries.pop_front();
         }
         if self.entries.len() > 2 * self.len {
             self.entries.retain(|(_, value)| value.is_some());
         }
-        Some(value)
     }
 }
 
@@ -137,6 +208,8 @@ mod tests {
             }
             assert!(queue.iter_from(Seq::FIRST).eq(model.iter().map(|(seq, value)| (*seq, value))));
             assert_eq!(queue.front(), model.first_key_value().map(|(seq, value)| (*seq, value)));
+            assert!(model.iter().all(|(&seq, value)| queue.get(seq) == Some(value)));
+            assert!(absent.iter().all(|&seq| queue.get(seq).is_none()));
             assert!(queue.entries.len() <= 2 * model.len());
         }
     }

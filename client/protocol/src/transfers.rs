@@ -22,7 +22,7 @@ use slotmap::SlotMap;
 use self::flows::{FlowKey, Flows};
 use self::op::TransferOp;
 use self::piece::{Piece, Step};
-use self::spec::{Group, Route, in_memory, out_of_range};
+use self::spec::{Group, Route, out_of_range};
 pub use self::spec::{Notify, RangeSpec, TransferSpec};
 use crate::copy::{Copied, Holder};
 use crate::memory::{Body, LocalMemory};
@@ -125,6 +125,11 @@ impl Transfers {
         }
     }
 
+    #[inline]
+    pub fn can_pump(&self) -> bool {
+        self.flows.has_changed()
+    }
+
     /// Lets one flow go on as far as it may. False if none can.
     #[inline]
     pub fn pump(&mut self, rpc: &mut Rpc, below: &mut Below) -> bool {
@@ -168,13 +173,13 @@ impl Transfers {
             Route { part: None, .. } => MOST_BOUNCED_SEGMENTS,
             _ => usize::MAX,
         };
-        let segments = group.cut(size, most_segments);
+        let (segments, len) = group.cut(size, most_segments);
         let Some(state) = self.ops.get_mut(&op).filter(|_| below.base.ops.usable_memory(op).is_some()) else { return };
         let piece = Piece {
             op,
             subject: state.subject,
             route,
-            len: segments.iter().map(|segment| in_memory(segment.len)).sum(),
+            len,
             segments,
             reach: state.reach(),
             step: Step::CopyIn,

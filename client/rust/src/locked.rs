@@ -63,6 +63,7 @@ pub(crate) struct WakeUps {
     pub driver: bool,
     /// How the copy thread stood, if it has work.
     pub copy_thread: Option<CopyThread>,
+    pub wakers: Vec<Waker>,
 }
 
 impl Locked {
@@ -108,8 +109,15 @@ impl Locked {
     }
 
     /// Hands the endpoint's completions, events and requests to those who wait for them.
+    #[inline]
     fn settle(&mut self, now: Micros) {
         self.endpoint.settle(now);
+        if self.endpoint.has_output() || !self.servers.is_empty() || self.is_closed() {
+            self.hand_over(now);
+        }
+    }
+
+    fn hand_over(&mut self, now: Micros) {
         while let Some(unwanted) = self.completions.collect(&mut self.endpoint, &mut self.wakers) {
             self.discard(unwanted, now);
             self.endpoint.settle(now);
@@ -146,16 +154,21 @@ impl Locked {
     }
 
     /// Ends a step: settles, and puts the endpoint's descriptors in the ring.
-    pub fn flush(&mut self, now: Micros) -> WakeUps {
+    #[inline]
+    pub fn flush(&mut self, now: Micros) -> Option<WakeUps> {
         self.settle(now);
-        let agent = self.write_ring(now);
+        let has_descriptors = !self.endpoint.agent().descriptors.is_empty() || self.ring_is_full();
+        let agent = if has_descriptors { self.write_ring(now) } else { None };
         let has_messages = !self.socket_is_full && !self.endpoint.agent().messages.is_empty();
         let timeout = if has_messages { 0 } else { self.next_timeout(now) };
         let driver = std::mem::take(&mut self.wake_driver) || timeout < self.driver_timeout;
         self.driver_timeout = self.driver_timeout.min(timeout);
-        let copy_thread =
-            self.endpoint.has_copies().then(|| std::mem::replace(&mut self.copy_thread, CopyThread::Busy));
-        WakeUps { agent, driver, copy_thread }
+        (agent.is_some() || driver || self.endpoint.has_copies() || !self.wakers.is_empty()).then(|| WakeUps {
+            agent,
+            driver,
+            copy_thread: self.endpoint.has_copies().then(|| std::mem::replace(&mut self.copy_thread, CopyThread::Busy)),
+            wakers: std::mem::take(&mut self.wakers),
+        })
     }
 
     /// Gives the doorbell if it must be rung.
@@ -175,6 +188,7 @@ impl Locked {
         }
     }
 
+    #[cold]
     fn fail(&mut self, corrupt: Corrupt, now: Micros) {
         self.agent = None;
         let message = format!("this member's memory was overwritten: {corrupt}");

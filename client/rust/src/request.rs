@@ -102,8 +102,13 @@ impl Request {
     }
 
     /// Like [`reply`](Self::reply), for a body given in parts.
-    pub fn reply_parts(self, parts: &[&[u8]]) -> Result<(), Error> {
-        self.reply_with(total_len(parts), |_, reply| gather(parts, reply))
+    pub fn reply_parts(mut self, parts: &[&[u8]]) -> Result<(), Error> {
+        // A forked child is told so by the reservation.
+        let Some(body) = Body::short(parts).filter(|_| !self.peer.shared.threads.is_forked()) else {
+            return self.reply_with(total_len(parts), |_, reply| gather(parts, reply));
+        };
+        self.answer(Answer::Reply(body));
+        Ok(())
     }
 
     /// Answers with `len` bytes written straight to where they are sent from. `write` gets the

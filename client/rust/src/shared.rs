@@ -13,7 +13,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::blocking::is_nobody;
 use crate::blocks::Memfds;
-use crate::locked::{CopyThread, Locked};
+use crate::locked::{CopyThread, Locked, WakeUps};
 use crate::threads::Threads;
 
 /// The copy thread ends when it has had no work for this long.
@@ -73,7 +73,7 @@ impl Shared {
     /// Runs `step` under the lock, and then wakes whoever it gave work to.
     pub fn lock<T>(&self, step: impl FnOnce(&mut Locked, Micros) -> T) -> T {
         if self.threads.is_forked() {
-            return step(&mut self.stand_in_after_fork(), 0);
+            return self.step_after_fork(step);
         }
         let mut locked = self.locked.lock().unwrap_or_else(|poisoned| self.close_poisoned(poisoned));
         let now = micros(self.origin.elapsed());
@@ -84,8 +84,14 @@ impl Shared {
 
     fn unlock(&self, mut locked: MutexGuard<'_, Locked>, now: Micros) {
         let wake_ups = locked.flush(now);
-        let wakers = std::mem::take(&mut locked.wakers);
         drop(locked);
+        if let Some(wake_ups) = wake_ups {
+            self.wake(wake_ups);
+        }
+    }
+
+    #[inline(never)]
+    fn wake(&self, wake_ups: WakeUps) {
         if let Some(doorbell) = wake_ups.agent {
             doorbell.ring();
         }
@@ -97,7 +103,7 @@ impl Shared {
             Some(CopyThread::Parked(thread)) => thread.unpark(),
             Some(CopyThread::Busy) | None => {}
         }
-        wake_all(wakers);
+        wake_all(wake_ups.wakers);
     }
 
     #[cold]
@@ -135,12 +141,13 @@ impl Shared {
         }
     }
 
-    /// What a forked child sees in place of its parent's state, which a thread that it lacks may have locked.
+    /// A forked child sees a closed member in place of its parent's, which a thread that it lacks may have locked.
     #[cold]
-    fn stand_in_after_fork(&self) -> Locked {
+    #[inline(never)]
+    fn step_after_fork<T>(&self, step: impl FnOnce(&mut Locked, Micros) -> T) -> T {
         let mut locked = new_locked(Incarnation(0), Phase::Joining, &self.pool);
         locked.close(Error::forked(), 0);
-        locked
+        step(&mut locked, 0)
     }
 
     /// No code of the program's runs under the lock, so only a bug of ours poisons it. The state may then be half

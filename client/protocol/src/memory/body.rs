@@ -12,9 +12,14 @@ use crate::{Error, ErrorKind};
 /// The largest body of a request, a reply or a message: 1 GiB.
 pub const MAX_BODY: usize = 1 << 30;
 
+/// A body of up to this size needs no allocation.
+const SHORT: usize = 64;
+
 /// Holding a body keeps its memory mapped.
 #[derive(Debug)]
 pub enum Body {
+    /// So many of these bytes.
+    Short(usize, [u8; SHORT]),
     Owned(Vec<u8>),
     InCell(Arc<Deferred<Region>>, Range<usize>),
     /// Where one that is too large for its slot is sent from, and fetched to.
@@ -30,9 +35,10 @@ impl Default for Body {
 impl Deref for Body {
     type Target = [u8];
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &[u8] {
         match self {
+            Self::Short(len, bytes) => &bytes[..*len],
             Self::Owned(bytes) => bytes,
             Self::InCell(region, range) => region.memory.view(range.clone()),
             Self::Pooled(extent) => extent.bytes(),
@@ -69,6 +75,20 @@ impl Body {
         if len <= 4096 { Ok(Self::Owned(vec![0; len])) } else { alloc_body(pool, len).map(Self::Pooled) }
     }
 
+    /// `None` unless the parts are short enough.
+    #[inline]
+    pub fn short(parts: &[&[u8]]) -> Option<Self> {
+        let len = total_len(parts);
+        let mut bytes = [0; SHORT];
+        gather(parts, bytes.get_mut(..len)?);
+        Some(Self::Short(len, bytes))
+    }
+
+    #[inline]
+    pub fn copied(parts: &[&[u8]]) -> Self {
+        Self::short(parts).unwrap_or_else(|| Self::Owned(parts.concat()))
+    }
+
     pub fn pooled(pool: &Pool, parts: &[&[u8]]) -> Result<Self, Error> {
         let mut extent = alloc_body(pool, total_len(parts))?;
         gather(parts, extent.bytes_mut());
@@ -76,15 +96,17 @@ impl Body {
     }
 
     /// Copies the bytes out, if they lie in a slot.
+    #[inline]
     pub(crate) fn leave_cell(&mut self) {
         if let Self::InCell(..) = self {
-            *self = Self::Owned(self.to_vec());
+            *self = Self::copied(&[self]);
         }
     }
 
     /// Writes the bytes, in place.
     pub fn fill<T>(&mut self, write: impl FnOnce(&mut [u8]) -> T) -> T {
         match self {
+            Self::Short(len, bytes) => write(&mut bytes[..*len]),
             Self::Owned(bytes) => write(bytes),
             Self::InCell(region, range) => region.memory.fill(range.clone(), write),
             Self::Pooled(extent) => write(extent.bytes_mut()),

@@ -144,9 +144,14 @@ impl Pool {
         self.update(BlockTable::sweep);
     }
 
+    #[inline]
+    pub(crate) fn has_changes(&self) -> bool {
+        self.0.changed.load(Ordering::Relaxed)
+    }
+
     /// The blocks that have become ready or have gone since this was last called.
     pub(super) fn take_changes(&self) -> Option<BTreeSet<BlockId>> {
-        if !self.0.changed.load(Ordering::Relaxed) || self.0.source.is_forked() {
+        if !self.has_changes() || self.0.source.is_forked() {
             return None;
         }
         self.0.changed.swap(false, Ordering::AcqRel).then(|| std::mem::take(&mut self.lock().changed))

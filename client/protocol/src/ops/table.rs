@@ -222,6 +222,16 @@ impl Ops {
     }
 
     #[inline]
+    pub fn has_completions(&self) -> bool {
+        !self.completion_queue.is_empty()
+    }
+
+    #[inline]
+    pub fn has_own_calls(&self) -> bool {
+        !self.own_calls.is_empty()
+    }
+
+    #[inline]
     pub fn poll_completion(&mut self) -> Option<Completion> {
         self.completion_queue.pop_front()
     }

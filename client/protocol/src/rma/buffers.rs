@@ -2,7 +2,6 @@
 
 use laneway_ipc::bulk::{Direction, Segment, Segments, Token};
 use laneway_ipc::message::Incarnation;
-use zerocopy::IntoBytes;
 
 use crate::Error;
 use crate::memory::{Extent, Pool};
@@ -25,22 +24,36 @@ pub(crate) struct TransferBuffers {
 }
 
 impl TransferBuffers {
-    /// `segments` lie within `memory`, and end by `reach` in the export. None is empty.
-    pub fn new(pool: &Pool, memory: Extent, segments: &[Segment], reach: u64) -> Result<Self, Error> {
-        let in_block = |segment: &Segment| Segment { local: segment.local + memory.range.start as u64, ..*segment };
-        let (segments, table) = match segments {
-            [] => (Segments::One(Segment { remote: reach, local: 0, len: 0 }), None),
-            [segment] if segment.remote + segment.len == reach => (Segments::One(in_block(segment)), None),
-            _ => {
-                let mut table = pool.alloc(size_of_val(segments))?;
-                for (entry, segment) in table.bytes_mut().chunks_exact_mut(size_of::<Segment>()).zip(segments) {
-                    entry.copy_from_slice(in_block(segment).as_bytes());
-                }
-                let offset = table.range.start as u64;
-                (Segments::Table { block: table.block(), offset, count: segments.len() as u64, reach }, Some(table))
-            }
+    /// `segments` lie within `memory`, and none is empty. The export must reach as far as they do, and to `reach`.
+    #[inline]
+    pub fn new(
+        pool: &Pool,
+        memory: Extent,
+        segments: impl ExactSizeIterator<Item = Segment>,
+        mut reach: u64,
+    ) -> Result<Self, Error> {
+        let count = segments.len();
+        let start = memory.range.start as u64;
+        let mut segments = segments.map(|segment| Segment { local: segment.local + start, ..segment });
+        let Some(first) = segments.next() else {
+            let segments = Segments::One(Segment { remote: reach, local: 0, len: 0 });
+            return Ok(Self { memory, segments, _table: None });
         };
-        Ok(Self { memory, segments, _table: table })
+        if count == 1 && first.remote + first.len >= reach {
+            return Ok(Self { memory, segments: Segments::One(first), _table: None });
+        }
+        let mut table = pool.alloc(count * size_of::<Segment>())?;
+        let mut write = |entry: &mut [u8; size_of::<Segment>()], segment: Segment| {
+            *entry = zerocopy::transmute!(segment);
+            reach = reach.max(segment.remote + segment.len);
+        };
+        if let [head, rest @ ..] = table.bytes_mut().as_chunks_mut().0 {
+            write(head, first);
+            rest.iter_mut().zip(segments).for_each(|(entry, segment)| write(entry, segment));
+        }
+        let offset = table.range.start as u64;
+        let segments = Segments::Table { block: table.block(), offset, count: count as u64, reach };
+        Ok(Self { memory, segments, _table: Some(table) })
     }
 
     pub fn whole(memory: Extent) -> Self {

@@ -59,6 +59,8 @@ pub(crate) struct AgentExports {
     /// The tokens of the guards that have been dropped.
     dropped: mpsc::Receiver<Token>,
     for_guards: mpsc::Sender<Token>,
+    /// How many guards have been given out, and have not been seen dropped.
+    guarded: usize,
     /// The program's exports of which a part has come back, once for each part.
     revoked_parts: VecDeque<Token>,
 }
@@ -71,7 +73,7 @@ pub(crate) fn too_many() -> Error {
 impl AgentExports {
     pub fn new(random: Box<dyn FnMut() -> u64 + Send>) -> Self {
         let (for_guards, dropped) = mpsc::channel();
-        Self { entries: BTreeMap::new(), random, dropped, for_guards, revoked_parts: VecDeque::new() }
+        Self { entries: BTreeMap::new(), random, dropped, for_guards, guarded: 0, revoked_parts: VecDeque::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -101,6 +103,7 @@ impl AgentExports {
         self.check_room(1)?;
         let token = self.new_token();
         self.insert(token, memory, rights, used_as, agent);
+        self.guarded += 1;
         Ok(ExportGuard { token, dropped: self.for_guards.clone() })
     }
 
@@ -131,13 +134,19 @@ impl AgentExports {
         }
     }
 
+    /// False only if no part has come back, and no guard can have been dropped.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        !self.revoked_parts.is_empty() || self.guarded > 0
+    }
+
     /// Revokes the exports whose guards have been dropped.
     #[inline]
     pub fn revoke_dropped(&mut self, agent: &mut Agent) {
-        if self.entries.is_empty() {
-            return;
-        }
-        while let Ok(token) = self.dropped.try_recv() {
+        while self.guarded > 0
+            && let Ok(token) = self.dropped.try_recv()
+        {
+            self.guarded -= 1;
             self.revoke(token, agent);
         }
     }

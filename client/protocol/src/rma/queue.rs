@@ -82,6 +82,11 @@ impl TransferQueue {
     }
 
     #[inline]
+    pub fn has_ended(&self) -> bool {
+        !self.ended.is_empty()
+    }
+
+    #[inline]
     pub fn pop_ended(&mut self) -> Option<EndedTransfer> {
         self.ended.pop_front()
     }

@@ -6,7 +6,7 @@
 //! Answering hands the slot back to the caller, so a request whose bytes are lent to a handler is never answered on
 //! that handler's behalf.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use laneway_ipc::descriptor::Turn;
 use laneway_ipc::{Cell, SlotIndex};
@@ -120,7 +120,7 @@ impl Counts {
 
 #[derive(Debug, Default)]
 pub(super) struct Callee {
-    calls: BTreeMap<CallId, Call>,
+    calls: SeqQueue<Call>,
     counts: Counts,
     /// The last call on each slot.
     by_slot: Vec<Option<CallId>>,
@@ -167,7 +167,7 @@ impl Callee {
 
     pub fn detach(&mut self) {
         self.by_slot.clear();
-        for call in self.calls.values_mut() {
+        for (_, call) in self.calls.iter_mut() {
             call.slot = None;
             call.our_turn = false;
             match &mut call.state {
@@ -183,13 +183,13 @@ impl Callee {
 
     /// At an Up every slot is idle, until the caller resumes its call.
     pub fn on_up(&mut self) {
-        for call in self.calls.values_mut() {
+        for (_, call) in self.calls.iter_mut() {
             call.our_turn = false;
         }
     }
 
     fn forget(&mut self, id: CallId) {
-        let Some(call) = self.calls.remove(&id) else { return };
+        let Some(call) = self.calls.remove(id.into()) else { return };
         if let Some(slot) = call.slot {
             self.by_slot[slot.index()] = None;
         }
@@ -216,7 +216,7 @@ impl Callee {
     /// A turn on a slot acknowledges whichever other call last had it. A reply that is being fetched needs its receipt.
     fn acknowledge_previous(&mut self, slot: SlotIndex, current: CallId) {
         let Some(id) = self.by_slot[slot.index()].filter(|&id| id != current) else { return };
-        match self.calls.get_mut(&id) {
+        match self.calls.get_mut(id.into()) {
             Some(call) if matches!(&call.state, State::Answered { outgoing, .. } if outgoing.export.is_some()) => {
                 call.slot = None;
                 self.by_slot[slot.index()] = None;
@@ -231,17 +231,17 @@ impl Callee {
         }
         let (header, body) = slots.read(Cell::Request(slot), len).unwrap_or_default();
         let id = CallId(header.call.get());
-        while let Some((&first, _)) = self.calls.first_key_value()
-            && first.0 < header.floor.get()
+        while let Some((first, _)) = self.calls.front()
+            && first < CallId(header.floor.get()).into()
         {
-            self.forget(first);
+            self.forget(first.into());
         }
         // A caller that keeps to the protocol never sends a request that we hold.
-        if !self.calls.contains_key(&id) {
+        if self.calls.get(id.into()).is_none() {
             let state = self.admit(id, &header, body, now);
             self.counts.add(&state, 1);
             self.calls.insert(
-                id,
+                id.into(),
                 Call { state, slot: None, our_turn: false, is_staged: header.kind() == Some(Kind::Staged) },
             );
         }
@@ -301,6 +301,13 @@ impl Callee {
         if deferred { State::Undelivered(Kind::Reply) } else { State::answered(Kind::Reply) }
     }
 
+    /// False in the usual case, in which the layers above have only requests to look for.
+    #[inline]
+    pub fn has_more_than_requests(&self) -> bool {
+        !(self.message_fetches.is_empty() && self.request_fetches.is_empty() && self.staged.is_empty())
+            || self.peek_message().is_some()
+    }
+
     /// The next body to fetch, if it is time for one. [`Self::on_fetched`] must follow.
     pub fn next_fetch(&mut self) -> Option<(CallId, RemoteBody)> {
         let (id, remote) = match self.message_fetches.pop() {
@@ -308,7 +315,7 @@ impl Callee {
             None if self.counts.fetched_ahead < FETCH_AHEAD => self.request_fetches.pop()?,
             None => return None,
         };
-        let state = &mut self.calls.get_mut(&id)?.state;
+        let state = &mut self.calls.get_mut(id.into())?.state;
         if let State::Unfetched(envelope, _) = *state {
             self.counts.replace(state, State::Fetching(envelope));
         }
@@ -317,7 +324,7 @@ impl Callee {
 
     /// `body` is `None` if it could not be fetched.
     pub fn on_fetched(&mut self, slots: Option<&Slots>, id: CallId, body: Option<Body>, effects: &mut Effects) {
-        let Some(&Call { state: State::Fetching(envelope), .. }) = self.calls.get(&id) else { return };
+        let Some(&Call { state: State::Fetching(envelope), .. }) = self.calls.get(id.into()) else { return };
         match body {
             Some(body) => {
                 let state = self.accept(id, envelope, body);
@@ -328,7 +335,7 @@ impl Callee {
     }
 
     fn set_state(&mut self, slots: Option<&Slots>, id: CallId, state: State, effects: &mut Effects) {
-        if let Some(call) = self.calls.get_mut(&id) {
+        if let Some(call) = self.calls.get_mut(id.into()) {
             self.counts.replace(&mut call.state, state);
             respond(slots, id, call, &mut self.counts, effects);
         }
@@ -336,7 +343,7 @@ impl Callee {
 
     /// Answers a call on its handler's behalf.
     fn refuse(&mut self, slots: Option<&Slots>, id: CallId, kind: Kind, effects: &mut Effects) {
-        let Some(call) = self.calls.get_mut(&id) else { return };
+        let Some(call) = self.calls.get_mut(id.into()) else { return };
         let before = self.counts.replace(&mut call.state, State::Undelivered(kind));
         if !self.dequeue(id, &before) {
             self.set_state(slots, id, State::answered(kind), effects);
@@ -349,7 +356,7 @@ impl Callee {
             return;
         }
         self.acknowledge_previous(slot, id);
-        let Some(call) = self.calls.get_mut(&id) else {
+        let Some(call) = self.calls.get_mut(id.into()) else {
             let mut missing =
                 Call { state: State::answered(Kind::Missing), slot: Some(slot), our_turn: true, is_staged: false };
             return respond(Some(slots), id, &mut missing, &mut self.counts, effects);
@@ -363,7 +370,7 @@ impl Callee {
     }
 
     pub fn on_cancel(&mut self, slots: &Slots, id: CallId, effects: &mut Effects) {
-        let kind = match self.calls.get(&id).map(|call| &call.state) {
+        let kind = match self.calls.get(id.into()).map(|call| &call.state) {
             Some(State::Unfetched(..) | State::Fetching(_) | State::Queued(..)) => Kind::Expired,
             Some(State::Running { reading: false, writing: false }) => Kind::Abandoned,
             _ => return,
@@ -384,7 +391,7 @@ impl Callee {
     pub fn take_message(&mut self, slots: Option<&Slots>, effects: &mut Effects) -> Option<InboundMessage> {
         let message = self.messages.take()?;
         while let Some(id) = self.messages.pop_answerable() {
-            if let Some(&Call { state: State::Undelivered(kind), .. }) = self.calls.get(&id) {
+            if let Some(&Call { state: State::Undelivered(kind), .. }) = self.calls.get(id.into()) {
                 self.set_state(slots, id, State::answered(kind), effects);
             }
         }
@@ -400,7 +407,7 @@ impl Callee {
     pub fn next_request(&mut self, slots: Option<&Slots>, now: Micros, effects: &mut Effects) -> Option<Incoming> {
         loop {
             let id = self.requests.pop()?;
-            let call = self.calls.get_mut(&id)?;
+            let call = self.calls.get_mut(id.into())?;
             match self.counts.replace(&mut call.state, State::answered(Kind::Expired)) {
                 State::Queued(mut incoming, _) if now < incoming.deadline => {
                     let reading = slots.is_some_and(|slots| slots.may_lend(&incoming.body, self.counts.lent));
@@ -418,7 +425,8 @@ impl Callee {
     /// Room for a reply of `len` bytes, in its slot if it can be, to fill and pass to [`Self::answer`].
     pub fn reserve(&mut self, slots: Option<&Slots>, id: CallId, len: usize, pool: &Pool) -> Result<Body, Error> {
         if let Some(slots) = slots
-            && let Some(Call { state: State::Running { writing, .. }, slot: Some(slot), .. }) = self.calls.get_mut(&id)
+            && let Some(Call { state: State::Running { writing, .. }, slot: Some(slot), .. }) =
+                self.calls.get_mut(id.into())
             && let Some(body) = slots.body_in(Cell::Response(*slot), len)
         {
             *writing = true;
@@ -428,7 +436,8 @@ impl Callee {
     }
 
     pub fn answer(&mut self, slots: Option<&Slots>, id: CallId, answer: Answer, effects: &mut Effects) {
-        let Some(call @ Call { state: State::Running { .. } | State::Staged, .. }) = self.calls.get_mut(&id) else {
+        let Some(call @ Call { state: State::Running { .. } | State::Staged, .. }) = self.calls.get_mut(id.into())
+        else {
             return;
         };
         let (kind, code, body) = match answer {

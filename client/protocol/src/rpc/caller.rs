@@ -10,7 +10,7 @@
 //! The calls that move the pieces of staged exports must not wait behind requests, whose handlers may be waiting for
 //! those very pieces. So they go first, in at most half the slots, and one slot can be kept for them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use laneway_ipc::descriptor::Turn;
 use laneway_ipc::{Cell, SlotIndex};
@@ -19,7 +19,8 @@ use super::header::{Header, Kind};
 use super::slots::{Effects, OutgoingBody, Slots};
 use super::types::{Backpressure, CallSpec, Payload, Purpose, Reply};
 use super::{batch, failure};
-use crate::memory::{Body, gather, total_len};
+use crate::memory::{Body, total_len};
+use crate::seq_queue::SeqQueue;
 use crate::{CallId, Error, Micros, NEVER, OpId};
 
 #[derive(Clone, Copy, Debug)]
@@ -69,6 +70,20 @@ struct Call {
 }
 
 impl Call {
+    #[inline]
+    fn new(op: Option<OpId>, kind: CallKind, deadline: Micros, body: Body) -> Self {
+        Self {
+            op,
+            batched: Vec::new(),
+            kind,
+            deadline,
+            outgoing: body.into(),
+            sent: false,
+            cancelled: false,
+            slot: None,
+        }
+    }
+
     fn must_arrive(&self) -> bool {
         self.op.is_some() || !matches!(self.kind, CallKind::Request { .. })
     }
@@ -120,7 +135,7 @@ pub(super) struct Caller {
     /// For errors.
     peer: String,
     last_id: u64,
-    calls: BTreeMap<CallId, Call>,
+    calls: SeqQueue<Call>,
     /// The calls that wait for a slot, oldest first.
     waiting: BTreeSet<CallId>,
     /// The library's own calls go ahead of those, since a receipt frees the peer's memory.
@@ -156,8 +171,8 @@ impl Caller {
     }
 
     pub fn detach(&mut self) {
-        for id in self.by_slot.iter().flatten() {
-            if let Some(call) = self.calls.get_mut(id) {
+        for &id in self.by_slot.iter().flatten() {
+            if let Some(call) = self.calls.get_mut(id.into()) {
                 call.outgoing.body.leave_cell();
             }
         }
@@ -170,13 +185,14 @@ impl Caller {
         self.by_slot.resize(slots as usize, None);
         self.free = (0..slots).rev().map(SlotIndex).filter(|slot| self.by_slot[slot.index()].is_none()).collect();
         self.lent = 0;
-        let is_staged = |id: &&CallId| self.calls.get(id).is_some_and(|call| call.kind.is_staged());
+        let is_staged = |&&id: &&CallId| self.calls.get(id.into()).is_some_and(|call| call.kind.is_staged());
         self.staged_slots = self.by_slot.iter().flatten().filter(is_staged).count();
     }
 
     /// Takes the slots from the calls beyond `slots`, and from every message, since there are fewer credits too.
     fn shrink(&mut self, slots: usize) {
-        for (&id, call) in self.calls.iter_mut().filter(|(_, call)| call.number().is_some()) {
+        for (id, call) in self.calls.iter_mut().filter(|(_, call)| call.number().is_some()) {
+            let id = CallId::from(id);
             if let Some(slot) = call.slot.take() {
                 self.by_slot[slot.index()] = None;
             }
@@ -184,7 +200,7 @@ impl Caller {
             self.without_credit.insert(id);
         }
         for id in self.by_slot.split_off(slots).into_iter().flatten() {
-            match self.calls.get_mut(&id) {
+            match self.calls.get_mut(id.into()) {
                 Some(call) if call.must_arrive() => {
                     call.slot = None;
                     let kind = call.kind;
@@ -199,7 +215,7 @@ impl Caller {
     fn withdraw(&mut self, id: CallId) {
         self.waiting.remove(&id);
         self.without_credit.remove(&id);
-        if self.calls.remove(&id).is_some_and(|call| call.sent) {
+        if self.calls.remove(id.into()).is_some_and(|call| call.sent) {
             self.add(None, CallKind::Receipt { call: id }, NEVER, Body::default());
         }
     }
@@ -230,17 +246,52 @@ impl Caller {
         let body = match spec.payload {
             Payload::Whole(body) => body,
             // With a slot at hand, the one copy goes straight into it.
-            Payload::Parts(parts) => match slots.and_then(|slots| self.cell_at_hand(slots, kind, total_len(parts))) {
-                Some(mut body) => {
-                    body.fill(|cell| gather(parts, cell));
+            Payload::Parts(parts) => match slots.and_then(|slots| Some((slots, self.slot_at_hand(slots, kind)?))) {
+                Some((slots, slot)) if let Some(body) = slots.gather_into(Cell::Request(slot), parts) => {
+                    if let CallKind::Request { .. } = kind {
+                        return self.send_at_once(slots, slot, Call::new(Some(op), kind, deadline, body), now, effects);
+                    }
                     body
                 }
-                None => Body::Owned(parts.concat()),
+                _ => Body::copied(parts),
             },
         };
         let id = self.add(Some(op), kind, deadline, body);
         self.assign_slots(slots, now, effects);
         id
+    }
+
+    /// For a request that lies in the slot at hand, and so need join no queue.
+    #[inline]
+    fn send_at_once(
+        &mut self,
+        slots: &Slots,
+        slot: SlotIndex,
+        call: Call,
+        now: Micros,
+        effects: &mut Effects,
+    ) -> CallId {
+        let id = self.next_id();
+        let header = call.header(id, self.floor(), now);
+        let len = slots.write_header(Cell::Request(slot), &header, call.outgoing.body.len());
+        slots.take_turn(slot, Turn::Request { len }, effects);
+        self.free.pop();
+        self.by_slot[slot.index()] = Some(id);
+        self.calls.insert(id.into(), Call { sent: true, slot: Some(slot), ..call });
+        id
+    }
+
+    #[inline]
+    fn next_id(&mut self) -> CallId {
+        self.last_id += 1;
+        CallId(self.last_id)
+    }
+
+    /// We have seen the end of every call below this. The newest has not ended.
+    #[inline]
+    fn floor(&self) -> CallId {
+        let oldest = self.calls.front().map_or(CallId(self.last_id), |(id, _)| id.into());
+        if self.fetching.is_empty() { oldest } else { self.fetching.first().map_or(oldest, |&id| id.min(oldest)) }
     }
 
     fn messages_must_wait(&self) -> bool {
@@ -254,10 +305,10 @@ impl Caller {
                 && call.outgoing.body.len() + batch::packed_len(total_len(parts)) <= batch_room(slots)
         };
         let id = match self.without_credit.last() {
-            Some(&last) if self.calls.get(&last).is_some_and(has_room) => last,
+            Some(&last) if self.calls.get(last.into()).is_some_and(has_room) => last,
             _ => self.add(None, CallKind::Message { tag: None, number: None }, NEVER, Body::default()),
         };
-        if let Some(call) = self.calls.get_mut(&id)
+        if let Some(call) = self.calls.get_mut(id.into())
             && let Body::Owned(bytes) = &mut call.outgoing.body
         {
             batch::push(bytes, tag, parts);
@@ -266,22 +317,18 @@ impl Caller {
         id
     }
 
-    /// The cell that a new call would get, if it need not wait for one.
-    fn cell_at_hand(&self, slots: &Slots, kind: CallKind, len: usize) -> Option<Body> {
+    /// The slot that a new call would get, if it need not wait for one.
+    #[inline]
+    fn slot_at_hand(&self, slots: &Slots, kind: CallKind) -> Option<SlotIndex> {
         let lacks_credit = matches!(kind, CallKind::Message { .. }) && self.messages_must_wait();
         let is_first = self.waiting.is_empty() && self.urgent.is_empty() && self.stages.is_empty();
         let is_next = is_first && self.may_call() && !lacks_credit && !kind.is_staged();
-        let slot = self.free.last().filter(|_| slots.is_up() && is_next)?;
-        slots.body_in(Cell::Request(*slot), len)
+        self.free.last().copied().filter(|_| slots.is_up() && is_next)
     }
 
     fn add(&mut self, op: Option<OpId>, kind: CallKind, deadline: Micros, body: Body) -> CallId {
-        self.last_id += 1;
-        let id = CallId(self.last_id);
-        let outgoing = body.into();
-        let call =
-            Call { op, batched: Vec::new(), kind, deadline, outgoing, sent: false, cancelled: false, slot: None };
-        self.calls.insert(id, call);
+        let id = self.next_id();
+        self.calls.insert(id.into(), Call::new(op, kind, deadline, body));
         self.queue_for(kind).insert(id);
         id
     }
@@ -326,9 +373,11 @@ impl Caller {
     fn assign_slots(&mut self, slots: Option<&Slots>, now: Micros, effects: &mut Effects) {
         let Some(slots) = slots.filter(|slots| slots.is_up()) else { return };
         while let Some(&id) = self.without_credit.first()
-            && self.has_credit(self.calls.get(&id).and_then(Call::number).unwrap_or(self.next_number))
+            && self.has_credit(self.calls.get(id.into()).and_then(Call::number).unwrap_or(self.next_number))
         {
-            if let Some(Call { kind: CallKind::Message { number: number @ None, .. }, .. }) = self.calls.get_mut(&id) {
+            if let Some(Call { kind: CallKind::Message { number: number @ None, .. }, .. }) =
+                self.calls.get_mut(id.into())
+            {
                 *number = Some(self.next_number);
                 self.unacknowledged.insert(self.next_number);
                 self.next_number += 1;
@@ -341,7 +390,7 @@ impl Caller {
         {
             self.free.pop();
             self.by_slot[slot.index()] = Some(id);
-            self.staged_slots += usize::from(self.calls.get(&id).is_some_and(|call| call.kind.is_staged()));
+            self.staged_slots += usize::from(self.calls.get(id.into()).is_some_and(|call| call.kind.is_staged()));
             self.take_turn(slots, slot, id, now, effects);
         }
     }
@@ -360,8 +409,8 @@ impl Caller {
 
     /// Sends a call's request or, if the peer may have it already, resumes it.
     fn take_turn(&mut self, slots: &Slots, slot: SlotIndex, id: CallId, now: Micros, effects: &mut Effects) {
-        let floor = self.calls.keys().next().into_iter().chain(self.fetching.first()).min().map_or(id, |&id| id);
-        let Some(call) = self.calls.get_mut(&id) else { return };
+        let floor = self.floor();
+        let Some(call) = self.calls.get_mut(id.into()) else { return };
         call.slot = Some(slot);
         if call.sent {
             slots.take_turn(slot, Turn::Resume { call: id.0 }, effects);
@@ -390,7 +439,7 @@ impl Caller {
 
     pub fn on_response(&mut self, slots: &Slots, slot: SlotIndex, len: u32, now: Micros, effects: &mut Effects) {
         let Some(&Some(id)) = self.by_slot.get(slot.index()) else { return };
-        let Some(call) = self.calls.get_mut(&id) else { return };
+        let Some(call) = self.calls.get_mut(id.into()) else { return };
         let (header, mut body) = slots.read(Cell::Response(slot), len).unwrap_or_default();
         let kind = header.kind().filter(|_| header.call.get() == id.0);
         let wanted = call.op.is_some();
@@ -418,16 +467,19 @@ impl Caller {
             }
             _ => self.finish(slot, Err(failure::to_error(&self.peer, kind, header.code.get(), &body)), effects),
         }
-        self.assign_slots(Some(slots), now, effects);
+        if !self.calls.is_empty() {
+            self.assign_slots(Some(slots), now, effects);
+        }
     }
 
+    #[inline]
     fn finish(&mut self, slot: SlotIndex, result: Result<Reply, Error>, effects: &mut Effects) {
         if let Ok(Reply::Local(_, Some(_))) = result {
             self.lent += 1;
         } else {
             self.free.push(slot);
         }
-        let Some(call) = self.by_slot[slot.index()].take().and_then(|id| self.calls.remove(&id)) else { return };
+        let Some(call) = self.by_slot[slot.index()].take().and_then(|id| self.calls.remove(id.into())) else { return };
         self.staged_slots -= usize::from(call.kind.is_staged());
         if let Some(number) = call.number() {
             self.unacknowledged.remove(&number);
@@ -464,7 +516,7 @@ impl Caller {
     ) {
         // While no slot is free, the news replaces what has not left yet, so that these cannot pile up.
         let is_unsent_news = |call: &&mut Call| matches!(call.kind, CallKind::Backpressure(_)) && !call.sent;
-        match self.urgent.last().and_then(|id| self.calls.get_mut(id)).filter(is_unsent_news) {
+        match self.urgent.last().and_then(|&id| self.calls.get_mut(id.into())).filter(is_unsent_news) {
             Some(call) => call.kind = CallKind::Backpressure(cause),
             None => _ = self.add(None, CallKind::Backpressure(cause), NEVER, Body::default()),
         }
@@ -473,7 +525,7 @@ impl Caller {
 
     /// Stops waiting for a call, and asks the peer to drop it. Tells whether it may have run.
     pub fn abort(&mut self, slots: Option<&Slots>, id: CallId, op: OpId, effects: &mut Effects) -> bool {
-        let Some(call) = self.calls.get_mut(&id) else { return true };
+        let Some(call) = self.calls.get_mut(id.into()) else { return true };
         let sent = call.sent;
         if let Some(index) = call.batched.iter().position(|&batched| batched == op) {
             call.batched.remove(index);

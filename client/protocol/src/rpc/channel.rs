@@ -44,7 +44,7 @@ impl RpcChannel {
         self.detach();
         self.caller.attach(region.geometry.slots);
         self.callee.attach(region.geometry.slots);
-        self.slots = Some(Slots { lane_set, peer: self.peer, region, up_seq: None });
+        self.slots = Some(Slots::new(lane_set, self.peer, region));
     }
 
     /// Lets go of the region, and keeps every call.

@@ -77,6 +77,7 @@ impl Header {
     }
 
     /// `None` for a kind that a later library added.
+    #[inline]
     pub fn kind(&self) -> Option<Kind> {
         use Kind::*;
         [
@@ -98,8 +99,8 @@ impl Header {
             Backpressure,
             Staged,
         ]
-        .into_iter()
-        .find(|&kind| kind as u32 == self.kind.get())
+        .get(self.kind.get().wrapping_sub(1) as usize)
+        .copied()
     }
 }
 

@@ -51,7 +51,7 @@ impl Loopback {
         self.last_id += 1;
         let id = CallId(self.last_id);
         let body = match spec.payload {
-            Payload::Parts(parts) => Body::Owned(parts.concat()),
+            Payload::Parts(parts) => Body::copied(parts),
             Payload::Whole(body) => body,
         };
         match spec.purpose {

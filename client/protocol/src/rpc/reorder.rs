@@ -69,7 +69,7 @@ impl ReorderBuffer {
             }
             Numbered::Batch(bytes) => {
                 for (index, (tag, body)) in batch::unpack(&bytes).enumerate() {
-                    let body = Body::Owned(body.into());
+                    let body = Body::copied(&[body]);
                     self.in_order.push_back(InboundMessage { tag, body, continues_batch: index > 0 });
                 }
             }

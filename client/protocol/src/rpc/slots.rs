@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use laneway_ipc::descriptor::{Descriptor, LaneSetId, Turn, UpSeq};
 use laneway_ipc::message::Incarnation;
-use laneway_ipc::{Cell, HEADER_SIZE, Region, SlotIndex};
+use laneway_ipc::{Cell, Cells, HEADER_SIZE, Region, SlotIndex};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::header::Header;
 use super::types::Reply;
 use crate::agent::{Agent, AgentState};
-use crate::memory::{Body, Deferred, Pool};
+use crate::memory::{Body, Deferred, Pool, gather, total_len};
 use crate::rma::{AgentExports, ExportGuard, Rights, Use};
 use crate::{Error, OpId};
 
@@ -51,16 +51,24 @@ pub(super) struct Slots {
     pub region: Arc<Deferred<Region>>,
     /// Set while the peer is Up.
     pub up_seq: Option<UpSeq>,
+    sent: Cells,
+    received: Cells,
 }
 
 impl Slots {
+    pub fn new(lane_set: LaneSetId, peer: Incarnation, region: Arc<Deferred<Region>>) -> Self {
+        let geometry = region.geometry;
+        Self { lane_set, peer, region, up_seq: None, sent: geometry.sent_cells(), received: geometry.received_cells() }
+    }
+
     pub fn is_up(&self) -> bool {
         self.up_seq.is_some()
     }
 
     /// Where a body of `len` bytes goes in a cell of the outbox, if it fits.
+    #[inline]
     fn body_range(&self, cell: Cell, len: usize) -> Option<Range<usize>> {
-        let range = self.region.geometry.sent(cell)?;
+        let range = self.sent.get(cell)?;
         let start = range.start + HEADER_SIZE;
         (len <= range.end - start).then(|| start..start + len)
     }
@@ -70,8 +78,24 @@ impl Slots {
         self.body_range(cell, len).map(|range| Body::InCell(self.region.clone(), range))
     }
 
-    /// Puts a header in a cell, with its body unless that is there already or too large. Gives the message's length.
+    /// Copies a body to a cell of the outbox, if it fits.
+    #[inline]
+    pub fn gather_into(&self, cell: Cell, parts: &[&[u8]]) -> Option<Body> {
+        let range = self.body_range(cell, total_len(parts))?;
+        self.region.memory.fill(range.clone(), |cell| gather(parts, cell));
+        Some(Body::InCell(self.region.clone(), range))
+    }
+
+    /// For a cell that holds a body of `len` bytes. Gives the message's length.
     #[expect(clippy::cast_possible_truncation, reason = "it fits a cell")]
+    #[inline]
+    pub fn write_header(&self, cell: Cell, header: &Header, len: usize) -> u32 {
+        let start = self.sent.get(cell).expect("the slot is one of this region's").start;
+        self.region.memory.fill(start..start + HEADER_SIZE, |place| place.copy_from_slice(header.as_bytes()));
+        (HEADER_SIZE + len) as u32
+    }
+
+    /// Puts a header in a cell, with its body unless that is there already or too large. Gives the message's length.
     pub fn write(
         &self,
         cell: Cell,
@@ -80,13 +104,13 @@ impl Slots {
         effects: &mut Effects,
     ) -> Result<u32, Error> {
         let OutgoingBody { body, export } = outgoing;
-        let range = match self.body_range(cell, body.len()).filter(|_| export.is_none()) {
+        let len = match self.body_range(cell, body.len()).filter(|_| export.is_none()) {
             Some(range) => {
                 if !matches!(body, Body::InCell(_, present) if *present == range) || !self.holds(body) {
                     self.region.memory.write(range.start, body);
                     *body = Body::InCell(self.region.clone(), range.clone());
                 }
-                range
+                range.len()
             }
             None => {
                 if !matches!(body, Body::Pooled(_)) {
@@ -98,16 +122,16 @@ impl Slots {
                 }
                 header.remote_token = export.as_ref().map_or(0, |export| export.token.0).into();
                 header.remote_len = (body.len() as u64).into();
-                self.body_range(cell, 0).expect("the slot is one of this region's")
+                0
             }
         };
-        self.region.memory.write(range.start - HEADER_SIZE, header.as_bytes());
-        Ok((HEADER_SIZE + range.len()) as u32)
+        Ok(self.write_header(cell, &header, len))
     }
 
     /// Reads a message of `len` bytes from a cell of the inbox.
+    #[inline]
     pub fn read(&self, cell: Cell, len: u32) -> Option<(Header, Body)> {
-        let range = self.region.geometry.received(cell).filter(|range| len as usize <= range.len())?;
+        let range = self.received.get(cell).filter(|range| len as usize <= range.len())?;
         let end = range.start + len as usize;
         let (header, _) = Header::read_from_prefix(self.region.memory.view(range.start..end)).ok()?;
         Some((header, Body::InCell(self.region.clone(), range.start + HEADER_SIZE..end)))

@@ -62,6 +62,11 @@ impl Flows {
     }
 
     #[inline]
+    pub fn has_changed(&self) -> bool {
+        !self.changed.is_empty()
+    }
+
+    #[inline]
     pub fn pop_changed(&mut self) -> Option<FlowKey> {
         self.changed.pop_first()
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use laneway_ipc::bulk::{Direction, Segment, Token, TransferId};
 
 use super::flows::FlowKey;
-use super::spec::{Route, Subject, in_memory};
+use super::spec::{Route, Subject, in_memory, push_or_merge};
 use crate::copy::{Copy, Holder, Waiter, Way};
 use crate::memory::{Body, LocalMemory, Pool};
 use crate::rma::{Target, TransferBuffers};
@@ -97,21 +97,22 @@ impl Piece {
             (None, Some(Body::Pooled(filled))) => (filled, None),
             (None, _) => (pool.alloc(self.len)?, None),
         };
-        let mut segments = Vec::<Segment>::with_capacity(self.segments.len());
         let mut position = 0;
-        let mut reach = if self.route.is_staged() { 0 } else { self.reach };
-        for &Segment { remote, local, len } in &self.segments {
-            let remote = self.route.run.map_or(position, |run| remote - run.start);
-            let local = local_start.map_or(position, |start| local - start);
-            match segments.last_mut() {
-                Some(last) if self.route.is_staged() && last.local + last.len == local => last.len += len,
-                _ => segments.push(Segment { remote, local, len }),
-            }
+        let placed = self.segments.iter().map(|&Segment { remote, local, len }| {
+            let at = position;
             position += len;
-            reach = reach.max(remote + len);
-        }
+            let remote = self.route.run.map_or(at, |run| remote - run.start);
+            Segment { remote, local: local_start.map_or(at, |start| local - start), len }
+        });
+        let buffers = if self.route.is_staged() {
+            let mut merged = Vec::new();
+            placed.for_each(|segment| push_or_merge(&mut merged, segment));
+            TransferBuffers::new(pool, extent, merged.into_iter(), 0)?
+        } else {
+            TransferBuffers::new(pool, extent, placed, self.reach)?
+        };
         let token = self.route.run.map(|run| run.token).or(self.staging).unwrap_or(self.subject.export);
         let target = Target { peer: self.subject.owner, token, direction: self.subject.direction, overflow: false };
-        Ok((target, TransferBuffers::new(pool, extent, &segments, reach)?))
+        Ok((target, buffers))
     }
 }

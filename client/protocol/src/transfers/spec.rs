@@ -54,20 +54,19 @@ pub(super) struct Group {
 }
 
 impl Group {
-    /// Takes the next piece off the front.
-    pub fn cut(&mut self, most_bytes: usize, most_segments: usize) -> Vec<Segment> {
+    /// Takes the next piece off the front, and gives its length too.
+    pub fn cut(&mut self, most_bytes: usize, most_segments: usize) -> (Vec<Segment>, usize) {
+        let segments = self.segments.make_contiguous();
         let mut room = most_bytes as u64;
-        let mut piece = Vec::with_capacity(self.segments.len().min(most_segments).min(1024));
-        while room > 0
-            && piece.len() < most_segments
-            && let Some(segment) = self.segments.front_mut()
-        {
-            let front = segment.split_off(room);
-            self.segments.pop_front_if(|segment| segment.len == 0);
-            room -= front.len;
-            piece.push(front);
+        let fits = |segment: &&Segment| room.checked_sub(segment.len).map(|left| room = left).is_some();
+        let whole = segments[..most_segments.min(segments.len())].iter().take_while(fits).count();
+        let mut piece = Vec::with_capacity(whole + 1);
+        piece.extend_from_slice(&segments[..whole]);
+        if let Some(next) = segments.get_mut(whole).filter(|_| room > 0 && whole < most_segments) {
+            piece.push(next.split_off(std::mem::take(&mut room)));
         }
-        piece
+        self.segments.drain(..whole);
+        (piece, most_bytes - in_memory(room))
     }
 }
 
@@ -92,6 +91,7 @@ pub struct TransferSpec {
     pub notify: Option<Notify>,
 }
 
+#[cold]
 pub(super) fn out_of_range(index: usize, (remote, local, len): RangeSpec, what: &str) -> Error {
     Error::new(ErrorKind::OutOfRange, format!("range {index}, ({remote}, {local}, {len}), {what}"))
 }
@@ -133,7 +133,7 @@ impl TransferSpec {
         limits: Limits,
     ) -> Result<Self, Error> {
         let subject = Subject { owner: handle.owner, export: handle.token, direction, is_own: handle.owner == me };
-        check_bounds(ranges, memory.size() as u64, handle.size())?;
+        let (bytes, last) = check_bounds(ranges, memory.size() as u64, handle.size())?;
         if direction == Direction::Read {
             memory.check_destination()?;
         }
@@ -141,12 +141,10 @@ impl TransferSpec {
             return Err(copy::not_copyable());
         }
 
-        let bytes = ranges.iter().fold(0, |sum: u64, range| sum.saturating_add(range.2));
         let whole = [Run { start: 0, len: u64::MAX, direct: Some(handle.token), staged: false }];
         let runs = if handle.runs.is_empty() { &whole[..] } else { &handle.runs };
         let router = Router { runs, memory, is_own: subject.is_own, is_small: bytes <= limits.inline() as u64, limits };
-        let farthest = ranges.iter().copied().enumerate().max_by_key(|(_, (remote, _, len))| remote + len);
-        let farthest = farthest.filter(|_| handle.size().is_none());
+        let farthest = ranges.get(last).map(|&range| (last, range)).filter(|_| handle.size().is_none());
         // A piece can name the end of the whole only in a table, which a transfer with no copy should not need.
         let needs_probe = farthest.is_some() && bytes > limits.zero_copy_piece() as u64;
         let groups = if bytes == 0 { vec![router.probe()] } else { router.sort(ranges) };
@@ -154,17 +152,23 @@ impl TransferSpec {
     }
 }
 
-fn check_bounds(ranges: &[RangeSpec], local_size: u64, remote_size: Option<u64>) -> Result<(), Error> {
+/// Gives the sum of the lengths, and the index of the range that ends last in the export.
+fn check_bounds(ranges: &[RangeSpec], local_size: u64, remote_size: Option<u64>) -> Result<(u64, usize), Error> {
+    let (mut bytes, mut reach, mut last) = (0_u64, 0, 0);
     for (index, &range @ (remote, local, len)) in ranges.iter().enumerate() {
         let fits = local.checked_add(len).is_some_and(|end| end <= local_size);
         let Some(end) = remote.checked_add(len).filter(|_| fits) else {
             return Err(out_of_range(index, range, &format!("overflows or leaves a buffer of {local_size} bytes")));
         };
-        if let Some(size) = remote_size.filter(|&size| end > size) {
-            return Err(out_of_range(index, range, &format!("goes beyond the end of an export of {size} bytes")));
+        bytes = bytes.saturating_add(len);
+        if end >= reach {
+            if let Some(size) = remote_size.filter(|&size| end > size) {
+                return Err(out_of_range(index, range, &format!("goes beyond the end of an export of {size} bytes")));
+            }
+            (reach, last) = (end, index);
         }
     }
-    Ok(())
+    Ok((bytes, last))
 }
 
 fn check_disjoint(ranges: &[RangeSpec], direction: Direction) -> Result<(), Error> {
@@ -210,11 +214,11 @@ impl Router<'_> {
         let segments =
             ranges.iter().filter(|range| range.2 > 0).map(|&(remote, local, len)| Segment { remote, local, len });
         if let ([run], [_]) = (self.runs, self.memory.parts()) {
-            let mut all = VecDeque::with_capacity(ranges.len());
-            all.extend(segments);
-            return vec![Group { route: self.route(run, 0), segments: all }];
+            let mut all = Vec::with_capacity(ranges.len());
+            segments.for_each(|segment| push_or_merge(&mut all, segment));
+            return vec![Group { route: self.route(run, 0), segments: all.into() }];
         }
-        let mut groups = BTreeMap::<Route, VecDeque<Segment>>::new();
+        let mut groups = BTreeMap::<Route, Vec<Segment>>::new();
         for mut segment in segments {
             while segment.len > 0 {
                 let run = &self.runs[self.runs.partition_point(|run| run.start <= segment.remote) - 1];
@@ -222,17 +226,21 @@ impl Router<'_> {
                 let left_in_run = run.start + run.len - segment.remote;
                 let left_in_part = self.memory.part_range(part).end as u64 - segment.local;
                 let front = segment.split_off(left_in_run.min(left_in_part));
-                let group = groups.entry(self.route(run, part)).or_default();
-                // Neighbours that are both copied need not be apart.
-                match group.back_mut() {
-                    Some(last) if last.remote + last.len == front.remote && last.local + last.len == front.local => {
-                        last.len += front.len;
-                    }
-                    _ => group.push_back(front),
-                }
+                push_or_merge(groups.entry(self.route(run, part)).or_default(), front);
             }
         }
-        groups.into_iter().map(|(route, segments)| Group { route, segments }).collect()
+        groups.into_iter().map(|(route, segments)| Group { route, segments: segments.into() }).collect()
+    }
+}
+
+/// Segments that are neighbours at both ends become one.
+#[inline]
+pub(super) fn push_or_merge(segments: &mut Vec<Segment>, next: Segment) {
+    match segments.last_mut() {
+        Some(last) if last.remote + last.len == next.remote && last.local + last.len == next.local => {
+            last.len += next.len;
+        }
+        _ => segments.push(next),
     }
 }
 
@@ -272,6 +280,15 @@ mod tests {
         };
         let expected = [(true, None, 0, 20), (true, Some(2), 20, 10), (false, None, 40, 20), (false, Some(2), 30, 10)];
         assert_eq!(Vec::from_iter(groups.iter().map(outline)), expected);
+    }
+
+    #[test]
+    fn ranges_are_merged_only_where_they_are_neighbours_at_both_ends() {
+        let memory = LocalMemory::Pooled(testing::pool().alloc(100).unwrap());
+        let ranges = [(10, 0, 5), (15, 5, 5), (0, 0, 0), (20, 10, 1), (21, 12, 1), (23, 13, 1)];
+        let groups = spec(&[], Direction::Write, &ranges, &memory).unwrap().groups;
+        let segments = groups[0].segments.iter().map(|segment| (segment.remote, segment.local, segment.len));
+        assert_eq!(Vec::from_iter(segments), [(10, 0, 11), (21, 12, 1), (23, 13, 1)]);
     }
 
     #[test]
