@@ -2,7 +2,6 @@
 //!
 //! It uses the public `laneway` crate alone. To see how, read `server.rs`, which
 //! answers requests, and [`client`], which makes them.
-#![forbid(unsafe_code)]
 
 pub mod client;
 mod load;

@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 use std::hash::{BuildHasherDefault, Hasher};
 
+use rustix::mm::Advice;
 use zerocopy::IntoBytes;
 
 /// The most values in a row.
@@ -103,7 +104,11 @@ impl Table {
 
     /// Makes room for more rows, so that a load of known size allocates once.
     pub fn reserve(&mut self, rows: usize) -> Result<(), Error> {
+        let before = self.values.capacity();
         let values = self.values.try_reserve(rows.saturating_mul(self.dim as usize));
+        if self.values.capacity() != before {
+            ask_for_huge_pages(&mut self.values);
+        }
         values.and_then(|()| self.index.try_reserve(rows)).map_err(|_| Error::Full { table: self.name.clone(), rows })
     }
 
@@ -189,6 +194,19 @@ impl Found<'_> {
                 row.copy_from_slice(values[start..start + dim].as_bytes());
             }
         }
+    }
+}
+
+/// With ordinary pages, each row of a random get misses the TLB.
+#[allow(unsafe_code)]
+fn ask_for_huge_pages(values: &mut Vec<f32>) {
+    let bytes = values.capacity() * size_of::<f32>();
+    // From this size on glibc gives it a mapping of its own, which can still grow in place if all of it is advised.
+    if bytes >= 32 << 20 {
+        let start = values.as_mut_ptr().cast::<std::ffi::c_void>();
+        let lead = start.addr() % rustix::param::page_size();
+        // SAFETY: the pages are mapped, and the advice changes no byte.
+        let _ = unsafe { rustix::mm::madvise(start.wrapping_byte_sub(lead), lead + bytes, Advice::LinuxHugepage) };
     }
 }
 
