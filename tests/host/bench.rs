@@ -53,11 +53,13 @@ async fn one_server_serves_a_sweep_with_relaxed_ordering_and_one_without() {
         "{table}"
     );
 
-    let rows = Outcome::of(sweep().args(["--tests", "call,write_many", "--in-flight", "2", "-o", "json"])).await.json();
+    let rows = Outcome::of(sweep().args(["--tests", "call,write_many,read_many", "--in-flight", "2", "-o", "json"]))
+        .await
+        .json();
     let shape = |row: &serde_json::Value| format!("{} {}", row["test"].as_str().unwrap(), row["inFlight"]);
     assert_eq!(
         Vec::from_iter(rows.as_array().unwrap().iter().map(shape)),
-        ["call 2", "call 2", "write_many 2", "write_many 2"]
+        ["call 2", "call 2", "write_many 2", "write_many 2", "read_many 2", "read_many 2"]
     );
 
     for flags in [&[][..], &["--serve", "--peer", "server"], &["--peer", "server", "--sizes", "0"]] {

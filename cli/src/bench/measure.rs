@@ -16,8 +16,8 @@ const MAX_IN_FLIGHT: usize = 128;
 /// Large operations fill a link with fewer.
 const BYTES_IN_FLIGHT: usize = 64 << 20;
 
-/// One `write_many` has this many pages, or as many as fit in these bytes.
-const MAX_PAGES: usize = 4096;
+/// One `write_many` or `read_many` has this many pages, or as many as fit in these bytes.
+const MAX_PAGES: usize = 8192;
 const PAGED_BYTES: usize = 128 << 20;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -28,11 +28,12 @@ pub enum Test {
     Read,
     Write,
     WriteMany,
+    ReadMany,
 }
 
 impl Test {
     pub fn name(self) -> &'static str {
-        ["call", "send", "read", "write", "write_many"][self as usize]
+        ["call", "send", "read", "write", "write_many", "read_many"][self as usize]
     }
 }
 
@@ -80,27 +81,37 @@ impl Bench {
     }
 
     pub fn measure(&self, test: Test, size: usize, in_flight: Option<usize>) -> anyhow::Result<Row> {
-        let pages = if let Test::WriteMany = test { (PAGED_BYTES / size).clamp(1, MAX_PAGES) } else { 1 };
+        let pages =
+            if let Test::WriteMany | Test::ReadMany = test { (PAGED_BYTES / size).clamp(1, MAX_PAGES) } else { 1 };
         let filling = (BYTES_IN_FLIGHT / size / pages).clamp(2, MAX_IN_FLIGHT);
         let in_flight = in_flight.unwrap_or(if let Test::Call = test { 1 } else { filling });
         ensure!(in_flight * pages * size <= 2 * MAX_BODY, "that is over 2 GiB in flight: lower --in-flight");
         let warmed_up =
             |run: &dyn Fn(Duration) -> anyhow::Result<Run>| run(self.warm_up()).and_then(|_| run(self.duration));
+        let mut offsets: Vec<_> = (0..pages).map(|page| (page * size) as u64).collect();
+        fastrand::shuffle(&mut offsets);
+        let ranges = |at: u64| Vec::from_iter(offsets.iter().map(|&offset| (at + offset, offset, size as u64)));
         let run = match test {
             Test::Call if in_flight == 1 => warmed_up(&|duration| self.calls(size, duration))?,
             Test::Call => warmed_up(&|duration| self.pipelined_calls(size, in_flight, duration))?,
             Test::Send => warmed_up(&|duration| self.sends(size, in_flight, duration))?,
-            Test::Read => self.reads(size, in_flight)?,
+            Test::Read => self.reads(size, in_flight, |handle, part, at| self.me.read(handle, part, at))?,
             Test::Write => self.writes(size, in_flight, |handle, part, at| self.me.write(handle, part, at, None))?,
-            Test::WriteMany => self.scattered_writes(size, pages, in_flight)?,
+            Test::WriteMany => self.writes(size * pages, in_flight, |handle, part, at| {
+                self.me.write_many(handle, part, &ranges(at), None)
+            })?,
+            Test::ReadMany => {
+                self.reads(size * pages, in_flight, |handle, part, at| self.me.read_many(handle, part, &ranges(at)))?
+            }
         };
         let seconds = run.time.as_secs_f64();
-        let operations_per_second = run.iterations as f64 / seconds;
+        let iterations = run.iterations * pages as u64;
+        let operations_per_second = iterations as f64 / seconds;
         Ok(Row {
             test: test.name(),
             bytes: size,
             in_flight,
-            iterations: run.iterations,
+            iterations,
             seconds,
             bytes_per_second: operations_per_second * size as f64,
             operations_per_second,
@@ -158,22 +169,16 @@ impl Bench {
         Ok(Run { time: run.time + ending.elapsed(), ..run })
     }
 
-    fn reads(&self, size: usize, depth: usize) -> anyhow::Result<Run> {
+    fn reads(
+        &self,
+        size: usize,
+        depth: usize,
+        read: impl Fn(&[u8], Buffer, u64) -> Operation<Buffer>,
+    ) -> anyhow::Result<Run> {
         let [theirs, ours] = self.patterns(size, depth);
-        let (run, buffer) =
-            self.transfers(size, depth, [theirs, ours], |handle, part, at| self.me.read(handle, part, at))?;
+        let (run, buffer) = self.transfers(size, depth, [theirs, ours], read)?;
         self.command(&Command::Check(theirs))?.wait()?;
         theirs.check(&buffer).map(|()| run)
-    }
-
-    fn scattered_writes(&self, size: usize, pages: usize, depth: usize) -> anyhow::Result<Run> {
-        let mut offsets: Vec<_> = (0..pages).map(|page| (page * size) as u64).collect();
-        fastrand::shuffle(&mut offsets);
-        let run = self.writes(size * pages, depth, |handle, part, at| {
-            let ranges: Vec<_> = offsets.iter().map(|&position| (at + position, position, size as u64)).collect();
-            self.me.write_many(handle, part, &ranges, None)
-        })?;
-        Ok(Run { iterations: run.iterations * pages as u64, ..run })
     }
 
     fn writes(

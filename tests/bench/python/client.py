@@ -1,10 +1,11 @@
 """Does from Python what `laneway bench --in-flight 1` does, against the same server, and checks the data likewise.
 
-    client.py call|read|write_many BYTES SECONDS
+    client.py call|read|write|write_many BYTES SECONDS
 
-It prints operations a second. For write_many those are pages.
+It prints operations a second. For write_many those are pages. Writes alone are pipelined, 32 deep, from one buffer.
 """
 
+import collections
 import json
 import random
 import sys
@@ -16,15 +17,16 @@ from numpy.typing import NDArray
 
 import laneway
 
-ECHO, ORDER, PAGES = 1, 2, 4096
+ECHO, ORDER, PAGES, WRITES_IN_FLIGHT = 1, 2, 4096, 32
 
 
-def rate(operation: Callable[[], object], seconds: float) -> float:
+def rate(operation: Callable[[], object], seconds: float, finish: Callable[[], object] = lambda: None) -> float:
     count, start = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - start) < seconds:
+    while time.perf_counter() - start < seconds:
         operation()
         count += 1
-    return count / elapsed
+    finish()
+    return count / (time.perf_counter() - start)
 
 
 def pattern(size: int, seed: int) -> NDArray[np.uint64]:
@@ -42,20 +44,30 @@ def measure(me: laneway.Member, test: str, size: int, seconds: float) -> float:
     def order(name: str, seed: int) -> bytes:
         return server.call(ORDER, json.dumps({name: {"len": size * pages, "seed": seed}}).encode()).result()
 
+    in_flight: collections.deque[laneway.Future[None]] = collections.deque()
+
+    def await_all_but(count: int = 0) -> None:
+        while len(in_flight) > count:
+            in_flight.popleft().result()
+
     def transfer() -> None:
-        (me.read(handle, buffer) if test == "read" else me.write_many(handle, buffer, ranges)).result()
+        if test == "write":
+            in_flight.append(me.write(handle, buffer))
+            await_all_but(WRITES_IN_FLIGHT - 1)
+        else:
+            (me.read(handle, buffer) if test == "read" else me.write_many(handle, buffer, ranges)).result()
 
     if test == "call":
         rate(call, seconds / 10)
         return rate(call, seconds)
 
-    pages, theirs, ours = 1 if test == "read" else PAGES, random.getrandbits(60), random.getrandbits(60)
+    pages, theirs, ours = PAGES if test == "write_many" else 1, random.getrandbits(60), random.getrandbits(60)
     handle, buffer = order("Export", theirs), me.alloc(size * pages)
     places = np.random.default_rng().permutation(pages) * size
     ranges = np.column_stack([places, places, np.full(pages, size)])
-    rate(transfer, seconds / 10)
+    rate(transfer, seconds / 10, await_all_but)
     buffer[:] = pattern(len(buffer), ours)
-    result = rate(transfer, seconds) * pages
+    result = rate(transfer, seconds, await_all_but) * pages
     expected = theirs if test == "read" else ours
     order("Check", expected)
     if not np.array_equal(np.frombuffer(memoryview(buffer), np.uint64), pattern(len(buffer), expected)):

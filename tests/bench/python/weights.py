@@ -1,7 +1,8 @@
 """Syncs a real model by laneway.torch and by gloo in turn, in the same processes, and checks every tensor.
 
-    weights.py LANEWAY PROVIDER SUBSCRIBERS
+    weights.py LANEWAY PROVIDER SUBSCRIBERS ordinary|pool
 
+With `pool`, the models lie in Laneway's memory, and gloo broadcasts one flat tensor of the same size.
 It prints each round's seconds, from the start of the publish or of the first broadcast until every model is filled,
 and the copies of the model that were read from the source.
 """
@@ -34,19 +35,22 @@ spec:
 """
 
 
-def member(directory: Path, subscribers: int) -> None:
+def member(directory: Path, subscribers: int, in_pool: bool) -> None:
     import torch
     import torch.distributed as dist
     import transformers
 
     import laneway
     from laneway._weights.pieces import Pieces
-    from laneway.torch import Publisher, Subscriber
+    from laneway.torch import Publisher, Subscriber, empty
 
     me = laneway.join("bench")
     is_source = me.role == "trainer"
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+    for parameter in model.parameters() if in_pool else []:
+        parameter.data = empty(me, *parameter.shape, dtype=parameter.dtype).copy_(parameter.data)
     tensors = [parameter.detach() for parameter in model.parameters()]
+    for_gloo = [torch.cat([tensor.flatten() for tensor in tensors])] if in_pool else tensors
     rank = 0 if is_source else me.rank + 1
     dist.init_process_group("gloo", init_method=(directory / "gloo").as_uri(), rank=rank, world_size=subscribers + 1)
     weights = Publisher(me, model) if is_source else Subscriber(me, model, source="trainer")
@@ -56,7 +60,9 @@ def member(directory: Path, subscribers: int) -> None:
         dist.all_gather_object(values, value)
         return values
 
-    def timed(work: Callable[[], object]) -> float:
+    def timed(work: Callable[[], object], tensors: list[torch.Tensor]) -> float:
+        if isinstance(weights, Publisher) and in_pool:
+            weights.retract()
         for tensor in tensors:
             tensor.view(torch.int16).add_(1) if is_source else tensor.zero_()
         dist.barrier()
@@ -72,11 +78,11 @@ def member(directory: Path, subscribers: int) -> None:
         return float(max(ends) - starts[0])
 
     def by_gloo() -> None:
-        for tensor in tensors:
+        for tensor in for_gloo:
             dist.broadcast(tensor, 0)
 
     def by_laneway() -> None:
-        weights.publish(0) if isinstance(weights, Publisher) else weights.pull(timeout=120)
+        weights.publish(0, copy=not in_pool) if isinstance(weights, Publisher) else weights.pull(timeout=120)
 
     # Counts what this member reads from each export.
     read: dict[str, int] = {}
@@ -90,8 +96,8 @@ def member(directory: Path, subscribers: int) -> None:
     setattr(Pieces, advance.__name__, counting)
     rounds: dict[str, list[float]] = {"laneway": [], "gloo": [], "copies": []}
     for _ in range(ROUNDS + 1):
-        rounds["gloo"].append(timed(by_gloo))
-        rounds["laneway"].append(timed(by_laneway))
+        rounds["gloo"].append(timed(by_gloo, for_gloo))
+        rounds["laneway"].append(timed(by_laneway, tensors))
         sent = sum(counts.get(weights._offer["handle"], 0) for counts in gathered(read))
         rounds["copies"].append(sent / sum(tensor.nbytes for tensor in tensors))
     if is_source:
@@ -102,11 +108,11 @@ def member(directory: Path, subscribers: int) -> None:
     dist.destroy_process_group()
 
 
-def main(program: str, provider: str, subscribers: str) -> None:
+def main(program: str, provider: str, subscribers: str, memory: str) -> None:
     with tempfile.TemporaryDirectory() as name:
         manifest = Path(name, "job.yaml")
         manifest.write_text(MANIFEST % (subscribers, provider))
-        command = shlex.join([sys.executable, __file__, "member", name, subscribers])
+        command = shlex.join([sys.executable, __file__, "member", name, subscribers, memory])
         nodes = ["--nodes", "1"] if provider == "Local" else []
         # The benchmarks' network namespace has no way out, so "make bench" has downloaded the model.
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
@@ -117,6 +123,6 @@ def main(program: str, provider: str, subscribers: str) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "member":
-        member(Path(sys.argv[2]), int(sys.argv[3]))
+        member(Path(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "pool")
     else:
         main(*sys.argv[1:])

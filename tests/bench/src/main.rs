@@ -58,17 +58,17 @@ struct Args {
 enum Name {
     /// From a member to its agent and back
     Ring,
-    /// The work requests, allocations, system calls and instructions of a call on Verbs
+    /// The instructions and allocations of a call and of a scattered page on Verbs
     Counted,
     /// Verbs beside perftest and UCX, on Soft-RoCE
     Guest,
     /// Small messages beside UCX
     TcpMessages,
-    /// Reads and writes beside UCX
+    /// Reads and writes beside iperf3 and UCX
     TcpBulk,
     /// One call at a time beside gRPC
     TcpCall,
-    /// Scattered pages beside one write
+    /// Scattered pages beside one transfer
     Scattered,
     /// Local writes beside memcpy
     LocalBulk,
@@ -144,7 +144,7 @@ enum Part {
 fn main() -> anyhow::Result<()> {
     let args = Args::parse();
     match args.part {
-        Some(Part::Counted) => return speed::counted::make_calls(),
+        Some(Part::Counted) => return speed::counted::work_inside(),
         Some(Part::GrpcEcho) => return speed::grpc::serve(false),
         Some(Part::GrpcStore) => return speed::grpc::serve(true),
         Some(Part::Guest) => return speed::guest::measure_inside(),
@@ -198,7 +198,7 @@ async fn measure(
 ) -> anyhow::Result<Vec<Row>> {
     match name {
         Name::Ring => speed::ring::measure().await,
-        Name::Counted => speed::counted::measure().await,
+        Name::Counted => speed::counted::measure(&args.python).await,
         Name::Guest => speed::guest::measure().await,
         Name::TcpMessages => speed::streams::tcp_messages().await,
         Name::TcpBulk => speed::streams::tcp_bulk().await,

@@ -52,6 +52,32 @@ struct Comparison<'a> {
 /// One run's result, and the command or settings that gave it.
 type Run = anyhow::Result<(f64, String)>;
 
+/// One side's result in each round, and its settings.
+#[derive(Clone, Default)]
+struct Side {
+    samples: Vec<f64>,
+    settings: String,
+}
+
+/// Runs so many sides in turn.
+async fn in_turn(rounds: usize, sides: usize, mut run: impl AsyncFnMut(usize) -> Run) -> anyhow::Result<Vec<Side>> {
+    let mut sides = vec![Side::default(); sides];
+    for _ in 0..rounds {
+        for (index, side) in sides.iter_mut().enumerate() {
+            let (sample, settings) = run(index).await?;
+            side.samples.push(sample);
+            side.settings = settings;
+        }
+    }
+    Ok(sides)
+}
+
+/// Of one peer's settings, that with the highest median.
+fn best(sides: &[Side]) -> &Side {
+    let median = |side: &Side| spread(side.samples.iter().copied())[1];
+    sides.iter().max_by(|one, other| median(one).total_cmp(&median(other))).expect("a peer has settings")
+}
+
 impl Comparison<'_> {
     async fn run(
         self,
@@ -59,12 +85,13 @@ impl Comparison<'_> {
         mut ours: impl AsyncFnMut() -> Run,
         mut theirs: impl AsyncFnMut() -> Run,
     ) -> anyhow::Result<Row> {
-        let (mut samples, mut settings) = ([Vec::new(), Vec::new()], Vec::new());
-        for _ in 0..rounds {
-            let results = [ours().await?, theirs().await?];
-            samples.iter_mut().zip(&results).for_each(|(samples, (value, _))| samples.push(*value));
-            settings = results.map(|(_, settings)| settings).into();
-        }
+        let sides = in_turn(rounds, 2, async |side| if side == 0 { ours().await } else { theirs().await }).await?;
+        Ok(self.of(&sides[0], &sides[1]))
+    }
+
+    fn of(self, ours: &Side, theirs: &Side) -> Row {
+        let samples = [&ours.samples, &theirs.samples];
+        let settings = vec![ours.settings.clone(), theirs.settings.clone()];
         let (scale, unit) = match self.unit {
             Unit::Microseconds => (1e6, "µs"),
             Unit::Milliseconds => (1e3, "ms"),
@@ -75,11 +102,11 @@ impl Comparison<'_> {
         };
         // A virtual machine's speed jumps as its cores move. Two medians could come from either side of a jump.
         let paired = |compare: fn(f64, f64) -> f64| {
-            spread(samples[0].iter().zip(&samples[1]).map(|(&ours, &theirs)| compare(ours, theirs)))[1]
+            spread(samples[0].iter().zip(samples[1]).map(|(&ours, &theirs)| compare(ours, theirs)))[1]
         };
         let (ratio, more) = (paired(|ours, theirs| ours / theirs), paired(|ours, theirs| ours - theirs) * scale);
         let [our_text, their_text] = samples.map(|samples| {
-            let [least, median, most] = spread(samples.into_iter().map(|sample| sample * scale));
+            let [least, median, most] = spread(samples.iter().map(|sample| sample * scale));
             let digits = if median < 10.0 { 2 } else { 1 };
             format!("{median:.digits$} {unit} ({least:.digits$} to {most:.digits$})")
         });
@@ -96,7 +123,7 @@ impl Comparison<'_> {
             format!("{}, against {}", self.what, self.against),
             format!("**{outcome}**: {our_text} against {their_text}"),
         );
-        Ok(Row { settings, lead, ..row.target(target, met) })
+        Row { settings, lead, ..row.target(target, met) }
     }
 }
 

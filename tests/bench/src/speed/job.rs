@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::Context;
 use laneway_tests::Outcome;
 use laneway_tests::dev::Dev;
-use rustix::thread::{CpuSet, Pid, sched_setaffinity};
 use tokio::process::{Child, Command};
 
 use super::Run;
@@ -38,7 +37,7 @@ impl Job {
         );
         let nodes = if provider == "Local" { "1" } else { "2" };
         let dev = Dev::start_with(&manifest, None, |dev| _ = dev.args(["--nodes", nodes])).await;
-        Self { server: None, dev, settings: format!("{provider}, {spec}") }
+        Self { server: None, dev, settings: format!("{provider}, {}", if spec.is_empty() { "defaults" } else { spec }) }
     }
 
     /// With `laneway bench --serve` as the server.
@@ -46,22 +45,6 @@ impl Job {
         let job = Self::start(provider, spec).await;
         let server = job.bench_in("server-0").arg("--serve").stderr(Stdio::null()).spawn()?;
         Ok(Self { server: Some(server), ..job })
-    }
-
-    /// Gives each of the two agents a processor, as `--worker-cpus` would, and as UCX's two ends have.
-    pub fn pinned(mut self) -> anyhow::Result<Self> {
-        for node in 0..2 {
-            let mut cpus = CpuSet::new();
-            cpus.set(node);
-            for task in std::fs::read_dir(format!("/proc/{}/task", self.dev.agent_pid(node).as_raw_pid()))? {
-                let task = task?;
-                if std::fs::read_to_string(task.path().join("comm")).is_ok_and(|name| name == "worker0\n") {
-                    sched_setaffinity(Pid::from_raw(task.file_name().to_string_lossy().parse()?), &cpus)?;
-                }
-            }
-        }
-        self.settings += ", workers pinned";
-        Ok(self)
     }
 
     fn bench_in(&self, pod: &str) -> Command {

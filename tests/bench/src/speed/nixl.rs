@@ -10,7 +10,7 @@ use anyhow::Context;
 use laneway_tests::{Outcome, binary, command, repository};
 use serde::Deserialize;
 
-use super::{Comparison, ROUNDS, Target, Unit, spread};
+use super::{Comparison, ROUNDS, Side, Target, Unit, best};
 use crate::report::Row;
 
 const PAIR: &str = "tests/lab/nixl_pair.py --rounds 5 --backend";
@@ -62,17 +62,14 @@ pub async fn measure(python: &Path) -> anyhow::Result<Vec<Row>> {
     }
     let mut rows = Vec::new();
     for operation in ["READ", "WRITE"] {
-        let rates = |line: &str| runs[line].iter().map(|run| run.rates[operation]);
-        let replay = |line: &str| {
-            let mut rates = rates(line);
-            let line = line.to_owned();
-            async move || Ok((rates.next().unwrap_or(f64::NAN), line.clone()))
+        let side = |line: &String| Side {
+            samples: runs[&**line].iter().map(|run| run.rates[operation]).collect(),
+            settings: line.clone(),
         };
         for (against, lines) in &peers {
-            let best = lines.iter().max_by(|a, b| spread(rates(a))[1].total_cmp(&spread(rates(b))[1]));
-            let what = format!("NIXL {operation} of 4,096 scattered blocks of 16 KiB on `Tcp`");
-            let comparison = Comparison { what: &what, against, unit: Unit::Gigabytes, target: Target::AtLeast(2.0) };
-            rows.push(comparison.run(ROUNDS, replay(&ours), replay(best.context("a peer has no settings")?)).await?);
+            let what = &format!("NIXL {operation} of 4,096 scattered blocks of 16 KiB on `Tcp`");
+            let comparison = Comparison { what, against, unit: Unit::Gigabytes, target: Target::AtLeast(3.0) };
+            rows.push(comparison.of(&side(&ours), best(&Vec::from_iter(lines.iter().map(side)))));
         }
     }
     Ok(rows)

@@ -1,4 +1,4 @@
-//! UCX's and perftest's own benchmarks. Their servers listen on every address, of a namespace or guest that is ours.
+//! iperf3, and UCX's and perftest's own benchmarks. Their servers listen in a namespace or guest that is ours.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -10,6 +10,11 @@ use super::Run;
 
 const UCX_PORT: u16 = 13337;
 const PERFTEST_PORT: u16 = 18515;
+const IPERF_PORT: u16 = 5201;
+
+pub const MIB: usize = 1 << 20;
+pub const UCX_TCP: &str = "UCX_TLS=tcp UCX_NET_DEVICES=lo";
+pub const UCX_TUNED_TCP: &str = "UCX_TLS=tcp UCX_NET_DEVICES=lo UCX_TCP_TX_SEG_SIZE=256K UCX_TCP_RX_SEG_SIZE=256K";
 
 /// Runs a server and its client, and gives the client's output. `line` may begin with variables.
 async fn pair(line: &str, port: u16, [server, client]: [&str; 2]) -> anyhow::Result<String> {
@@ -57,4 +62,17 @@ pub async fn perftest(line: &str) -> Run {
     let output = pair(line, PERFTEST_PORT, ["", "127.0.0.1"]).await?;
     let mebibytes = output.lines().rev().find_map(|row| row.split_whitespace().nth(3)?.parse::<f64>().ok());
     Ok((mebibytes.with_context(|| format!("`{line}` printed {output}"))? * f64::from(1 << 20), line.into()))
+}
+
+/// Bytes a second, with 32 operations of 1 MiB in flight.
+pub async fn ucx_bulk(variables: &str, test: &str) -> Run {
+    ucx(variables, &format!("-t {test} -s {MIB} -O 32 -n 1000 -w 100"), MIB as f64).await
+}
+
+/// Bytes a second.
+pub async fn iperf(flags: &str) -> Run {
+    let client = format!("--client 127.0.0.1 --affinity 0,1 --bytes 2G --json {flags}");
+    let output = pair("iperf3", IPERF_PORT, ["--server --one-off --bind 127.0.0.1", &client]).await?;
+    let bits = serde_json::from_str::<serde_json::Value>(&output)?["end"]["sum_received"]["bits_per_second"].as_f64();
+    Ok((bits.with_context(|| format!("iperf3 printed {output}"))? / 8.0, format!("iperf3 {client}")))
 }

@@ -1,10 +1,11 @@
-//! The Python package beside the Rust library, as the client of one server.
+//! The Python package beside the Rust library, as the client of one server, and beside UCX.
 
 use std::path::Path;
 
 use laneway_tests::{Outcome, command, repository};
 
 use super::job::Job;
+use super::peers::{UCX_TUNED_TCP, ucx_bulk};
 use super::{Comparison, Run, Target, Unit};
 use crate::report::Row;
 
@@ -14,7 +15,7 @@ const SECONDS: &str = "0.5";
 const DURATION: &str = "500ms";
 
 pub async fn measure(python: &Path) -> anyhow::Result<Vec<Row>> {
-    let job = Job::serving("Tcp", "lanes: 1").await?;
+    let job = Job::serving("Tcp", "").await?;
     let rate = async |test: &str, bytes: u32| -> Run {
         let mut client = command(python);
         client.arg(repository("tests/bench/python/client.py")).args([test, &bytes.to_string(), SECONDS]);
@@ -34,11 +35,17 @@ pub async fn measure(python: &Path) -> anyhow::Result<Vec<Row>> {
     };
     let ours = async || rate("call", 64).await.map(|(rate, settings)| (1.0 / rate, settings));
     let mut rows = vec![call.run(ROUNDS, ours, async || job.call_time(DURATION).await).await?];
+    let bandwidth =
+        async |test, bytes| rate(test, bytes).await.map(|(rate, settings)| (rate * f64::from(bytes), settings));
+    let (what, against) = ("Python: 1 MiB writes on `Tcp`, nothing pinned", "UCX `ucp_put_bw` tuned");
+    let writes = Comparison { what, against, unit: Unit::Gigabytes, target: Target::AtLeast(1.1) };
+    let theirs = async || ucx_bulk(UCX_TUNED_TCP, "ucp_put_bw").await;
+    rows.push(writes.run(ROUNDS, async || bandwidth("write", 1 << 20).await, theirs).await?);
     for (what, test, bytes) in [
         ("Python: a 64 MiB read", "read", 64 << 20),
         ("Python: `write_many` of 4,096 pages of 32 KiB", "write_many", 32 << 10),
     ] {
-        let ours = async || rate(test, bytes).await.map(|(rate, settings)| (rate * f64::from(bytes), settings));
+        let ours = async || bandwidth(test, bytes).await;
         let theirs = async || {
             job.bandwidth(&format!("--tests {test} --sizes {bytes} --in-flight 1 --duration {DURATION}")).await
         };

@@ -20,13 +20,13 @@ const TRIPS: u32 = 300_000;
 /// A virtual machine's cores move, and with them the floor. Short rounds keep the two close in time.
 const ROUNDS: usize = 21;
 
-pub fn settings(spin: Duration) -> Settings {
+fn settings(spin: Duration) -> Settings {
     let timing = Timing { lane_timeout: Duration::from_millis(20) };
     Settings { timing, spin: Spin { limit: spin, yields: false }, profile: false }
 }
 
 /// A member with no library.
-pub fn attach(worker: &Worker) -> anyhow::Result<(MemberHandle, Rings, Doorbell)> {
+fn attach(worker: &Worker) -> anyhow::Result<(MemberHandle, Rings, Doorbell)> {
     let (rings, memory) = Rings::create()?;
     let (doorbell, theirs) = Doorbell::pair()?;
     let (member, _) = worker.attach(Rings::adopt(memory.as_fd())?, doorbell).context("the worker is full")?;

@@ -43,7 +43,7 @@ pub async fn gets() -> anyhow::Result<Vec<Row>> {
         Ok(())
     };
     for (provider, target) in [("Tcp", 2.0), ("Local", 3.0)] {
-        let job = Job::start(provider, "lanes: 1, slotsPerLane: 16, responseSlotSize: 256Ki").await;
+        let job = Job::start(provider, "").await;
         let _shard = job.dev.ps("server-0", &["serve", "--transport", NAME]).stdout(Stdio::null()).spawn()?;
         let me = laneway::join(NAME).socket(job.dev.socket("client-0")).local_rank(0).await?;
         let table = Client::connect(&me, "server", 1).await?.create("bench", DIM.try_into()?).await?;

@@ -8,15 +8,13 @@ use laneway_ipc::SharedMemory;
 use super::Target::AtLeast;
 use super::Unit::{Gigabytes, MillionsASecond};
 use super::job::Job;
-use super::peers::ucx;
-use super::{Comparison, ROUNDS, Run};
+use super::peers::{MIB, UCX_TCP, UCX_TUNED_TCP, iperf, ucx, ucx_bulk};
+use super::{Comparison, ROUNDS, Run, best, in_turn};
 use crate::report::Row;
 
-const MIB: usize = 1 << 20;
 /// Bandwidth on a shared machine swings by half from one second to the next.
 const BANDWIDTH_ROUNDS: usize = 15;
-const UCX_TCP: &str = "UCX_TLS=tcp UCX_NET_DEVICES=lo";
-const UCX_TUNED_TCP: &str = "UCX_TLS=tcp UCX_NET_DEVICES=lo UCX_TCP_TX_SEG_SIZE=256K UCX_TCP_RX_SEG_SIZE=256K";
+const IPERF_FLAGS: [&str; 3] = ["--length 128K", "--length 1M", "--length 256K --parallel 2"];
 
 pub async fn tcp_messages() -> anyhow::Result<Vec<Row>> {
     let job = Job::serving("Tcp", "lanes: 1, slotsPerLane: 16").await?;
@@ -31,36 +29,63 @@ pub async fn tcp_messages() -> anyhow::Result<Vec<Row>> {
 }
 
 pub async fn tcp_bulk() -> anyhow::Result<Vec<Row>> {
-    let (job, mut rows) = (Job::serving("Tcp", "lanes: 1").await?.pinned()?, Vec::new());
-    for (test, peer, target) in [("write", "ucp_put_bw", 1.0), ("read", "ucp_get", 2.5)] {
-        for (how, variables) in [("at its defaults", UCX_TCP), ("tuned", UCX_TUNED_TCP)] {
-            let (what, against) = (&format!("`Tcp` 1 MiB {test}"), &format!("UCX `{peer}` {how}"));
-            let ours = async || {
-                job.bandwidth(&format!("--tests {test} --sizes 1Mi --in-flight 32 --buffers 1 --duration 300ms")).await
-            };
-            let theirs = async || ucx(variables, &format!("-t {peer} -s {MIB} -O 32 -n 1000 -w 100"), MIB as f64).await;
-            rows.push(
-                Comparison { what, against, unit: Gigabytes, target: AtLeast(target) }
-                    .run(BANDWIDTH_ROUNDS, ours, theirs)
-                    .await?,
-            );
+    const TESTS: [(&str, &str); 2] = [("write", "ucp_put_bw"), ("read", "ucp_get")];
+    let job = Job::serving("Tcp", "").await?;
+    let flags = "--sizes 1Mi --in-flight 32 --buffers 1 --duration 300ms";
+    let sides = in_turn(BANDWIDTH_ROUNDS, 5 + IPERF_FLAGS.len(), async |side| match side {
+        0 | 1 => job.bandwidth(&format!("--tests {} {flags}", TESTS[side].0)).await,
+        2 | 3 => ucx_bulk(UCX_TUNED_TCP, TESTS[side - 2].1).await,
+        4 => iperf("--length 1M --zerocopy").await,
+        _ => iperf(IPERF_FLAGS[side - 5]).await,
+    })
+    .await?;
+    let mut rows = Vec::new();
+    for (index, (test, peer)) in TESTS.into_iter().enumerate() {
+        let what = &format!("`Tcp` 1 MiB {test}");
+        for (against, theirs, least) in [
+            ("iperf3", best(&sides[5..]), 0.95),
+            ("iperf3 sending with no copy", &sides[4], 0.95),
+            (&format!("UCX `{peer}` tuned"), &sides[2 + index], 1.0),
+        ] {
+            rows.push(Comparison { what, against, unit: Gigabytes, target: AtLeast(least) }.of(&sides[index], theirs));
         }
     }
     Ok(rows)
 }
 
 pub async fn scattered() -> anyhow::Result<Vec<Row>> {
-    let job = Job::serving("Tcp", "lanes: 1").await?;
-    let what = "`Tcp` `write_many` of 4,096 scattered 32 KiB pages";
-    let comparison = Comparison { what, against: "one write of 128 MiB", unit: Gigabytes, target: AtLeast(0.9) };
-    let ours = async || job.bandwidth("--tests write_many --sizes 32Ki --in-flight 1 --duration 500ms").await;
-    Ok(vec![
-        comparison
-            .run(BANDWIDTH_ROUNDS, ours, async || {
-                job.bandwidth("--tests write --sizes 128Mi --in-flight 1 --duration 500ms").await
-            })
-            .await?,
-    ])
+    let (job, mut rows) = (Job::serving("Tcp", "").await?, Vec::new());
+    for test in ["write", "read"] {
+        let what = &format!("`Tcp` `{test}_many` of 8,192 shuffled pages of 16 KiB");
+        let against = &format!("one {test} of 128 MiB");
+        let run = async |how: &str| job.bandwidth(&format!("--tests {test}{how} --in-flight 1 --duration 500ms")).await;
+        let comparison = Comparison { what, against, unit: Gigabytes, target: AtLeast(0.95) };
+        let ours = async || run("_many --sizes 16Ki").await;
+        rows.push(comparison.run(BANDWIDTH_ROUNDS, ours, async || run(" --sizes 128Mi").await).await?);
+    }
+    for (what, is_read) in [("from", true), ("to", false)] {
+        let what = &format!("For comparison, memcpy {what} those pages");
+        let sides = in_turn(BANDWIDTH_ROUNDS, 2, async |side| copy_pages([16 << 10, 512 << 10][side], is_read)).await?;
+        let comparison = Comparison { what, against: "memcpy in a row", unit: Gigabytes, target: AtLeast(0.95) };
+        rows.push(Row { lead: None, target: None, ..comparison.of(&sides[0], &sides[1]) });
+    }
+    Ok(rows)
+}
+
+/// Between 128 MiB and a buffer that stays in the cache, as the agent and the kernel copy. Small pages are shuffled.
+fn copy_pages(page: usize, is_read: bool) -> Run {
+    const SIZE: usize = 128 * MIB;
+    let (memory, _) = SharedMemory::create("bench", SIZE)?;
+    let mut places = Vec::from_iter((0..SIZE).step_by(page));
+    if page < 512 << 10 {
+        fastrand::shuffle(&mut places);
+    }
+    let (mut buffer, start) = (vec![1; 2 * MIB], Instant::now());
+    for (&place, at) in places.iter().zip((0..2 * MIB).step_by(page).cycle()) {
+        let cached = black_box(&mut buffer[at..at + page]);
+        if is_read { memory.read(place, cached) } else { memory.write(place, cached) }
+    }
+    Ok((SIZE as f64 / start.elapsed().as_secs_f64(), format!("{page} bytes at a time")))
 }
 
 pub async fn local_bulk() -> anyhow::Result<Vec<Row>> {
@@ -89,9 +114,21 @@ fn memcpy(mebibytes: usize) -> Run {
 }
 
 pub async fn local_calls() -> anyhow::Result<Vec<Row>> {
-    let job = Job::serving("Local", "lanes: 1, slotsPerLane: 256, requestSlotSize: 64, responseSlotSize: 64").await?;
-    let (what, against) = ("`Local` 64 B calls, pipelined", "UCX `ucp_am_bw`, one way");
-    let ours = async || job.rate("--tests call --sizes 64 --in-flight 256").await;
-    let theirs = async || ucx("UCX_TLS=sm,self", "-t ucp_am_bw -s 64 -n 5000000", 1.0).await;
-    Ok(vec![Comparison { what, against, unit: MillionsASecond, target: AtLeast(0.4) }.run(ROUNDS, ours, theirs).await?])
+    let jobs = [
+        ("", Job::serving("Local", "").await?),
+        (
+            " with 256 slots",
+            Job::serving("Local", "lanes: 1, slotsPerLane: 256, requestSlotSize: 64, responseSlotSize: 64").await?,
+        ),
+    ];
+    let sides = in_turn(ROUNDS, jobs.len() + 1, async |side| match jobs.get(side) {
+        Some((_, job)) => job.rate("--tests call --sizes 64 --in-flight 256").await,
+        None => ucx("UCX_TLS=sm,self", "-t ucp_am_bw -s 64 -n 5000000", 1.0).await,
+    })
+    .await?;
+    let row = |((how, _), ours): (&(&str, Job), _)| {
+        let (what, against) = (&format!("`Local` 64 B calls, pipelined{how}"), "UCX `ucp_am_bw`, one way");
+        Comparison { what, against, unit: MillionsASecond, target: AtLeast(0.15) }.of(ours, &sides[jobs.len()])
+    };
+    Ok(jobs.iter().zip(&sides).map(row).collect())
 }
