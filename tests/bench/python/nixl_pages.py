@@ -73,8 +73,9 @@ def initiator(operation: str, posts: str, metadata: str, address: str) -> None:
 def main(program: str, operation: str, posts: str, *wrapper: str) -> None:
     this = [sys.executable, __file__]
     with Job(program, "Verbs") as job:
-        # Spinning would count as work.
-        prefill, decode = (os.environ | job.environment(role) | {"LANEWAY_SPIN_MICROS": "0"} for role in STEPS)
+        # Spinning would count as work, and NIXL logs to standard output.
+        quiet = {"LANEWAY_SPIN_MICROS": "0", "NIXL_LOG_LEVEL": "ERROR"}
+        prefill, decode = (os.environ | job.environment(role) | quiet for role in STEPS)
         pipe = subprocess.PIPE
         with subprocess.Popen([*this, "target", operation], env=prefill, stdin=pipe, stdout=pipe, text=True) as other:
             told = other.stdout.readline().split() if other.stdout else []
