@@ -67,7 +67,8 @@ fn tally<'a>(profile: &'a str, object: &str) -> HashMap<&'a str, i64> {
             // The next line is the whole cost of those calls.
             let inclusive = lines.next().unwrap_or_default();
             let is_library = |name: &str| !LEFT_OUT.iter().chain([&object]).any(|other| name.ends_with(other));
-            if called_object.take().is_some_and(is_library) {
+            // That function of libc's only calls back into the program.
+            if called_object.take().is_some_and(is_library) && !callee.starts_with("__libc_start_main") {
                 costs = inclusive;
             }
         } else if line.starts_with(|first: char| first.is_ascii_digit()) {
