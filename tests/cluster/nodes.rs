@@ -91,7 +91,6 @@ async fn the_operator_may_change_nothing_else(cluster: &Cluster) {
     for patch in [
         json!({"metadata": {"labels": {"pool": "secret"}}}),
         json!({"metadata": {"annotations": {"k": "v"}}}),
-        json!({"metadata": {"ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": "none", "uid": "none"}]}}),
         json!({"spec": {"unschedulable": true}}),
         json!({"spec": {"taints": []}}),
         json!({"spec": {"taints": evicting}}),
@@ -99,6 +98,12 @@ async fn the_operator_may_change_nothing_else(cluster: &Cluster) {
         let error = nodes.patch("gpu", &params, &Patch::Merge(&patch)).await.unwrap_err().to_string();
         assert!(error.contains("may change only its own label and taint"), "{patch}: {error}");
     }
+    // The lab's API server enforces the rights to owners, and so refuses this before the policy can.
+    let owned = Patch::Merge(
+        json!({"metadata": {"ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": "none", "uid": "none"}]}}),
+    );
+    let error = nodes.patch("gpu", &params, &owned).await.unwrap_err();
+    assert!(error.to_string().contains("cannot set an ownerRef"), "{error}");
     let uncordon = Patch::Merge(json!({"spec": {"disabledPorts": null}}));
     let fabric_nodes = Api::<laneway_crds::FabricNode>::all(client);
     let patched = fabric_nodes.patch("gpu", &params, &uncordon).await.unwrap_err();

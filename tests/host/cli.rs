@@ -58,8 +58,8 @@ async fn validate_counts_lane_sets_and_memory() {
 
 #[tokio::test]
 async fn validate_warns_above_what_has_been_measured_and_refuses_above_the_limit() {
-    // With these slots the memory is no cause for a warning.
-    let job = |trainers, more: &str| job(trainers, &format!("responseSlotSize: 64\n  requestSlotSize: 64\n  {more}"));
+    // With one slot the memory is no cause for a warning.
+    let job = |trainers, more: &str| job(trainers, &format!("lanes: 1\n  slotsPerLane: 1\n  {more}"));
     assert_eq!(validate(&job(5120, "")).await.stderr, "");
     let large = validate(&job(5121, "")).await;
     assert!(large.code == Some(0) && large.stderr.contains("5121 lane sets"), "{large}");
