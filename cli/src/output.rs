@@ -4,7 +4,6 @@ use std::fmt::{self, Display};
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Context;
-use k8s_openapi::jiff::Timestamp;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Format {
@@ -71,16 +70,6 @@ pub fn coloured(text: &str) -> String {
         format!("\x1b[{code}m{word}\x1b[0m{}", &token[word.len()..])
     };
     text.split_inclusive(char::is_whitespace).map(colour).collect()
-}
-
-/// The time since `then`, in its largest fitting unit.
-pub fn age(then: Timestamp) -> String {
-    match (Timestamp::now().as_second() - then.as_second()).max(0) {
-        seconds @ ..120 => format!("{seconds}s"),
-        seconds @ ..7_200 => format!("{}m", seconds / 60),
-        seconds @ ..172_800 => format!("{}h", seconds / 3_600),
-        seconds => format!("{}d", seconds / 86_400),
-    }
 }
 
 /// `value`, or a dash.
