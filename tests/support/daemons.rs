@@ -111,8 +111,19 @@ impl Cluster {
     pub async fn add_node(&mut self, name: &str, port: u16) -> anyhow::Result<()> {
         let node = from_value(json!({"metadata": {"name": name}}))?;
         Api::<Node>::all(self.client.clone()).create(&PostParams::default(), &node).await?;
-        let bound = ["--bound-object-kind=Node", "--bound-object-name", name];
-        self.write_kubeconfig(name, "laneway-agent", &bound).await;
+        if self.has_chart {
+            // The chart's admission policies go by the node that a pod's token names.
+            let (account, pod) = ("laneway-agent", format!("agent-{name}"));
+            let spec = json!({
+                "nodeName": name,
+                "serviceAccountName": account,
+                "tolerations": [{"operator": "Exists"}],
+                "containers": [{"name": "agent", "image": "none"}],
+            });
+            let object = from_value(json!({"metadata": {"name": pod}, "spec": spec}))?;
+            Api::<Pod>::namespaced(self.client.clone(), api::NAMESPACE).create(&PostParams::default(), &object).await?;
+            self.write_kubeconfig(name, account, &["--bound-object-kind=Pod", "--bound-object-name", &pod]).await;
+        }
         self.agents.push(self.agent(name, port)?.spawn()?);
         Ok(())
     }
