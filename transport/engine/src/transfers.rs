@@ -10,7 +10,9 @@
 
 mod key_cache;
 mod lane_choice;
+mod lane_flow;
 mod segments;
+mod state;
 mod unflushed;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -20,9 +22,10 @@ use laneway_ipc::BlockId;
 use laneway_ipc::bulk::{Direction, MAX_TRANSFERS, RegistrationError, Segment, Status, Token, Transfer, TransferId};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId};
 
-use self::key_cache::KeyCache;
 use self::lane_choice::{LaneChoice, Verdict};
+use self::lane_flow::{Flush, LaneFlow, Posted, total_len};
 use self::segments::{Bounds, Next, SegmentCursor};
+use self::state::{FIRST_NORMAL, FIRST_URGENT, Priority, QueuePosition, TransferState};
 use self::unflushed::Unflushed;
 use crate::blocks::Blocks;
 use crate::env::{Env, GRACE, Reclaim};
@@ -39,117 +42,6 @@ const FAIR_SHARE: u64 = 4;
 /// How long a transfer that no open lane can carry waits for another. A fault may have moved every lane to a far port,
 /// from which they go back one at a time.
 const WAIT_FOR_A_LANE: Duration = Duration::from_secs(15);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Priority {
-    Urgent,
-    Normal,
-}
-
-/// The queue is in order of priority, and then of arrival.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct QueuePosition {
-    priority: Priority,
-    arrival: u64,
-}
-
-const FIRST_URGENT: QueuePosition = QueuePosition { priority: Priority::Urgent, arrival: 0 };
-const FIRST_NORMAL: QueuePosition = QueuePosition { priority: Priority::Normal, arrival: 0 };
-
-#[derive(Debug)]
-struct TransferState {
-    transfer: Transfer,
-    position: QueuePosition,
-    segments: SegmentCursor,
-    /// This includes the writes that wait for a flush.
-    chunks_in_flight: usize,
-    unflushed: Unflushed,
-    lanes: LaneChoice,
-    /// The chunks that have been the first error on a lane, by [`Posted::identity`].
-    suspects: Vec<Option<u64>>,
-    /// A chunk has been posted, so memory may have changed.
-    touched: bool,
-    /// The last block that it had to wait for.
-    awaited_block: Option<BlockId>,
-    /// This is set once no more chunks will be cut.
-    ending: Option<Status>,
-    /// This is set once the member has stopped it, to the time at which its lanes will be fenced.
-    reclaim_at: Option<Instant>,
-}
-
-impl TransferState {
-    fn wait_for_block(&mut self, block: BlockId, blocks: &mut Blocks) {
-        if self.awaited_block != Some(block) {
-            self.stop_waiting_for_block(blocks);
-        }
-        self.awaited_block = Some(block);
-        blocks.wait(block, self.transfer.lane_set, self.transfer.id);
-    }
-
-    fn stop_waiting_for_block(&mut self, blocks: &mut Blocks) {
-        if let Some(block) = self.awaited_block.take() {
-            blocks.stop_waiting(block, self.transfer.lane_set, self.transfer.id);
-        }
-    }
-}
-
-/// A chunk in flight, or a flush that has no bytes of its own.
-#[derive(Clone, Copy, Debug)]
-struct Posted {
-    id: TransferId,
-    segment: Segment,
-    flush: Flush,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Flush {
-    Needless,
-    /// A later one of its transfer's on this lane answers for it.
-    Later,
-    /// It answers for itself, and for its transfer's earlier chunks on this lane.
-    Included,
-}
-
-impl Posted {
-    /// What it is known by when it goes again. Flushes fall elsewhere each time, so they count as one.
-    fn identity(self) -> Option<u64> {
-        (self.flush != Flush::Included).then_some(self.segment.remote)
-    }
-}
-
-/// What one lane has in flight, and the keys that it holds.
-#[derive(Debug, Default)]
-struct LaneFlow {
-    /// The oldest comes first.
-    chunks: VecDeque<Posted>,
-    bytes: u64,
-    keys: KeyCache,
-    /// It is empty, and is kept for its allocation: see [`Unflushed::acknowledged`].
-    spare: Vec<Segment>,
-}
-
-fn total_len(segments: &[Segment]) -> u64 {
-    segments.iter().map(|segment| segment.len).sum()
-}
-
-impl LaneFlow {
-    #[inline]
-    fn push(&mut self, state: &mut TransferState, segments: &[Segment], flush: Flush) {
-        let id = state.transfer.id;
-        self.chunks.extend(segments.iter().map(|&segment| Posted { id, segment, flush }));
-        self.bytes += total_len(segments);
-        self.keys.on_chunks_posted(state.transfer.token, segments.len());
-        state.chunks_in_flight += segments.len();
-    }
-
-    /// Posts a flush, if the transfer has writes on this lane that none answers for.
-    fn flush<P: Provider>(&mut self, connection: ConnectionId, state: &mut TransferState, env: &mut Env<P>) {
-        if let Some(last_byte) = state.unflushed.take_flush(connection.lane) {
-            env.provider.flush_writes(connection, last_byte);
-            self.push(state, &[Segment::default()], Flush::Included);
-        }
-    }
-}
 
 /// The most that one step may post to a lane.
 #[derive(Clone, Copy)]
