@@ -362,7 +362,7 @@ impl World {
         let Some(Agent { engine, .. }) = self.agents.get_mut(&index) else { return };
         step(engine, now);
         engine.step(now);
-        let descriptors: Vec<_> = engine.descriptors().collect();
+        let descriptors = std::mem::take(engine.descriptors());
         let reports: Vec<_> = engine.reports().collect();
         let posted = std::mem::take(&mut engine.provider().posted);
         let deadline = engine.deadline();

@@ -1,6 +1,7 @@
 //! One scrape's values, gathered into families.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use laneway_engine::Histogram;
 use prometheus::TextEncoder;
@@ -44,7 +45,7 @@ impl Page {
         self.add(name, help, MetricType::HISTOGRAM, labels).set_histogram(made(|it: &mut proto::Histogram| {
             it.set_bucket(buckets.collect());
             it.set_sample_count(times.counts.iter().sum());
-            it.set_sample_sum(times.sum.as_secs_f64());
+            it.set_sample_sum(Duration::from_nanos(times.sum_nanos).as_secs_f64());
         }));
     }
 

@@ -125,7 +125,7 @@ fn connected(now: Instant) -> Engine<Checked> {
             .complete(lane, Outcome::Frame(Frame::View { fenced: FencedGenerations::default(), drained: true }));
     }
     engine.step(now);
-    assert!(engine.descriptors().any(|it| it == Descriptor::Up { lane_set: LANE_SET, up_seq: UpSeq(1) }));
+    assert!(engine.descriptors().drain(..).any(|it| it == Descriptor::Up { lane_set: LANE_SET, up_seq: UpSeq(1) }));
     engine
 }
 
@@ -157,7 +157,7 @@ pub fn run(bytes: &[u8]) {
             _ => now += Duration::from_millis(10) * input.byte().into(),
         }
         engine.step(now);
-        _ = (engine.descriptors().count(), engine.reports().count(), engine.stats());
+        _ = (engine.descriptors().drain(..).count(), engine.reports().count(), engine.stats());
     }
     engine.command(Command::Detach { lane_set: LANE_SET }, now);
     engine.step(now);

@@ -230,6 +230,7 @@ impl Provider for LocalProvider {
 
     fn set_remote_inbox(&mut self, _: ConnectionId, _: RemoteKey) {}
 
+    #[inline(never)]
     fn write(&mut self, id: ConnectionId, write: Write) {
         self.post(id, Work::Write(write));
     }

@@ -37,6 +37,8 @@ enum Kind {
 pub(crate) struct Providers {
     /// By [`ConnectionId::index`].
     kinds: Vec<Kind>,
+    /// Set for good by the first connection of either of these two, which a pass can skip until then.
+    copies: bool,
     local: local::LocalProvider,
     tcp: tcp::TcpProvider,
     #[cfg(feature = "verbs")]
@@ -66,6 +68,7 @@ impl Providers {
     ) -> Self {
         Self {
             kinds: Vec::new(),
+            copies: false,
             #[cfg(feature = "verbs")]
             verbs: verbs::VerbsProvider::new(poller.clone(), spawn_fence, tasks),
             local: local::LocalProvider::new(wake),
@@ -79,7 +82,7 @@ impl Providers {
 
     /// Whether the next poll has something to give that no file descriptor will announce.
     pub fn has_pending(&self) -> bool {
-        self.tcp.has_pending() || self.local.has_pending()
+        self.copies && (self.tcp.has_pending() || self.local.has_pending())
     }
 
     pub fn ready(&mut self, source: Source, flags: EventFlags) {
@@ -125,6 +128,7 @@ impl Provider for Providers {
             #[cfg(feature = "verbs")]
             Connection::Verbs(connection) => (Kind::Verbs, self.verbs.add(id, *connection)),
         };
+        self.copies |= matches!(kind, Kind::Local | Kind::Tcp);
         self.kinds.resize(self.kinds.len().max(id.index() + 1), kind);
         self.kinds[id.index()] = kind;
         key
@@ -138,7 +142,7 @@ impl Provider for Providers {
         forward!(self.set_protocol_version(id, version));
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, id: ConnectionId, write: Write) {
         forward!(self.write(id, write));
     }
@@ -221,10 +225,10 @@ impl Provider for Providers {
 
     #[inline(always)]
     fn flush(&mut self) {
-        if self.local.has_unflushed() {
+        if self.copies && self.local.has_unflushed() {
             self.local.flush();
         }
-        if self.tcp.has_unflushed() {
+        if self.copies && self.tcp.has_unflushed() {
             self.tcp.flush();
         }
         #[cfg(feature = "verbs")]
@@ -233,12 +237,12 @@ impl Provider for Providers {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, completions: &mut Vec<Completion>) {
-        if self.local.has_news() {
+        if self.copies && self.local.has_news() {
             self.local.poll(completions);
         }
-        if self.tcp.has_news() {
+        if self.copies && self.tcp.has_news() {
             self.tcp.poll(completions);
         }
         #[cfg(feature = "verbs")]

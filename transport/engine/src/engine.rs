@@ -19,29 +19,15 @@ use crate::env::{Env, Reclaim};
 use crate::exports::Exports;
 use crate::fault::Fault;
 use crate::lane_set::{CALLS_EXPECTED, LaneSet, Shared};
+use crate::lane_sets::LaneSets;
 use crate::liveness::Timing;
 use crate::provider::{Completion, Outcome, Provider};
 use crate::stats::Stats;
 
-/// An idle lane set gets this many ticks between two pings.
-const SWEEPS_PER_IDLE_PING: u32 = 5;
-
-#[derive(Default)]
-struct Entry {
-    lane_set: Option<LaneSet>,
-    /// Whether its id is in [`Engine::busy`]. That can outlast the lane set, until the next tick.
-    is_busy: bool,
-}
-
 pub struct Engine<P> {
     shared: Shared<P>,
-    /// By [`LaneSetId::index`].
-    entries: Vec<Entry>,
-    /// The lane sets that get every tick. The others get one at each sweep.
-    busy: Vec<LaneSetId>,
+    lane_sets: LaneSets,
     lanes: usize,
-    next_tick: Instant,
-    next_sweep: Instant,
     completions: Vec<Completion>,
     last_turn: Instant,
     last_bulk: Instant,
@@ -56,11 +42,8 @@ impl<P: Provider> Engine<P> {
     pub fn new(provider: P, timing: Timing, now: Instant) -> Self {
         Self {
             shared: Shared { env: Env::new(provider, timing, now), exports: Exports::default() },
-            entries: Vec::new(),
-            busy: Vec::new(),
+            lane_sets: LaneSets::new(now),
             lanes: 0,
-            next_tick: now,
-            next_sweep: now,
             completions: Vec::new(),
             last_turn: now,
             last_bulk: now,
@@ -81,9 +64,9 @@ impl<P: Provider> Engine<P> {
         !self.shared.env.to_member.is_empty() || !self.shared.env.reports.is_empty()
     }
 
-    /// Gives what is to be pushed to the member's ring, in order.
-    pub fn descriptors(&mut self) -> std::vec::Drain<'_, Descriptor> {
-        self.shared.env.to_member.drain(..)
+    /// What is to be pushed to the member's ring, in order, and taken out.
+    pub fn descriptors(&mut self) -> &mut Vec<Descriptor> {
+        &mut self.shared.env.to_member
     }
 
     pub fn reports(&mut self) -> std::vec::Drain<'_, Report> {
@@ -111,7 +94,7 @@ impl<P: Provider> Engine<P> {
 
     /// The version of the frame protocol that a lane set's two ends have agreed on, once a Hello has been accepted.
     pub fn protocol_version(&self, id: LaneSetId) -> Option<u16> {
-        self.entries.get(id.index())?.lane_set.as_ref()?.protocol_version()
+        self.lane_sets.get(id)?.protocol_version()
     }
 
     pub fn block(&self, id: BlockId) -> Option<Arc<Block>> {
@@ -120,14 +103,13 @@ impl<P: Provider> Engine<P> {
 
     pub fn stats(&self) -> Stats {
         let Shared { env, exports } = &self.shared;
-        let lane_sets = self.entries.iter().filter_map(|entry| entry.lane_set.as_ref());
         Stats {
             traffic: env.traffic,
             resources: env.provider.resource_counts(),
             blocks: env.blocks.len() as u64,
             block_bytes: env.blocks.bytes(),
             exports: exports.len() as u64,
-            transfers: lane_sets.map(|lane_set| lane_set.transfer_count() as u64).sum(),
+            transfers: self.lane_sets.iter().map(|lane_set| lane_set.transfer_count() as u64).sum(),
         }
     }
 
@@ -143,23 +125,9 @@ impl<P: Provider> Engine<P> {
         }
     }
 
-    /// Runs `action` on a lane set if it exists. Then forgets it if it is detached, or notes that it has become busy.
-    #[inline]
+    #[inline(always)]
     fn with_lane_set(&mut self, id: LaneSetId, action: impl FnOnce(&mut LaneSet, &mut Shared<P>)) {
-        let Some(entry) = self.entries.get_mut(id.index()) else { return };
-        let Some(lane_set) = &mut entry.lane_set else { return };
-        action(lane_set, &mut self.shared);
-        let env = &mut self.shared.env;
-        if lane_set.is_detached() {
-            entry.lane_set = None;
-            env.reports.push(Report::Detached { lane_set: id });
-        } else if !entry.is_busy && lane_set.is_busy(env.now) {
-            entry.is_busy = true;
-            if self.busy.is_empty() {
-                self.next_tick = env.now + env.timing.tick();
-            }
-            self.busy.push(id);
-        }
+        self.lane_sets.with(id, &mut self.shared, action);
     }
 
     pub fn command(&mut self, command: Command<P::Connection>, now: Instant) {
@@ -183,11 +151,7 @@ impl<P: Provider> Engine<P> {
     }
 
     fn attach(&mut self, id: LaneSetId, params: LaneSetParams) {
-        if self.entries.len() <= id.index() {
-            self.entries.resize_with(id.index() + 1, Entry::default);
-        }
-        let vacant @ None = &mut self.entries[id.index()].lane_set else { return };
-        let lane_set = vacant.insert(LaneSet::new(id, params, &self.shared.env));
+        let Some(lane_set) = self.lane_sets.insert(id, || LaneSet::new(id, params, &self.shared.env)) else { return };
         self.lanes += lane_set.lanes_in_use();
         if let Some(unparted) = &mut self.leaving {
             unparted.push(id);
@@ -220,17 +184,15 @@ impl<P: Provider> Engine<P> {
 
     fn leave(&mut self) {
         let mut unparted = Vec::new();
-        for (id, entry) in (0..).map(LaneSetId).zip(&mut self.entries) {
-            if let Some(lane_set) = &mut entry.lane_set {
-                lane_set.leave(&mut self.shared.env);
-                unparted.push(id);
-            }
+        for (id, lane_set) in self.lane_sets.iter_mut() {
+            lane_set.leave(&mut self.shared.env);
+            unparted.push(id);
         }
         self.leaving = Some(unparted);
     }
 
     /// Takes a descriptor from the member, which is not trusted.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self, descriptor: Descriptor, now: Instant) {
         self.shared.env.now = now;
         match descriptor {
@@ -241,21 +203,25 @@ impl<P: Provider> Engine<P> {
                     self.last_turn = now;
                 }
                 let mut breach = None;
-                self.with_lane_set(lane_set, |set, shared| {
-                    breach = set.submit(up_seq, slot, turn, background, &mut shared.env).err();
-                });
+                self.with_lane_set(
+                    lane_set,
+                    #[inline(always)]
+                    |set, shared| {
+                        breach = set.submit(up_seq, slot, turn, background, &mut shared.env).err();
+                    },
+                );
                 if let Some(breach) = breach {
                     self.expel(breach.to_string());
                 }
             }
-            _ => self.submit_other(&descriptor),
+            _ => self.submit_other(descriptor),
         }
     }
 
     #[inline(never)]
-    fn submit_other(&mut self, descriptor: &Descriptor) {
+    fn submit_other(&mut self, descriptor: Descriptor) {
         let mut result = Ok(());
-        match *descriptor {
+        match descriptor {
             Descriptor::Transfer(transfer) => self.with_lane_set(transfer.lane_set, |set, shared| {
                 result = set.start_transfer(transfer, &mut shared.env);
             }),
@@ -274,7 +240,7 @@ impl<P: Provider> Engine<P> {
     }
 
     /// Handles completions and timers, and starts what has been posted. Says whether anything completed.
-    #[inline]
+    #[inline(always)]
     pub fn step(&mut self, now: Instant) -> bool {
         self.shared.env.now = now;
         self.shared.env.provider.flush();
@@ -297,28 +263,32 @@ impl<P: Provider> Engine<P> {
         any_completed
     }
 
+    #[inline(always)]
     fn complete(&mut self, now: Instant) {
-        let mut completions = std::mem::take(&mut self.completions);
-        for Completion { connection, outcome } in &completions {
+        let Self { completions, lane_sets, shared, .. } = self;
+        for Completion { connection, outcome } in completions.iter() {
             if let Outcome::Transferred { .. } | Outcome::Progress = outcome {
                 self.last_bulk = now;
-                let is_chunk = !matches!(outcome, Outcome::Progress) || self.shared.exports.len() > 0;
+                let is_chunk = !matches!(outcome, Outcome::Progress) || shared.exports.len() > 0;
                 if is_chunk && now < self.last_turn + CALLS_EXPECTED {
                     self.last_bulk_beside_calls = Some(now);
                 }
             }
-            self.with_lane_set(connection.lane_set, |set, shared| set.complete(connection.lane, outcome, shared));
+            lane_sets.with(
+                connection.lane_set,
+                shared,
+                #[inline(always)]
+                |set, shared| set.complete(connection.lane, outcome, shared),
+            );
         }
         completions.clear();
-        self.completions = completions;
     }
 
     #[cold]
     fn report_if_parted(&mut self) {
         let Some(unparted) = &mut self.leaving else { return };
         while let Some(id) = unparted.last() {
-            let lane_set = self.entries.get(id.index()).and_then(|entry| entry.lane_set.as_ref());
-            if lane_set.is_some_and(|lane_set| !lane_set.has_parted()) {
+            if self.lane_sets.get(*id).is_some_and(|lane_set| !lane_set.has_parted()) {
                 return;
             }
             unparted.pop();
@@ -329,11 +299,7 @@ impl<P: Provider> Engine<P> {
 
     /// When [`Self::step`] must be called even if nothing happens.
     pub fn deadline(&self) -> Option<Instant> {
-        let tick = match (self.busy.is_empty(), self.entries.is_empty()) {
-            (false, _) => Some(self.next_tick.min(self.next_sweep)),
-            (true, false) => Some(self.next_sweep),
-            (true, true) => None,
-        };
+        let tick = self.lane_sets.deadline();
         match self.shared.env.reclaims.first() {
             None => tick,
             Some(&(reclaim, _)) => Some(tick.map_or(reclaim, |tick| tick.min(reclaim))),
@@ -343,8 +309,7 @@ impl<P: Provider> Engine<P> {
     /// Whether [`Self::deadline`] has passed.
     #[inline]
     fn is_due(&self, now: Instant) -> bool {
-        (!self.entries.is_empty() && now >= self.next_sweep)
-            || (!self.busy.is_empty() && now >= self.next_tick)
+        self.lane_sets.deadline().is_some_and(|time| time <= now)
             || (!self.shared.env.reclaims.is_empty() && self.deadline().is_some_and(|time| time <= now))
     }
 
@@ -356,14 +321,7 @@ impl<P: Provider> Engine<P> {
             self.shared.env.reclaims.pop_first();
             self.reclaim(reclaim);
         }
-        if !self.busy.is_empty() && now >= self.next_tick {
-            self.next_tick = now + self.shared.env.timing.tick();
-            self.tick_busy();
-        }
-        if now >= self.next_sweep {
-            self.next_sweep = now + self.shared.env.idle_ping_interval / SWEEPS_PER_IDLE_PING;
-            self.sweep_idle();
-        }
+        self.lane_sets.run_timers(&mut self.shared);
     }
 
     fn reclaim(&mut self, reclaim: Reclaim) {
@@ -376,29 +334,6 @@ impl<P: Provider> Engine<P> {
                     let fault = Fault::transient("fenced to revoke an export that the other end did not give back");
                     self.with_lane_set(connection.lane_set, |set, shared| set.fail(connection.lane, fault, shared));
                 }
-            }
-        }
-    }
-
-    fn tick_busy(&mut self) {
-        self.busy.retain(|id| {
-            let entry = &mut self.entries[id.index()];
-            entry.is_busy = entry.lane_set.as_mut().is_some_and(|lane_set| lane_set.tick(&mut self.shared));
-            entry.is_busy
-        });
-    }
-
-    fn sweep_idle(&mut self) {
-        while self.entries.last().is_some_and(|entry| entry.lane_set.is_none() && !entry.is_busy) {
-            self.entries.pop();
-        }
-        for (id, entry) in (0..).map(LaneSetId).zip(&mut self.entries) {
-            if let Some(lane_set) = &mut entry.lane_set
-                && !entry.is_busy
-                && lane_set.tick(&mut self.shared)
-            {
-                entry.is_busy = true;
-                self.busy.push(id);
             }
         }
     }

@@ -6,7 +6,8 @@ use std::time::Duration;
 pub struct Histogram {
     /// One bucket for each of [`Self::bounds`], which counts the times up to it, and a last one for longer times.
     pub counts: [u64; Self::BOUNDS + 1],
-    pub sum: Duration,
+    /// It wraps after 584 years.
+    pub sum_nanos: u64,
 }
 
 impl Histogram {
@@ -20,9 +21,10 @@ impl Histogram {
 
     #[inline]
     pub fn record(&mut self, time: Duration) {
-        let steps = u64::try_from(time.as_nanos()).unwrap_or(u64::MAX).div_ceil(Self::FIRST_NANOS);
-        self.counts[Self::BOUNDS.min(steps.next_power_of_two().trailing_zeros() as usize)] += 1;
-        self.sum = self.sum.saturating_add(time);
+        let nanos = time.as_secs().wrapping_mul(1_000_000_000).wrapping_add(time.subsec_nanos().into());
+        let doublings = u64::BITS - (nanos.saturating_sub(1) / Self::FIRST_NANOS).leading_zeros();
+        self.counts[Self::BOUNDS.min(doublings as usize)] += 1;
+        self.sum_nanos = self.sum_nanos.wrapping_add(nanos);
     }
 }
 

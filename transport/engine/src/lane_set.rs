@@ -164,7 +164,7 @@ impl LaneSet {
     }
 
     /// Sends a turn of the member's.
-    #[inline]
+    #[inline(always)]
     pub fn submit<P: Provider>(
         &mut self,
         up_seq: UpSeq,
@@ -275,7 +275,7 @@ impl LaneSet {
     }
 
     /// Handles what the provider reports of one lane.
-    #[inline]
+    #[inline(always)]
     pub fn complete<P: Provider>(&mut self, lane: LaneId, outcome: &Outcome, shared: &mut Shared<P>) {
         let &Outcome::Written { immediate, len } = outcome else { return self.complete_other(lane, outcome, shared) };
         let Some(live) = self.lanes.get_mut(lane.index()).and_then(Lane::live) else { return };

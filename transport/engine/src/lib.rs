@@ -25,6 +25,7 @@ mod histogram;
 mod ids;
 mod lane;
 mod lane_set;
+mod lane_sets;
 mod liveness;
 pub mod provider;
 mod slots;

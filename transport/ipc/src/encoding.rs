@@ -56,19 +56,31 @@ fn status(word: u64) -> Option<Status> {
     })
 }
 
+/// A turn has only these words. `None` for any other descriptor.
 #[inline(always)]
+pub(crate) fn encode_turn(descriptor: &Descriptor) -> Option<[u64; 3]> {
+    let Descriptor::Turn { lane_set, up_seq, slot, turn } = *descriptor else { return None };
+    Some(turn_words(lane_set, up_seq, slot, turn))
+}
+
+#[inline(always)]
+fn turn_words(lane_set: LaneSetId, up_seq: UpSeq, slot: SlotIndex, turn: Turn) -> [u64; 3] {
+    let (kind, value) = match turn {
+        Turn::Request { len } => (1, len.into()),
+        Turn::Response { len } => (2, len.into()),
+        Turn::Resume { call } => (3, call),
+        Turn::Cancel { call } => (4, call),
+    };
+    [pack(kind, lane_set.0), pack(up_seq.0, slot.0), value]
+}
+
 pub(crate) fn encode(descriptor: &Descriptor) -> Words {
     const PLAIN: [bool; 2] = [false; 2];
     const NONE: LaneSetId = LaneSetId(0);
     match *descriptor {
         Descriptor::Turn { lane_set, up_seq, slot, turn } => {
-            let (kind, value) = match turn {
-                Turn::Request { len } => (1, len.into()),
-                Turn::Response { len } => (2, len.into()),
-                Turn::Resume { call } => (3, call),
-                Turn::Cancel { call } => (4, call),
-            };
-            words(kind, PLAIN, lane_set, [pack(up_seq.0, slot.0), value])
+            let [head, place, value] = turn_words(lane_set, up_seq, slot, turn);
+            [head, place, value, 0, 0, 0, 0]
         }
         Descriptor::Up { lane_set, up_seq } => words(5, PLAIN, lane_set, [pack(up_seq.0, 0)]),
         Descriptor::Down { lane_set } => words(6, PLAIN, lane_set, []),
@@ -96,8 +108,12 @@ pub(crate) fn encode(descriptor: &Descriptor) -> Words {
     }
 }
 
-#[inline(always)]
 pub(crate) fn decode(words: Words) -> Option<Descriptor> {
+    decode_turn([words[0], words[1], words[2]]).or_else(|| decode_other(words))
+}
+
+#[inline(always)]
+pub(crate) fn decode_turn(words: [u64; 3]) -> Option<Descriptor> {
     let (head, lane_set) = unpack(words[0]);
     let (up_seq, slot) = unpack(words[1]);
     let turn = match head & 0xffff {
@@ -105,7 +121,7 @@ pub(crate) fn decode(words: Words) -> Option<Descriptor> {
         2 => Turn::Response { len: words[2].try_into().ok()? },
         3 => Turn::Resume { call: words[2] },
         4 => Turn::Cancel { call: words[2] },
-        _ => return decode_other(words),
+        _ => return None,
     };
     Some(Descriptor::Turn { lane_set: LaneSetId(lane_set), up_seq: UpSeq(up_seq), slot: SlotIndex(slot), turn })
 }

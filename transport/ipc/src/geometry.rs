@@ -156,7 +156,7 @@ struct Row {
 }
 
 impl Cells {
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, cell: Cell) -> Option<Range<usize>> {
         let (row, slot) = match cell {
             Cell::Request(slot) => (&self.requests, slot),

@@ -19,7 +19,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
-pub use self::pair::{Corrupt, Rings};
+pub use self::pair::{Corrupt, Next, Rings};
 
 /// Wakes the other side. It is a socket, not an eventfd, because the other side
 /// cannot make a send with `MSG_DONTWAIT` block.

@@ -153,6 +153,7 @@ impl Provider for TcpProvider {
         self.post(id.index(), |connection| connection.set_protocol_version(version));
     }
 
+    #[inline(never)]
     fn write(&mut self, id: ConnectionId, write: Write) {
         self.post(id.index(), |connection| connection.write(write));
     }

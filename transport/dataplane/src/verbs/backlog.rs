@@ -83,7 +83,9 @@ pub(super) enum OnCompletion {
 
 #[derive(Default)]
 pub(super) struct Backlog {
-    waiting: VecDeque<Waiting>,
+    /// The first `posted` of these have been posted, which are fewer than half.
+    waiting: Vec<Waiting>,
+    posted: usize,
     /// For those that are frames.
     frames: VecDeque<Frame>,
     frames_posted: usize,
@@ -105,10 +107,7 @@ impl Backlog {
     fn push(&mut self, kind: Kind, signal: Signal, operation: Operation, bytes: Sge) {
         self.pushed += 1;
         if !self.stopped {
-            self.waiting
-                .push_back_mut(Waiting { request: SendRequest::BLANK, kind, signal })
-                .request
-                .set(operation, bytes);
+            self.waiting.push_mut(Waiting { request: SendRequest::BLANK, kind, signal }).request.set(operation, bytes);
         }
     }
 
@@ -120,13 +119,13 @@ impl Backlog {
 
     fn continue_run(&mut self, kind: Kind) {
         let is_alike = |last: &&mut Waiting| mem::discriminant(&last.kind) == mem::discriminant(&kind);
-        if let Some(Waiting { signal: signal @ Signal::AtEndOfRun, .. }) = self.waiting.back_mut().filter(is_alike) {
+        if let Some(Waiting { signal: signal @ Signal::AtEndOfRun, .. }) = self.waiting.last_mut().filter(is_alike) {
             *signal = Signal::No;
         }
     }
 
     fn last_kind(&self) -> Option<Kind> {
-        self.waiting.back().map(|last| last.kind)
+        self.waiting.last().map(|last| last.kind)
     }
 
     /// For the request that was just pushed.
@@ -181,7 +180,7 @@ impl Backlog {
                 if unsignalled < UNSIGNALLED_BYTES { (Signal::No, unsignalled) } else { (Signal::Yes, 0) };
             self.push(Kind::Chunk, signal, operation(chunk, mapped), local);
         }
-        if let Some(Waiting { signal: signal @ Signal::No, .. }) = self.waiting.back_mut() {
+        if let Some(Waiting { signal: signal @ Signal::No, .. }) = self.waiting.last_mut() {
             *signal = Signal::AtEndOfRun;
         }
         true
@@ -192,7 +191,7 @@ impl Backlog {
         let Some(local) = block_mr.sge(offset, len.into()) else { return false };
         let (chunks, bytes) = match self.last_kind() {
             Some(Kind::Flush { rkey, chunks, bytes }) if rkey == remote.rkey && bytes < UNFLUSHED_BYTES => {
-                self.waiting.pop_back();
+                self.waiting.pop();
                 self.on_completion.pop_back();
                 self.pushed -= 1;
                 (chunks + 1, bytes.saturating_add(len))
@@ -220,7 +219,7 @@ impl Backlog {
 
     /// Has the completion of the frame that was just pushed reported.
     pub fn await_last_frame(&mut self) {
-        if let Some(Waiting { kind: Kind::Frame, signal, .. }) = self.waiting.back_mut() {
+        if let Some(Waiting { kind: Kind::Frame, signal, .. }) = self.waiting.last_mut() {
             *signal = Signal::Yes;
             self.then(OnCompletion::Acknowledged);
         }
@@ -255,15 +254,20 @@ impl Backlog {
 
     #[inline]
     pub fn waiting(&self) -> usize {
-        self.waiting.len()
+        self.waiting.len() - self.posted
     }
 
-    /// The first `count` requests, each with whether somebody waits for its completion. [`Self::forget`] must follow.
-    #[inline]
-    pub fn first(&mut self, count: usize) -> impl Iterator<Item = (&mut SendRequest, bool, Option<BufferUse<'_>>)> {
-        let Self { waiting, frames, frames_posted, .. } = self;
-        let frames = &*frames;
-        waiting.iter_mut().take(count).map(move |Waiting { request, kind, signal }| {
+    /// The first `count` requests. Each goes through `label` first, with whether somebody waits for its completion.
+    /// [`Self::forget`] must follow.
+    #[inline(always)]
+    pub fn first(
+        &mut self,
+        count: usize,
+        mut label: impl FnMut(&mut SendRequest, bool, Option<BufferUse>),
+    ) -> impl Iterator<Item = &mut SendRequest> {
+        let Self { waiting, posted, frames, frames_posted, .. } = self;
+        let first = &mut waiting[*posted..][..count];
+        for Waiting { request, kind, signal } in &mut *first {
             let buffer_use = match kind {
                 Kind::Frame => {
                     *frames_posted += 1;
@@ -272,21 +276,35 @@ impl Backlog {
                 Kind::Flush { .. } => Some(BufferUse::OneByte),
                 _ => None,
             };
-            (request, *signal != Signal::No, buffer_use)
-        })
+            label(request, *signal != Signal::No, buffer_use);
+        }
+        first.iter_mut().map(|waiting| &mut waiting.request)
     }
 
     /// For the requests that have been posted.
     #[inline]
     pub fn forget(&mut self, count: usize) {
-        let frames = mem::take(&mut self.frames_posted);
-        if count == self.waiting.len() {
-            self.waiting.clear();
-            self.frames.clear();
+        self.posted += count;
+        if self.posted == self.waiting.len() {
+            self.clear();
         } else {
-            self.waiting.drain(..count);
-            self.frames.drain(..frames);
+            self.forget_some();
         }
+    }
+
+    #[inline(never)]
+    fn forget_some(&mut self) {
+        self.frames.drain(..mem::take(&mut self.frames_posted));
+        if 2 * self.posted >= self.waiting.len() {
+            self.waiting.drain(..mem::take(&mut self.posted));
+        }
+    }
+
+    #[inline]
+    fn clear(&mut self) {
+        self.waiting.clear();
+        self.frames.clear();
+        (self.posted, self.frames_posted) = (0, 0);
     }
 
     pub fn complete(&mut self, requests: u16) {
@@ -331,8 +349,7 @@ impl Backlog {
     /// Nothing more is posted or due. The MRs stay held, since the device may still be using them.
     pub fn stop(&mut self) {
         self.stopped = true;
-        self.waiting.clear();
-        self.frames.clear();
+        self.clear();
     }
 }
 

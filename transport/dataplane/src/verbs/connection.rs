@@ -168,7 +168,7 @@ impl Connection {
         self.0.peer = Some(key);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(&mut self, Write { offset, len, immediate }: Write) -> Result<(), Misplaced> {
         let bytes = self.0.resources.region_mrs.outbox.sge(offset, len as usize);
         let (Some(bytes), Some(RemoteKey { address, rkey })) = (bytes, self.0.peer) else {
@@ -199,8 +199,11 @@ impl Connection {
     #[inline]
     pub(super) fn post(&mut self, batch: &mut ReceiveBatch) -> Result<(), Fault> {
         let State::Live = self.0.state else { return Ok(()) };
-        if self.0.backlog.waiting() > 0 {
-            self.0.post_sends()?;
+        match self.0.backlog.waiting().min(self.0.credits.room()) {
+            0 => {}
+            // For a call that goes alone, this spares the set-up of the loop.
+            1 => self.0.post_sends(1)?,
+            count => self.0.post_many_sends(count)?,
         }
         if self.needs_receives() { self.0.post_receives(batch) } else { Ok(()) }
     }
@@ -413,17 +416,25 @@ impl Inner {
         }
     }
 
-    #[inline]
-    fn post_sends(&mut self) -> Result<(), Fault> {
+    #[inline(never)]
+    fn post_many_sends(&mut self, count: usize) -> Result<(), Fault> {
+        self.post_sends(count)
+    }
+
+    #[inline(always)]
+    fn post_sends(&mut self, count: usize) -> Result<(), Fault> {
         let Self { resources, backlog, credits, .. } = self;
-        let count = backlog.waiting().min(credits.room());
-        let requests = backlog.first(count).map(|(request, awaited, buffer_use)| {
-            let SqEntry { index, frees } = credits.take(awaited);
-            if let Some(buffer_use) = buffer_use {
-                request.set_bytes(resources.fill_buffer(index, buffer_use));
-            }
-            request.label(WrKind::Send { index, frees }.id(resources.reservation.tag), frees > 0)
-        });
+        let requests = backlog.first(
+            count,
+            #[inline(always)]
+            |request, awaited, buffer_use| {
+                let SqEntry { index, frees } = credits.take(awaited);
+                if let Some(buffer_use) = buffer_use {
+                    request.set_bytes(resources.fill_buffer(index, buffer_use));
+                }
+                request.label(WrKind::Send { index, frees }.id(resources.reservation.tag), frees > 0);
+            },
+        );
         // SAFETY: the outbox and the frame buffers are dropped after the QP. The backlog holds a chunk's MR until
         // it completes. The QP and the keys hold a binding's window and MR until a later request completes.
         let posted = unsafe { post_sends(&resources.qp, requests) };

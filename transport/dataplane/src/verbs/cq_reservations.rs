@@ -166,10 +166,13 @@ impl CqReservations {
     }
 
     /// Says whether a [`Self::fault`] has come since the last call.
+    #[inline]
     pub fn take_fault_signal(&self) -> bool {
-        if !self.has_new_fault.load(Ordering::Relaxed) {
-            return false;
-        }
+        self.has_new_fault.load(Ordering::Relaxed) && self.clear_fault_signal()
+    }
+
+    #[cold]
+    fn clear_fault_signal(&self) -> bool {
         let _table = lock(&self.table);
         self.has_new_fault.store(false, Ordering::Relaxed);
         let _ = rustix::io::read(&self.wakeup, &mut [0; 8]);

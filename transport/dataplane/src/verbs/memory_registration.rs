@@ -120,6 +120,7 @@ impl Mr {
     }
 
     /// `None` if the bytes are not all registered.
+    #[inline]
     pub fn sge(&self, offset: usize, len: usize) -> Option<Sge> {
         let length = len.try_into().ok()?;
         (offset.checked_add(len)? <= self.len)

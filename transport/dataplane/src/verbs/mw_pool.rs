@@ -37,13 +37,15 @@ struct DeviceWindows {
 pub(super) struct MwPool {
     devices: Vec<DeviceWindows>,
     counter: Counter,
+    /// False only if [`Self::collect`] has nothing to wait for.
+    pub is_awaiting: bool,
     /// Only tests lower it.
     pub max_windows: u64,
 }
 
 impl MwPool {
     pub fn new() -> Self {
-        Self { devices: Vec::new(), counter: Counter::default(), max_windows: MAX_WINDOWS }
+        Self { devices: Vec::new(), counter: Counter::default(), is_awaiting: false, max_windows: MAX_WINDOWS }
     }
 
     /// This includes the windows that are in use, and those that other threads are still making or destroying.
@@ -84,6 +86,7 @@ impl MwPool {
         let windows = &mut self.devices[index];
         let refill =
             if windows.idle.len() <= RESERVE { windows.refill(&self.counter, self.max_windows, tasks) } else { Ok(()) };
+        self.is_awaiting |= windows.pending.is_some();
         if windows.idle.is_empty() {
             refill?;
             windows.waiting.insert(connection);
@@ -95,10 +98,6 @@ impl MwPool {
     pub fn put(&mut self, device: &Arc<MemberDevice>, window: Mw, tasks: &BlockingTasks) {
         let index = self.position_or_add(device);
         self.devices[index].put(window, tasks);
-    }
-
-    pub fn is_awaiting(&self) -> bool {
-        self.devices.iter().any(|windows| windows.pending.is_some())
     }
 
     /// Takes in the batches whose tasks have ended.
@@ -114,6 +113,7 @@ impl MwPool {
             }
             notify(std::mem::take(&mut windows.waiting), completions);
         }
+        self.is_awaiting = self.devices.iter().any(|windows| windows.pending.is_some());
     }
 
     pub fn remove_connection(&mut self, device: &Arc<MemberDevice>, connection: ConnectionId) {

@@ -60,11 +60,12 @@ impl Table {
     }
 
     /// Gives a connection, and has the next flush look at it.
+    #[inline(always)]
     fn touch(&mut self, id: ConnectionId) -> Option<&mut Connection> {
         self.touch_with_scope(id).map(|(connection, _)| connection)
     }
 
-    #[inline]
+    #[inline(always)]
     fn touch_with_scope(&mut self, id: ConnectionId) -> Option<(&mut Connection, ScopeId)> {
         let Entry::Live { connection, scope, busy } = self.entries.get_mut(id.index())? else { return None };
         if !*busy {
@@ -195,12 +196,14 @@ impl VerbsProvider {
         self.table.post(&mut self.batch, completions);
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_cqs(&mut self, completions: &mut Vec<Completion>) {
         let Self { cqs, table, windows, tasks, wc_buffer, .. } = self;
         for watched in cqs.iter_mut() {
-            watched.draining |= watched.queue.reservations.start_draining();
             let reservations = &watched.queue.reservations;
+            if reservations.start_draining() {
+                watched.draining = true;
+            }
 
             // Completions with nothing to report do not count. The worker would take a silent poll for an empty queue,
             // and sleep on completions that send no notification. The loop ends, since no receive is posted during it.
@@ -222,7 +225,7 @@ impl VerbsProvider {
                     {
                         completions
                             .push(Completion { connection, outcome: Outcome::Written { immediate, len: wc.len } });
-                    } else if complete(&wc, watched, table, windows, tasks, completions) {
+                    } else if complete(wc, watched, table, windows, tasks, completions) {
                         enough = usize::MAX;
                     }
                 }
@@ -253,14 +256,14 @@ impl VerbsProvider {
 /// Handles any completion, and says whether its connection has been flushed.
 #[inline(never)]
 fn complete(
-    wc: &WorkCompletion,
+    wc: WorkCompletion,
     watched: &WatchedCq,
     table: &mut Table,
     windows: &mut MwPool,
     tasks: &BlockingTasks,
     completions: &mut Vec<Completion>,
 ) -> bool {
-    let (tag, kind) = WrKind::from_id(wc.id);
+    let ((tag, kind), wc) = (WrKind::from_id(wc.id), &wc);
     let Some((id, connection)) = watched.connection(tag).and_then(|id| Some((id, table.touch(id)?))) else {
         watched.queue.reservations.keep_if_early(tag, *wc);
         return false;
@@ -305,7 +308,7 @@ impl Provider for VerbsProvider {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn write(&mut self, id: ConnectionId, write: Write) {
         if let Some(connection) = self.table.touch(id)
             && let Err(misplaced) = connection.write(write)
@@ -417,9 +420,9 @@ impl Provider for VerbsProvider {
         self.table.post(&mut self.batch, &mut self.pending);
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, completions: &mut Vec<Completion>) {
-        if !self.pending.is_empty() || self.mrs.is_awaiting() || self.windows.is_awaiting() {
+        if !self.pending.is_empty() || self.mrs.is_awaiting() || self.windows.is_awaiting {
             self.collect(completions);
         }
         self.poll_cqs(completions);

@@ -113,7 +113,7 @@ impl SendRequest {
 /// # Safety
 /// The registration of every segment, and the window and registration of every
 /// binding, must last until the request completes or `qp` has stopped.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn post_sends<'a>(
     qp: &Qp,
     requests: impl IntoIterator<Item = &'a mut SendRequest>,
@@ -121,7 +121,7 @@ pub(super) unsafe fn post_sends<'a>(
     let mut first: *mut sys::ibv_send_wr = ptr::null_mut();
     let mut link = &raw mut first;
     for SendRequest { request, bytes: Sge(bytes) } in requests {
-        if !(1..=qp.inline).contains(&bytes.length) {
+        if bytes.length.wrapping_sub(1) >= qp.inline {
             request.send_flags &= !ibv_send_flags::IBV_SEND_INLINE.0;
         }
         request.sg_list = bytes;

@@ -83,7 +83,6 @@ impl EventLoop {
     /// Makes one pass: serves each member that is awake once, or sleeps until one wakes.
     pub fn run_once(&mut self) {
         let now = self.cached_now.take().unwrap_or_else(Instant::now);
-        let spin = self.settings.spin;
         if self.mailbox.take_signal() {
             self.handle_messages(now);
         }
@@ -94,11 +93,12 @@ impl EventLoop {
             self.wake(index);
         }
 
+        let spin = &self.settings.spin;
         let mut busy = false;
         let mut has_sockets = false;
         let mut any_fell_asleep = false;
         for &index in &self.awake {
-            let Some(member) = &mut self.members[index.get()] else { continue };
+            let Some(member) = self.members[index.get()].as_deref_mut() else { continue };
             let worked = member.step(now);
             member.awake =
                 worked || spin.goes_on(member.active.max(member.engine.last_bulk()), now) || !member.arm(now);

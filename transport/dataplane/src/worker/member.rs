@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use laneway_engine::provider::Provider;
 use laneway_engine::{Engine, Report};
 use laneway_ipc::descriptor::Descriptor;
-use laneway_ipc::ring::{Doorbell, Rings};
+use laneway_ipc::ring::{Doorbell, Next, Rings};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::profile::Profile;
@@ -38,9 +38,9 @@ pub(super) struct Member {
 
 impl Member {
     /// Serves the member once, and says whether there was anything to do.
-    #[inline]
+    #[inline(always)]
     pub fn step(&mut self, now: Instant) -> bool {
-        let taken = !self.rings.is_empty() && self.take_descriptors(now);
+        let taken = self.take_descriptors(now);
         if let Some(profile) = &mut self.profile {
             self.engine.provider().flush();
             profile.on_started();
@@ -52,10 +52,12 @@ impl Member {
         taken || completed || self.engine.provider().has_pending()
     }
 
+    #[inline(always)]
     fn deliver(&mut self, now: Instant) {
-        for descriptor in self.engine.descriptors() {
+        let descriptors = self.engine.descriptors();
+        for descriptor in descriptors.iter() {
             // What has not reached the ring counts as lost, which bounds the backlog of a stopped member.
-            if let Descriptor::Down { lane_set } = descriptor {
+            if let Descriptor::Down { lane_set } = *descriptor {
                 self.rings.purge(|it| match *it {
                     Descriptor::Turn { lane_set: of, .. }
                     | Descriptor::Up { lane_set: of, .. }
@@ -64,11 +66,12 @@ impl Member {
                 });
             }
             if let Some(profile) = &mut self.profile {
-                profile.on_delivered(&descriptor);
+                profile.on_delivered(descriptor);
             }
             self.rings.push(descriptor);
             self.active = now;
         }
+        descriptors.clear();
         match self.rings.flush() {
             Ok(true) => self.doorbell.ring(),
             Ok(false) => {}
@@ -98,23 +101,37 @@ impl Member {
         }
     }
 
+    #[inline(always)]
     fn take_descriptors(&mut self, now: Instant) -> bool {
         if self.rings.backlog() > MAX_BACKLOG {
             return false;
         }
         for taken in 0..BATCH {
-            match self.rings.pop() {
+            // The profile needs all of an entry.
+            match if self.profile.is_some() { Next::Other } else { self.rings.pop_turn() } {
+                Next::Nothing => return taken > 0,
                 _ if self.engine.is_expelled() => return false,
-                Ok(Some(descriptor)) => {
-                    if let Some(profile) = &mut self.profile {
-                        profile.on_taken(&descriptor, self.rings.waited());
-                    }
-                    self.engine.submit(descriptor, now);
-                    self.active = now;
-                }
-                Ok(None) => return taken > 0,
-                Err(corrupt) => self.engine.expel(corrupt.to_string()),
+                Next::Turn(turn) => self.engine.submit(turn, now),
+                Next::Other if self.take_any(now) => {}
+                Next::Other => return taken > 0,
             }
+            self.active = now;
+        }
+        true
+    }
+
+    /// False if the ring is empty.
+    #[inline(never)]
+    fn take_any(&mut self, now: Instant) -> bool {
+        match self.rings.pop() {
+            Ok(Some(descriptor)) => {
+                if let Some(profile) = &mut self.profile {
+                    profile.on_taken(&descriptor, self.rings.waited());
+                }
+                self.engine.submit(descriptor, now);
+            }
+            Ok(None) => return false,
+            Err(corrupt) => self.engine.expel(corrupt.to_string()),
         }
         true
     }

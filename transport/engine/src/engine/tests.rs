@@ -132,7 +132,7 @@ impl Rig {
             rig.arrive(id, Outcome::Written { immediate: Cell::Probe.to_word(), len: PROBE_SIZE });
             rig.arrive(id, Outcome::Frame(Frame::View { fenced: FencedGenerations::default(), drained: true }));
         }
-        assert_eq!(rig.engine.descriptors().count(), PEERS as usize);
+        assert_eq!(rig.engine.descriptors().drain(..).count(), PEERS as usize);
         rig.engine.provider().sent.clear();
         rig
     }

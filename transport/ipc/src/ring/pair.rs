@@ -1,5 +1,6 @@
 //! The protocol of the two rings.
 
+use std::borrow::Borrow;
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -30,6 +31,14 @@ pub enum Corrupt {
     Position,
 }
 
+/// What [`Rings::pop_turn`] has found.
+pub enum Next {
+    Nothing,
+    Turn(Descriptor),
+    /// It is still in the ring.
+    Other,
+}
+
 /// One side's use of the pair: it produces into one ring and consumes the other.
 #[derive(Debug)]
 pub struct Rings<M = SharedMemory> {
@@ -50,6 +59,7 @@ pub struct Rings<M = SharedMemory> {
     stamp: u64,
 }
 
+#[cold]
 fn monotonic_nanos() -> u64 {
     let time = clock_gettime(ClockId::Monotonic);
     time.tv_sec.cast_unsigned() * 1_000_000_000 + time.tv_nsec.cast_unsigned()
@@ -98,31 +108,33 @@ impl<M: RingMemory> Rings<M> {
     #[expect(clippy::cast_possible_truncation, reason = "only the low bits are wanted")]
     #[inline]
     fn entry(&self, ring: usize, position: u64) -> &[M::Word; ENTRY_WORDS] {
-        &self.memory.words().as_chunks().0[(ring + FIRST_ENTRY) / ENTRY_WORDS + position as usize % M::ENTRIES]
+        &self.memory.words().as_chunks().0
+            [ring / ENTRY_WORDS + FIRST_ENTRY / ENTRY_WORDS + position as usize % M::ENTRIES]
     }
 
     /// Queues a descriptor. Follow a batch of these with [`Self::flush`].
-    #[inline]
-    pub fn push(&mut self, descriptor: Descriptor) {
+    #[inline(always)]
+    pub fn push(&mut self, descriptor: impl Borrow<Descriptor>) {
         if self.backlog.is_empty() && self.produced < self.limit {
-            self.write_entry(descriptor);
+            self.write_entry(descriptor.borrow());
         } else {
-            self.backlog.push_back(descriptor);
+            std::hint::cold_path();
+            self.backlog.push_back(*descriptor.borrow());
         }
     }
 
     #[inline(always)]
-    fn write_entry(&mut self, descriptor: Descriptor) {
+    fn write_entry(&mut self, descriptor: &Descriptor) {
         let entry = self.entry(self.outgoing, self.produced);
-        let mut words = encoding::encode(&descriptor);
-        if self.stamping && matches!(descriptor, Descriptor::Turn { .. }) {
-            words[ENTRY_WORDS - 2] = monotonic_nanos();
+        if let Some(words) = encoding::encode_turn(descriptor) {
+            entry[1..].iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+            entry[ENTRY_WORDS - 1].store(if self.stamping { monotonic_nanos() } else { 0 }, Relaxed);
+        } else {
+            entry[1..].iter().zip(encoding::encode(descriptor)).for_each(|(word, value)| word.store(value, Relaxed));
         }
-        for (word, value) in entry[1..].iter().zip(words) {
-            word.store(value, Relaxed);
-        }
-        entry[0].store(self.produced + 1, Release);
-        self.produced += 1;
+        let produced = self.produced.wrapping_add(1);
+        entry[0].store(produced, Release);
+        self.produced = produced;
     }
 
     /// Moves the backlog along, and tells whether the other side must be woken.
@@ -151,7 +163,7 @@ impl<M: RingMemory> Rings<M> {
         while self.produced < self.limit
             && let Some(descriptor) = self.backlog.pop_front()
         {
-            self.write_entry(descriptor);
+            self.write_entry(&descriptor);
         }
         Ok(())
     }
@@ -174,22 +186,39 @@ impl<M: RingMemory> Rings<M> {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.entry(self.incoming, self.consumed)[0].load(Acquire) != self.consumed + 1
+        self.entry(self.incoming, self.consumed)[0].load(Acquire) != self.consumed.wrapping_add(1)
+    }
+
+    pub fn pop(&mut self) -> Result<Option<Descriptor>, Corrupt> {
+        if self.is_empty() {
+            return Ok(None);
+        }
+        let entry = self.entry(self.incoming, self.consumed);
+        let words: [u64; ENTRY_WORDS - 1] = std::array::from_fn(|index| entry[1 + index].load(Relaxed));
+        self.stamp = words[ENTRY_WORDS - 2];
+        self.consume();
+        encoding::decode(words).map(Some).ok_or(Corrupt::Entry)
+    }
+
+    /// Pops the next entry if it is a turn, which is quicker than [`Self::pop`]. It leaves [`Self::waited`] as it is.
+    #[inline(always)]
+    pub fn pop_turn(&mut self) -> Next {
+        let entry = self.entry(self.incoming, self.consumed);
+        if entry[0].load(Acquire) != self.consumed.wrapping_add(1) {
+            return Next::Nothing;
+        }
+        let words = [entry[1].load(Relaxed), entry[2].load(Relaxed), entry[3].load(Relaxed)];
+        let Some(turn) = encoding::decode_turn(words) else { return Next::Other };
+        self.consume();
+        Next::Turn(turn)
     }
 
     #[inline]
-    pub fn pop(&mut self) -> Result<Option<Descriptor>, Corrupt> {
-        let entry = self.entry(self.incoming, self.consumed);
-        if entry[0].load(Acquire) != self.consumed + 1 {
-            return Ok(None);
-        }
-        let words: [u64; ENTRY_WORDS - 1] = std::array::from_fn(|index| entry[1 + index].load(Relaxed));
-        self.consumed += 1;
-        self.stamp = words[ENTRY_WORDS - 2];
+    fn consume(&mut self) {
+        self.consumed = self.consumed.wrapping_add(1);
         if self.consumed.is_multiple_of(M::PUBLISH_EVERY) {
             self.word(self.incoming + CONSUMED).store(self.consumed, Release);
         }
-        encoding::decode(words).map(Some).ok_or(Corrupt::Entry)
     }
 
     /// Has the other side stamp its turns, from its second push on.
