@@ -4,7 +4,7 @@
 
 int clock_gettime(clockid_t clock, struct timespec *time) {
     static uint64_t nanoseconds = 1000000000;
-    nanoseconds += 250;
+    nanoseconds += 100;
     *time = (struct timespec){nanoseconds / 1000000000, nanoseconds % 1000000000};
     return 0;
 }

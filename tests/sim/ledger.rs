@@ -40,6 +40,8 @@ struct Record {
 pub struct Ledger {
     records: Vec<Record>,
     pub exports: Vec<Export>,
+    /// The calls whose handlers take next to no time.
+    pub quick: BTreeSet<Number>,
     dead: BTreeSet<usize>,
     /// For each pair, the shortest time from a call's start to its handler, and when the first call started.
     quickest: BTreeMap<(usize, usize), (Time, Time)>,

@@ -86,6 +86,7 @@ fn the_promises_hold_whatever_breaks_and_all_comes_back() {
         "reply fetched",
         "reply lent",
         "request lent",
+        "request packed",
         "staged export used",
         "timed out",
         "unfenced",

@@ -14,7 +14,7 @@ use laneway_ipc::{Block, Geometry, Region};
 use laneway_protocol::agent::SocketMessage;
 use laneway_protocol::memory::Pool;
 use laneway_protocol::ops::{Completion, OpParams};
-use laneway_protocol::{Endpoint, NEVER, OpId, testing};
+use laneway_protocol::{CallId, Endpoint, NEVER, OpId, PeerKey, testing};
 
 use crate::api::{TRANSPORT_UID, metadata};
 use crate::trace;
@@ -44,6 +44,8 @@ pub struct Member {
     pub copy_thread_is_awake: bool,
     /// Bodies and buffers that the program has in hand.
     pub holding: usize,
+    /// The calls of one pack have the same id.
+    pub last_request: Option<(PeerKey, CallId)>,
     /// It answers nothing.
     pub hoarding: bool,
 }
@@ -101,6 +103,7 @@ impl World {
             server_sleeps: false,
             copy_thread_is_awake: false,
             holding: 0,
+            last_request: None,
             hoarding: false,
         });
         self.store_member(object);

@@ -22,10 +22,28 @@ impl World {
                 roster.key_of(self.members[index].identity.incarnation).and_then(|key| roster.peer_ref(key)).unwrap();
         }
         match self.rng.u32(..12) {
+            _ if self.one_in(25) => self.burst(index, &peer),
             0 => self.export(index),
             1..=4 => self.transfer(index),
             5..=6 => self.call(index, peer, true),
             _ => self.call(index, peer, false),
+        }
+    }
+
+    /// Small calls that are answered at once, so that they are packed, and among them a few that are not.
+    fn burst(&mut self, index: usize, peer: &PeerRef) {
+        for wave in 0..3 {
+            let peer = peer.clone();
+            self.within(Process::Library(index), wave * 400, move |world| {
+                for _ in 0..world.rng.u32(3..10) {
+                    let reply = if world.one_in(20) { world.body_size() } else { world.rng.usize(..100) };
+                    let sizes = [world.rng.usize(..100), reply];
+                    let number = world.call_with(index, peer.clone(), false, sizes);
+                    if !world.one_in(20) {
+                        world.ledger.quick.insert(number);
+                    }
+                }
+            });
         }
     }
 
@@ -54,6 +72,10 @@ impl World {
 
     fn call(&mut self, index: usize, peer: PeerRef, is_message: bool) {
         let sizes = [self.body_size(), self.body_size()];
+        self.call_with(index, peer, is_message, sizes);
+    }
+
+    fn call_with(&mut self, index: usize, peer: PeerRef, is_message: bool, sizes: [usize; 2]) -> Number {
         let timeout = self.timeout();
         let number = self.ledger.begin((index, index_of(&peer.identity)), sizes, is_message, self.now, timeout);
         trace!(
@@ -79,6 +101,7 @@ impl World {
             other => panic!("call {number} gave {other:?}"),
         });
         self.maybe_cancel(index, number, op);
+        number
     }
 
     pub fn fail(&mut self, index: usize, number: Number, error: &Error, memory: Option<LocalMemory>) {
@@ -115,9 +138,12 @@ impl World {
             if matches!(request.body, Body::InCell(..)) {
                 self.count("request lent");
             }
+            if self.members[index].last_request.replace((peer.key, request.id)) == Some((peer.key, request.id)) {
+                self.count("request packed");
+            }
             self.members[index].holding += 1;
             if !self.members[index].hoarding {
-                let delay = self.delay(2 * MS);
+                let delay = self.delay(if self.ledger.quick.contains(&request.op) { 10 } else { 2 * MS });
                 self.within(Process::Library(index), delay, move |world| world.reply(index, peer.key, request));
             }
         }

@@ -172,7 +172,7 @@ impl Endpoint {
     /// [`Self::tick`] must be called by this time.
     #[inline]
     pub fn next_timeout(&self) -> Micros {
-        let operations = self.base.ops.next_timeout().min(self.watchdog.next_timeout());
+        let operations = self.base.ops.next_timeout().min(self.watchdog.next_timeout()).min(self.rpc.next_timeout());
         let memory = self.exports.next_timeout().min(self.stager.next_timeout()).min(self.registrations.next_timeout());
         operations.min(memory).min(self.base.roster.next_timeout()).min(self.tagged.next_timeout())
     }
@@ -207,7 +207,9 @@ impl Endpoint {
         let is_copying = self.base.copies.under_way().is_some();
         let holds = |condition| match condition {
             Condition::Joined => joined,
-            Condition::Released => !is_copying && (agent == AgentState::Fenced || self.rma.is_idle()),
+            Condition::Released => {
+                !is_copying && (agent == AgentState::Fenced || self.rma.is_idle()) && !self.rpc.holds_answers()
+            }
             Condition::Drained => !self.rpc.is_serving(),
         };
         self.membership.complete_waits(holds, &mut self.base.ops);
@@ -255,6 +257,7 @@ impl Endpoint {
         }
         let is_busy = |key, peer| self.rpc.is_calling(key) || self.rma.queue.any_for(peer);
         self.base.roster.tick(now, is_busy, &mut self.base.agent);
+        self.rpc.close_packs(now, below!(self, now));
         self.tagged.tick(&mut self.rpc, below!(self, now));
         self.stager.tick(now);
         self.registrations.tick(&self.base.pool, now);
@@ -675,7 +678,7 @@ impl Endpoint {
 
     /// Asks for all the program's memory back. Wait for [`Condition::Released`], and then [`Self::close`].
     pub fn begin_close(&mut self, now: Micros) {
-        self.rpc.begin_close();
+        self.rpc.begin_close(below!(self, now));
         self.abort_all(&Error::closed(), now);
         self.rma.queue.stop_all(&mut self.base.agent);
         self.exports.revoke_all(&mut self.rma.exports, &mut self.base);

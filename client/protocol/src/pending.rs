@@ -48,7 +48,8 @@ impl Layers<'_> {
             Verb::Transfer(_) => format!(", with {} of {} bytes moved", op.bytes_moved, op.bytes_total),
             _ => String::new(),
         };
-        Error::new(ErrorKind::Timeout, format!("timed out after {:?}{progress}: {}", op.timeout, self.cause(op)))
+        let timeout = Duration::from_micros(op.deadline - op.started);
+        Error::new(ErrorKind::Timeout, format!("timed out after {timeout:?}{progress}: {}", self.cause(op)))
     }
 
     /// The oldest comes first.

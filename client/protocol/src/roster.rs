@@ -240,7 +240,7 @@ impl Roster {
         } else if let Some(peer) = ready.and_then(|key| self.peer_ref(key)) {
             ops.complete(op, Ok(Output::Peer(peer)));
         } else {
-            ops.assign(op, OpKind::FindPeer(query.clone()));
+            ops.assign(op, OpKind::FindPeer(Box::new(query.clone())));
             self.lookups.insert(query, op);
         }
     }
@@ -276,6 +276,7 @@ impl Roster {
     }
 
     /// Called for each call and transfer. It also covers a peer that an edit makes on-demand later.
+    #[inline]
     pub(crate) fn note_use(&mut self, key: PeerKey, now: Micros, agent: &mut Agent) {
         if let Some(peer) = self.peers.get(key).filter(|_| !self.is_own(key)) {
             self.on_demand.note_use(key, peer.identity.incarnation, now, agent);

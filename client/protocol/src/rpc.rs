@@ -5,7 +5,7 @@
 //!
 //! A response is kept until the caller acknowledges it, which it does by using the slot again or by sending a floor
 //! above the call's id. A tagged message is a call that is answered when the member takes it in, and small ones that
-//! must wait share a call. A body that does not fit its slot is fetched with a read of the layer below.
+//! must wait share a call. So do small requests. A body that does not fit its slot is fetched with a read of the layer below.
 
 mod batch;
 mod callee;
@@ -14,12 +14,14 @@ mod channel;
 mod failure;
 mod header;
 mod loopback;
+mod pack;
+mod packer;
 mod reorder;
 mod skew;
 mod slots;
 mod types;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use laneway_ipc::Region;
@@ -38,7 +40,7 @@ use crate::base::Base;
 use crate::memory::{Body, Deferred, Extent, LocalMemory, Pool, alloc_body};
 use crate::ops::{LentSlot, OpKind, Output};
 use crate::rma::Rma;
-use crate::{CallId, Error, ErrorKind, Micros, OpId, PeerKey, PeerRef};
+use crate::{CallId, Error, ErrorKind, Micros, NEVER, OpId, PeerKey, PeerRef};
 
 /// The layers below this one, and the time.
 pub(crate) struct Below<'a> {
@@ -60,6 +62,8 @@ struct Entry {
     /// As [`Load`] has counted it.
     is_serving: bool,
     awaits_bodies: bool,
+    /// It is in [`Load::timers`].
+    has_timer: bool,
 }
 
 /// What the peers' calls ask of the program, so that no question needs a scan.
@@ -70,6 +74,8 @@ struct Load {
     /// How many channels are serving, and how many have requests that lack their body.
     serving: usize,
     awaiting_bodies: usize,
+    /// No pack of a peer's must be answered before its time here.
+    timers: BTreeSet<(Micros, PeerKey)>,
 }
 
 impl Load {
@@ -87,6 +93,10 @@ impl Load {
         if callee.has_requests() && !entry.in_rotation {
             entry.in_rotation = true;
             self.with_requests.push_back(peer);
+        }
+        if callee.next_timeout() != NEVER && !entry.has_timer {
+            entry.has_timer = true;
+            self.timers.insert((callee.next_timeout(), peer));
         }
     }
 }
@@ -125,6 +135,31 @@ impl Rpc {
 
     pub fn awaits_bodies(&self) -> bool {
         self.load.awaiting_bodies > 0
+    }
+
+    /// Whether an answer that a handler has given could still be lost by leaving. It looks at every peer.
+    pub fn holds_answers(&self) -> bool {
+        self.channels.values().any(|Entry { channel, .. }| channel.is_up() && channel.callee.holds_answers())
+    }
+
+    #[inline]
+    pub fn next_timeout(&self) -> Micros {
+        self.load.timers.first().map_or(NEVER, |&(time, _)| time)
+    }
+
+    /// Answers the packs that are due by `time`.
+    pub fn close_packs(&mut self, time: Micros, below: &mut Below) {
+        while let Some(&(due, peer)) = self.load.timers.first()
+            && due <= time
+        {
+            self.load.timers.pop_first();
+            if let Some(entry) = self.channels.get_mut(peer) {
+                entry.has_timer = false;
+            }
+            self.step(peer, below, |channel, effects| {
+                channel.callee.close_packs(channel.slots.as_ref(), time, effects)
+            });
+        }
     }
 
     pub fn is_calling(&self, peer: PeerKey) -> bool {
@@ -194,7 +229,10 @@ impl Rpc {
             channel.callee.drain();
         }
         channel.caller.reserves_a_slot = self.reserves_a_slot;
-        self.channels.insert(peer, Entry { channel, in_rotation: false, is_serving: false, awaits_bodies: false });
+        self.channels.insert(
+            peer,
+            Entry { channel, in_rotation: false, is_serving: false, awaits_bodies: false, has_timer: false },
+        );
     }
 
     pub fn set_own_key(&mut self, key: PeerKey) {
@@ -237,8 +275,9 @@ impl Rpc {
         }
     }
 
-    pub fn begin_close(&mut self) {
+    pub fn begin_close(&mut self, below: &mut Below) {
         self.closing = true;
+        self.close_packs(NEVER, below);
     }
 
     pub fn attach(&mut self, peer: PeerKey, lane_set: LaneSetId, region: Deferred<Region>, below: &mut Below) {
@@ -246,12 +285,12 @@ impl Rpc {
             self.detach(before, below);
         }
         self.by_lane_set.insert(lane_set, peer);
-        self.step(peer, below, |channel, _| channel.attach(lane_set, Arc::new(region)));
+        self.step(peer, below, |channel, effects| channel.attach(lane_set, Arc::new(region), effects));
     }
 
     pub fn detach(&mut self, lane_set: LaneSetId, below: &mut Below) {
         if let Some(peer) = self.by_lane_set.remove(&lane_set) {
-            self.step(peer, below, |channel, _| channel.detach());
+            self.step(peer, below, RpcChannel::detach);
             below.base.roster.set_up(peer, false, &mut below.base.ops);
         }
     }
@@ -410,7 +449,7 @@ impl Rpc {
                 let result = match (result, &mut state.memory) {
                     // The callee frees a reply that has not been fetched only when it closes.
                     (Err(error), _) if error.kind == ErrorKind::Revoked => Err(Error::peer_gone("the callee")),
-                    (Err(error), _) => Err(state.pending_error.take().unwrap_or(error)),
+                    (Err(error), _) => Err(state.pending_error.take().map_or(error, |pending| *pending)),
                     (Ok(filled), Some(into)) => {
                         *into = LocalMemory::Pooled(filled);
                         Ok(Output::Nothing)

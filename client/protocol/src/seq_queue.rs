@@ -77,6 +77,8 @@ impl<T> SeqQueue<T> {
     pub fn insert(&mut self, seq: Seq, value: T) {
         if self.entries.back().is_none_or(|(last, _)| *last < seq) {
             self.entries.push_back((seq, Some(value)));
+        } else if self.entries.front().is_some_and(|(first, _)| seq < *first) {
+            self.entries.push_front((seq, Some(value)));
         } else {
             self.insert_within(seq, value);
         }
@@ -107,10 +109,6 @@ impl<T> SeqQueue<T> {
         self.entries.iter_mut().filter_map(|(seq, value)| Some((*seq, value.as_mut()?)))
     }
 
-    pub fn into_values(self) -> impl Iterator<Item = T> {
-        self.entries.into_iter().filter_map(|(_, value)| value)
-    }
-
     #[inline]
     pub fn front(&self) -> Option<(Seq, &T)> {
         let (seq, value) = self.entries.front()?;
@@ -130,6 +128,20 @@ impl<T> SeqQueue<T> {
             0 => self.pop(),
             index => self.entries[index].1.take().inspect(|_| self.on_taken()),
         }
+    }
+
+    /// Like [`Self::remove`], for an entry that is only to be looked at as it goes, and need not be moved.
+    #[inline]
+    pub fn remove_with<R>(&mut self, seq: Seq, look: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let index = self.find(seq)?;
+        let entry = &mut self.entries[index].1;
+        let result = look(entry.as_mut()?);
+        *entry = None;
+        if index == 0 {
+            self.entries.pop_front();
+        }
+        self.on_taken();
+        Some(result)
     }
 
     /// The entries from `first` on, in order.

@@ -162,6 +162,7 @@ impl TagMatcher {
         self.held_back.len()
     }
 
+    #[inline]
     pub fn next_timeout(&self) -> Micros {
         self.held_back.next_timeout()
     }

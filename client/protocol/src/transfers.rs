@@ -233,7 +233,7 @@ impl Transfers {
         // With no state it has ended as Unfenced.
         let (Some(transfer), Some(state)) = (self.ops.remove(&op), below.base.ops.get_mut(op)) else { return };
         if let Some(error) = state.pending_error.take() {
-            return below.base.ops.complete(op, Err(error));
+            return below.base.ops.complete(op, Err(*error));
         }
         state.may_have_run = true;
         let Some(Notify { tag, body }) = transfer.notify else {

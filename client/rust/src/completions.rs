@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use laneway_protocol::ops::{Completion, OpParams};
 use laneway_protocol::{Endpoint, OpId};
-use slotmap::{Key, KeyData, SlotMap};
+use slotmap::{Key, KeyData, SecondaryMap, SlotMap};
 
 use crate::blocking::is_nobody;
 
@@ -21,12 +21,16 @@ enum Entry {
     Pending(OpId, Option<Waker>),
     /// In progress, and nobody will take its completion.
     Detached,
-    Done(Completion),
+    Done {
+        succeeded: bool,
+    },
 }
 
 #[derive(Default)]
 pub(crate) struct Completions {
     entries: SlotMap<CompletionKey, Entry>,
+    /// Of the entries that are done. These are large, and would make each change to an entry a long copy.
+    done: SecondaryMap<CompletionKey, Completion>,
     /// How many entries have a waker.
     sleepers: usize,
 }
@@ -47,14 +51,14 @@ impl Completions {
     pub fn op(&self, key: CompletionKey) -> Option<OpId> {
         match self.entries.get(key)? {
             Entry::Pending(op, _) => Some(*op),
-            Entry::Detached | Entry::Done(_) => None,
+            Entry::Detached | Entry::Done { .. } => None,
         }
     }
 
     pub fn bytes_moved(&self, key: CompletionKey, endpoint: &Endpoint) -> u64 {
         match self.entries.get(key) {
             Some(Entry::Pending(op, _)) => endpoint.bytes_moved(*op),
-            Some(Entry::Done(completion)) => completion.bytes_moved,
+            Some(Entry::Done { .. }) => self.done[key].bytes_moved,
             Some(Entry::Detached) | None => 0,
         }
     }
@@ -68,7 +72,9 @@ impl Completions {
                 self.entries.remove(key);
                 return Some(completion);
             };
-            if let Entry::Pending(_, Some(waker)) = std::mem::replace(entry, Entry::Done(completion)) {
+            let done = Entry::Done { succeeded: completion.result.is_ok() };
+            self.done.insert(key, completion);
+            if let Entry::Pending(_, Some(waker)) = std::mem::replace(entry, done) {
                 self.sleepers -= 1;
                 wakers.push(waker);
             }
@@ -80,7 +86,7 @@ impl Completions {
     #[inline]
     pub fn poll(&mut self, key: CompletionKey, waker: &Waker) -> Poll<bool> {
         match self.entries.get_mut(key) {
-            Some(Entry::Done(completion)) => Poll::Ready(completion.result.is_ok()),
+            Some(Entry::Done { succeeded }) => Poll::Ready(*succeeded),
             Some(Entry::Pending(_, sleeper)) => {
                 if !is_nobody(waker) && sleeper.replace(waker.clone()).is_none() {
                     self.sleepers += 1;
@@ -96,9 +102,9 @@ impl Completions {
     pub fn take(&mut self, key: CompletionKey) -> Option<Completion> {
         let entry = self.entries.get_mut(key)?;
         match std::mem::replace(entry, Entry::Detached) {
-            Entry::Done(completion) => {
+            Entry::Done { .. } => {
                 self.entries.remove(key);
-                Some(completion)
+                self.done.remove(key)
             }
             Entry::Pending(_, sleeper) => {
                 self.sleepers -= usize::from(sleeper.is_some());
@@ -135,6 +141,6 @@ mod tests {
         assert_eq!(std::iter::from_fn(|| completions.collect(&mut endpoint, &mut wakers)).count(), 1);
         assert!(wakers.len() == 1 && !completions.has_sleepers());
         assert!(completions.take(asleep).is_some() && completions.take(polled).is_some());
-        assert!(completions.entries.is_empty());
+        assert!(completions.entries.is_empty() && completions.done.is_empty());
     }
 }

@@ -30,6 +30,7 @@ mod binding;
 mod blocking;
 mod blocks;
 mod buffer;
+mod clock;
 mod completions;
 mod device_buffer;
 mod driver;

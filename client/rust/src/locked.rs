@@ -5,7 +5,7 @@ use std::task::{Poll, Waker};
 use std::thread::Thread;
 use std::time::Instant;
 
-use laneway_ipc::ring::{Corrupt, Doorbell, Rings};
+use laneway_ipc::ring::{Corrupt, Doorbell, Next, Rings};
 use laneway_protocol::ops::Completion;
 use laneway_protocol::roster::PeerEvent;
 use laneway_protocol::rpc::Incoming;
@@ -45,7 +45,7 @@ pub(crate) struct Locked {
     /// To be woken once the lock is released.
     pub wakers: Vec<Waker>,
     /// When a thread of the program's last read the ring.
-    pub polled_at: Micros,
+    polled_at: Micros,
     /// The driver wakes by this time. Work that cannot wait so long wakes it.
     driver_timeout: Micros,
     /// Set for what the driver must see at once, whatever its timeout.
@@ -95,10 +95,13 @@ impl Locked {
         }
         let mut any = false;
         while let Some(agent) = &mut self.agent {
-            match agent.rings.pop() {
-                Ok(Some(descriptor)) => self.endpoint.on_descriptor(descriptor, now),
-                Ok(None) => break,
-                Err(corrupt) => self.fail(corrupt, now),
+            match agent.rings.pop_turn() {
+                Next::Nothing => break,
+                Next::Turn(turn) => self.endpoint.on_descriptor(turn, now),
+                Next::Other => match agent.rings.pop() {
+                    Ok(descriptor) => descriptor.into_iter().for_each(|it| self.endpoint.on_descriptor(it, now)),
+                    Err(corrupt) => self.fail(corrupt, now),
+                },
             }
             any = true;
         }
@@ -108,8 +111,32 @@ impl Locked {
         any
     }
 
-    /// Hands the endpoint's completions, events and requests to those who wait for them.
+    /// Polls after reading the ring, which saves waiting for the driver to do so. For one who will sleep, it has
+    /// the agent wake the driver.
     #[inline]
+    pub fn poll<T>(
+        &mut self,
+        waker: &Waker,
+        now: Micros,
+        mut poll: impl FnMut(&mut Self, Micros) -> Poll<T>,
+    ) -> Poll<T> {
+        self.polled_at = now;
+        loop {
+            // What has been read already goes first, so that the ring is read in batches.
+            let polled = poll(self, now);
+            if polled.is_ready() {
+                return polled;
+            }
+            while !self.read_ring(now) {
+                if is_nobody(waker) || self.agent.iter().all(|agent| agent.rings.arm()) {
+                    return Poll::Pending;
+                }
+            }
+        }
+    }
+
+    /// Hands the endpoint's completions, events and requests to those who wait for them.
+    #[inline(always)]
     fn settle(&mut self, now: Micros) {
         self.endpoint.settle(now);
         if self.endpoint.has_output() || !self.servers.is_empty() || self.is_closed() {
@@ -117,6 +144,7 @@ impl Locked {
         }
     }
 
+    #[inline(never)]
     fn hand_over(&mut self, now: Micros) {
         while let Some(unwanted) = self.completions.collect(&mut self.endpoint, &mut self.wakers) {
             self.discard(unwanted, now);
@@ -154,7 +182,7 @@ impl Locked {
     }
 
     /// Ends a step: settles, and puts the endpoint's descriptors in the ring.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self, now: Micros) -> Option<WakeUps> {
         self.settle(now);
         let has_descriptors = !self.endpoint.agent().descriptors.is_empty() || self.ring_is_full();
@@ -172,12 +200,14 @@ impl Locked {
     }
 
     /// Gives the doorbell if it must be rung.
+    #[inline(never)]
     fn write_ring(&mut self, now: Micros) -> Option<Arc<Doorbell>> {
-        let descriptors = self.endpoint.agent().descriptors.drain(..);
-        let agent = self.agent.as_mut()?;
-        for descriptor in descriptors {
-            agent.rings.push(descriptor);
+        let descriptors = &mut self.endpoint.agent().descriptors;
+        if let Some(agent) = &mut self.agent {
+            descriptors.iter().for_each(|descriptor| agent.rings.push(descriptor));
         }
+        descriptors.clear();
+        let agent = self.agent.as_mut()?;
         match agent.rings.flush() {
             Ok(asleep) => asleep.then(|| agent.doorbell.clone()),
             Err(corrupt) => {
@@ -201,6 +231,7 @@ impl Locked {
         self.wake_driver = true;
     }
 
+    #[inline(always)]
     fn next_timeout(&self, now: Micros) -> Micros {
         let timeout = self.endpoint.next_timeout();
         if self.ring_is_full() { timeout.min(now + FULL_RING_POLL) } else { timeout }

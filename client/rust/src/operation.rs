@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use laneway_protocol::memory::LocalMemory;
 use laneway_protocol::ops::{Completion, OpParams, Output};
-use laneway_protocol::{self as protocol, Endpoint, ErrorKind, Micros, OpId};
+use laneway_protocol::{self as protocol, Endpoint, Micros, OpId};
 
 use crate::blocking::{NOBODY, block_on};
 use crate::completions::CompletionKey;
@@ -84,10 +84,7 @@ impl<T> Operation<T> {
     }
 
     fn poll_result(&mut self, waker: &Waker) -> Poll<Result<T, Error>> {
-        let Completion { result, memory, .. } = ready!(self.shared.poll(waker, |locked, _| {
-            ready!(locked.completions.poll(self.key, waker));
-            Poll::Ready(locked.completions.take(self.key).unwrap_or_else(|| missing_completion(locked)))
-        }));
+        let Completion { result, memory, .. } = ready!(self.shared.poll_completion(self.key, waker));
         self.done_with = true;
         Poll::Ready(match result {
             // Only in a forked child does something else still hold the memory.
@@ -109,14 +106,6 @@ fn detach(locked: &mut Locked, key: CompletionKey, now: Micros) {
     if let Some(completion) = locked.completions.take(key) {
         locked.discard(completion, now);
     }
-}
-
-/// For a future that is polled after its end, or in a forked child.
-#[cold]
-fn missing_completion(locked: &Locked) -> Completion {
-    let closed = locked.endpoint.membership().closed.clone();
-    let error = closed.unwrap_or_else(|| protocol::Error::new(ErrorKind::Cancelled, "the result was taken"));
-    Completion { user_data: 0, result: Err(error.ran(true)), memory: None, bytes_moved: 0 }
 }
 
 impl<T> Future for Operation<T> {

@@ -119,6 +119,7 @@ impl Peer {
     }
 
     /// Does what needs no lock: the checks, and the copy of a body that is too large for its slot.
+    #[inline]
     fn payload<'a>(&self, parts: &'a [&'a [u8]], into: Option<&Extent>) -> Result<Payload<'a>, Error> {
         if let Some(into) = into {
             self.shared.check_owner(into)?;

@@ -93,7 +93,7 @@ impl Request {
 
     /// When the caller stops waiting, if it ever does.
     pub fn deadline(&self) -> Option<Instant> {
-        Some(self.incoming.deadline).filter(|&time| time != NEVER).and_then(|time| self.peer.shared.instant(time))
+        Some(self.incoming.deadline).filter(|&time| time != NEVER).and_then(|time| self.peer.shared.clock.instant(time))
     }
 
     /// Answers with a copy of `body`. If that is over [`MAX_BODY`](crate::MAX_BODY), both this and the call fail.
@@ -102,19 +102,18 @@ impl Request {
     }
 
     /// Like [`reply`](Self::reply), for a body given in parts.
-    pub fn reply_parts(mut self, parts: &[&[u8]]) -> Result<(), Error> {
-        // A forked child is told so by the reservation.
-        let Some(body) = Body::short(parts).filter(|_| !self.peer.shared.threads.is_forked()) else {
-            return self.reply_with(total_len(parts), |_, reply| gather(parts, reply));
-        };
-        self.answer(Answer::Reply(body));
-        Ok(())
+    pub fn reply_parts(self, parts: &[&[u8]]) -> Result<(), Error> {
+        self.reply_with(total_len(parts), |_, reply| gather(parts, reply))
     }
 
     /// Answers with `len` bytes written straight to where they are sent from. `write` gets the
     /// request's body and the reply's, and must set every byte of the latter.
     pub fn reply_with(mut self, len: usize, write: impl FnOnce(&[u8], &mut [u8])) -> Result<(), Error> {
-        let mut body = self.reserve(len)?;
+        // A short body needs no place, and so no turn at the lock. A forked child is told so by the reservation.
+        let mut body = match Body::short(len) {
+            Some(body) if !self.peer.shared.threads.is_forked() => body,
+            _ => self.reserve(len)?,
+        };
         body.fill(|reply| write(&self.incoming.body, reply));
         self.answer(Answer::Reply(body));
         Ok(())

@@ -8,11 +8,14 @@ use std::time::{Duration, Instant};
 
 use laneway_ipc::message::{Incarnation, Phase};
 use laneway_protocol::memory::{Disposer, Extent, LocalMemory, Pool};
-use laneway_protocol::{Endpoint, Error, ErrorKind, Micros, micros};
+use laneway_protocol::ops::Completion;
+use laneway_protocol::{Endpoint, Error, ErrorKind, Micros};
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::blocking::is_nobody;
+use crate::blocking::NOBODY;
 use crate::blocks::Memfds;
+use crate::clock::Clock;
+use crate::completions::CompletionKey;
 use crate::locked::{CopyThread, Locked, WakeUps};
 use crate::threads::Threads;
 
@@ -22,8 +25,7 @@ const COPY_THREAD_IDLE: Duration = Duration::from_millis(200);
 pub(crate) struct Shared {
     this: Weak<Self>,
     locked: Mutex<Locked>,
-    /// The zero of the endpoint's clock.
-    origin: Instant,
+    pub clock: Clock,
     pub threads: Arc<Threads>,
     pub disposer: Disposer,
     pub pool: Pool,
@@ -47,15 +49,11 @@ impl Shared {
         Ok(Arc::new_cyclic(|this| Self {
             this: this.clone(),
             locked: Mutex::new(new_locked(incarnation, phase, &pool)),
-            origin: Instant::now(),
+            clock: Clock::new(),
             disposer: threads.disposer(),
             threads,
             pool,
         }))
-    }
-
-    pub fn instant(&self, time: Micros) -> Option<Instant> {
-        self.origin.checked_add(Duration::from_micros(time))
     }
 
     /// Another member's agent knows nothing of our blocks.
@@ -71,21 +69,33 @@ impl Shared {
     }
 
     /// Runs `step` under the lock, and then wakes whoever it gave work to.
+    #[inline]
     pub fn lock<T>(&self, step: impl FnOnce(&mut Locked, Micros) -> T) -> T {
-        if self.threads.is_forked() {
-            return self.step_after_fork(step);
+        match self.guard() {
+            Some(locked) => self.step(locked, step),
+            None => self.step_after_fork(step),
         }
-        let mut locked = self.locked.lock().unwrap_or_else(|poisoned| self.close_poisoned(poisoned));
-        let now = micros(self.origin.elapsed());
+    }
+
+    /// `None` in a forked child.
+    #[inline]
+    fn guard(&self) -> Option<MutexGuard<'_, Locked>> {
+        let is_ours = !self.threads.is_forked();
+        is_ours.then(|| self.locked.lock().unwrap_or_else(|poisoned| self.close_poisoned(poisoned)))
+    }
+
+    #[inline]
+    fn step<T>(&self, mut locked: MutexGuard<'_, Locked>, step: impl FnOnce(&mut Locked, Micros) -> T) -> T {
+        let now = self.clock.now();
         let result = step(&mut locked, now);
         self.unlock(locked, now);
         result
     }
 
+    #[inline(never)]
     fn unlock(&self, mut locked: MutexGuard<'_, Locked>, now: Micros) {
-        let wake_ups = locked.flush(now);
-        drop(locked);
-        if let Some(wake_ups) = wake_ups {
+        if let Some(wake_ups) = locked.flush(now) {
+            drop(locked);
             self.wake(wake_ups);
         }
     }
@@ -157,7 +167,7 @@ impl Shared {
         self.locked.clear_poison();
         let mut locked = poisoned.into_inner();
         let error = Error::new(ErrorKind::Cancelled, "this member was closed, because the library panicked");
-        locked.close(error, micros(self.origin.elapsed()));
+        locked.close(error, self.clock.now());
         locked
     }
 
@@ -165,24 +175,36 @@ impl Shared {
         self.lock(|locked, now| step(&mut locked.endpoint, now))
     }
 
-    /// Polls after reading the ring, which saves waiting for the driver to do so. For one who will sleep, it has
-    /// the agent wake the driver.
-    pub fn poll<T>(&self, waker: &Waker, mut poll: impl FnMut(&mut Locked, Micros) -> Poll<T>) -> Poll<T> {
-        self.lock(|locked, now| {
-            locked.polled_at = now;
-            // What has been read already goes first, so that the ring is read in batches.
-            let mut polled = poll(locked, now);
-            while polled.is_pending() {
-                if locked.read_ring(now) {
-                    polled = poll(locked, now);
-                }
-                if polled.is_pending() && (is_nobody(waker) || locked.agent.iter().all(|agent| agent.rings.arm())) {
-                    break;
-                }
-            }
-            polled
-        })
+    pub fn poll<T>(&self, waker: &Waker, poll: impl FnMut(&mut Locked, Micros) -> Poll<T>) -> Poll<T> {
+        self.lock(|locked, now| locked.poll(waker, now, poll))
     }
+
+    /// Takes an operation's completion. One that is there already needs no clock, and gives nobody work.
+    #[inline]
+    pub fn poll_completion(&self, key: CompletionKey, waker: &Waker) -> Poll<Completion> {
+        let Some(mut locked) = self.guard() else { return Poll::Ready(missing_completion(Some(Error::forked()))) };
+        if locked.completions.poll(key, NOBODY).is_pending() {
+            let now = self.clock.now();
+            let has_ended = locked.poll(waker, now, |locked, _| locked.completions.poll(key, waker)).is_ready();
+            if let Some(wake_ups) = locked.flush(now) {
+                drop(locked);
+                self.wake(wake_ups);
+                return if has_ended { self.poll_completion(key, waker) } else { Poll::Pending };
+            }
+            if !has_ended {
+                return Poll::Pending;
+            }
+        }
+        let completion = locked.completions.take(key);
+        Poll::Ready(completion.unwrap_or_else(|| missing_completion(locked.endpoint.membership().closed.clone())))
+    }
+}
+
+/// For a future that is polled after its end, or in a forked child.
+#[cold]
+fn missing_completion(closed: Option<Error>) -> Completion {
+    let error = closed.unwrap_or_else(|| Error::new(ErrorKind::Cancelled, "the result was taken"));
+    Completion { user_data: 0, result: Err(error.ran(true)), memory: None, bytes_moved: 0 }
 }
 
 /// A waker is the program's code. If one panics, the others are still woken, or they would sleep for good.

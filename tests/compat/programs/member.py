@@ -20,6 +20,7 @@ REPLY_SIZES = [900, 150_000]
 PERIOD = 65_521
 FROM_OWNER = 1 << 63
 LAST = 1 << 62
+ECHO = 2**32 - 1
 
 
 def make_noise() -> bytes:
@@ -120,6 +121,9 @@ def receive(me: laneway.Member, peer: laneway.Peer) -> None:
 def serve(me: laneway.Member) -> None:
     ran = set()
     for request in me.requests():
+        if request.op == ECHO:
+            request.reply(request.body)
+            continue
         number, index = divmod(request.op, 2)
         this = Round(request.peer.rank, number)
         assert (this.sender, request.op) not in ran, f"{request} ran twice"

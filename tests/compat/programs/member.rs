@@ -5,8 +5,8 @@
 //! It is built with each release's library, so it uses only what the first release has, and no other crate. member.py
 //! does the same in Python, and the two must agree on every constant.
 //!
-//! A round towards one peer is three messages, two calls, a write with a notify, and a read of what was written. Both
-//! ends work out every byte from the round's number, so whatever is lost, doubled, out of order or early ends the process.
+//! A round towards one peer is three messages, two calls, a write with a notify, a read of what was written, and a burst of
+//! small calls. Both ends work out every byte from the round's number, so whatever is lost, doubled, out of order or early ends the process.
 
 use std::collections::HashSet;
 use std::path::Path;
@@ -28,6 +28,10 @@ const PERIOD: usize = 65_521;
 const FROM_OWNER: u64 = 1 << 63;
 /// The tag of the last message, which holds the number of rounds.
 const LAST: u64 = 1 << 62;
+
+/// The operation of a small call that is answered with its body. More are made at once than there are slots.
+const ECHO: u32 = u32::MAX;
+const BURST: u32 = 100;
 
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut state = 1_u32;
@@ -108,6 +112,12 @@ fn send(me: &Member, peer: &Peer, stop_file: &Path) {
         for (index, call) in calls {
             assert!(*call.wait().expect("a call") == *round.reply(index), "a reply of {peer} is wrong");
         }
+        for wave in 0..2 {
+            let body = |index: u32| [round.number, wave, index].map(u32::to_le_bytes).concat();
+            for (index, call) in Vec::from_iter((0..BURST).map(|index| (index, peer.call(ECHO, &body(index))))) {
+                assert!(*call.wait().expect("a small call") == *body(index), "a small reply of {peer} is wrong");
+            }
+        }
         // The next write must wait until the owner has looked at this one.
         assert_eq!(from_owner().body(), round.number.to_le_bytes());
         println!("checked a round with rank {}", peer.rank());
@@ -152,7 +162,14 @@ fn receive(me: &Member, peer: &Peer, export: &Export) {
 
 fn serve(me: &Member) {
     let mut ran = HashSet::new();
+    let mut echoed = HashSet::new();
     for request in me.requests() {
+        if request.op() == ECHO {
+            let body = request.body().to_vec();
+            assert!(echoed.insert((request.peer().rank(), body.clone())), "{request:?} ran twice");
+            request.reply(&body).expect("a reply");
+            continue;
+        }
         let round = Round { sender: request.peer().rank(), number: request.op() / 2 };
         let index = request.op() % 2;
         assert!(ran.insert((round.sender, request.op())), "{request:?} ran twice");

@@ -15,10 +15,9 @@ mod segments;
 mod state;
 mod unflushed;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::collections::BTreeMap;
+use std::time::Duration;
 
-use laneway_ipc::BlockId;
 use laneway_ipc::bulk::{Direction, MAX_TRANSFERS, RegistrationError, Segment, Status, Token, Transfer, TransferId};
 use laneway_ipc::descriptor::{Descriptor, LaneSetId};
 

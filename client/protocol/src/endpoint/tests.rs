@@ -133,6 +133,54 @@ fn the_version_of_the_socket_is_kept_for_as_long_as_its_agent() {
 }
 
 #[test]
+fn an_answer_that_was_given_in_a_pack_arrives_before_a_close_or_a_drain_ends() {
+    for (condition, handler_time) in [(Condition::Released, 0), (Condition::Released, 2000), (Condition::Drained, 2000)]
+    {
+        let mut pair = Pair::new();
+        let peer = pair.sender.0.roster().ready_peers().next().unwrap();
+        let call = |pair: &mut Pair| {
+            let spec = CallSpec { purpose: Purpose::Request { op: 0 }, payload: Payload::Parts(&[]) };
+            pair.sender.0.call(PARAMS, &peer, spec, None, pair.now);
+        };
+        let serve = |pair: &mut Pair, count| {
+            for _ in 0..count {
+                let (caller, request) = pair.receiver.0.next_request(pair.now).unwrap();
+                pair.receiver.0.answer(caller.key, request.id, Answer::Reply(Body::default()), pair.now);
+            }
+            pair.run_for(0).len()
+        };
+        call(&mut pair);
+        assert_eq!((serve(&mut pair, 0), serve(&mut pair, 1)), (0, 1));
+        (0..GEOMETRY.slots + 2).for_each(|_| call(&mut pair));
+        assert_eq!((serve(&mut pair, 0), serve(&mut pair, GEOMETRY.slots)), (0, 8));
+
+        let receiver = &mut pair.receiver.0;
+        let (caller, request) = receiver.next_request(0).unwrap();
+        assert!(receiver.next_request(0).is_none(), "the two that are left are not in one pack");
+        pair.now += handler_time;
+        receiver.tick(pair.now);
+        receiver.answer(caller.key, request.id, Answer::Reply(Body::default()), pair.now);
+        if condition == Condition::Released {
+            receiver.begin_close(pair.now)
+        } else {
+            receiver.advance(Phase::Draining)
+        }
+        receiver.wait_until(PARAMS, condition, pair.now);
+        receiver.settle(pair.now);
+        while pair.receiver.0.poll_completion().is_none() {
+            assert!(
+                carry(&mut pair.receiver, &mut pair.sender, pair.now)
+                    && carry(&mut pair.sender, &mut pair.receiver, pair.now)
+            );
+            pair.receiver.0.settle(pair.now);
+        }
+        // Only what its agent has by now goes out.
+        carry(&mut pair.receiver, &mut pair.sender, pair.now);
+        assert!(pair.sender.0.poll_completion().unwrap().result.is_ok(), "{condition:?} after {handler_time}");
+    }
+}
+
+#[test]
 fn slots_that_are_let_go_are_not_freed_in_place() {
     let (sender, disposed) = std::sync::mpsc::channel();
     let mut endpoint = endpoint();

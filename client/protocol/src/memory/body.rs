@@ -48,7 +48,10 @@ impl Deref for Body {
 
 #[inline]
 pub fn total_len(parts: &[&[u8]]) -> usize {
-    parts.iter().fold(0, |sum, part| part.len().saturating_add(sum))
+    match parts {
+        [only] => only.len(),
+        _ => parts.iter().fold(0, |sum, part| part.len().saturating_add(sum)),
+    }
 }
 
 /// Copies the parts end to end.
@@ -75,18 +78,17 @@ impl Body {
         if len <= 4096 { Ok(Self::Owned(vec![0; len])) } else { alloc_body(pool, len).map(Self::Pooled) }
     }
 
-    /// `None` unless the parts are short enough.
+    /// Room to fill, if `len` is short enough.
     #[inline]
-    pub fn short(parts: &[&[u8]]) -> Option<Self> {
-        let len = total_len(parts);
-        let mut bytes = [0; SHORT];
-        gather(parts, bytes.get_mut(..len)?);
-        Some(Self::Short(len, bytes))
+    pub fn short(len: usize) -> Option<Self> {
+        (len <= SHORT).then_some(Self::Short(len, [0; SHORT]))
     }
 
     #[inline]
     pub fn copied(parts: &[&[u8]]) -> Self {
-        Self::short(parts).unwrap_or_else(|| Self::Owned(parts.concat()))
+        let Some(mut body) = Self::short(total_len(parts)) else { return Self::Owned(parts.concat()) };
+        body.fill(|bytes| gather(parts, bytes));
+        body
     }
 
     pub fn pooled(pool: &Pool, parts: &[&[u8]]) -> Result<Self, Error> {
@@ -104,6 +106,7 @@ impl Body {
     }
 
     /// Writes the bytes, in place.
+    #[inline]
     pub fn fill<T>(&mut self, write: impl FnOnce(&mut [u8]) -> T) -> T {
         match self {
             Self::Short(len, bytes) => write(&mut bytes[..*len]),

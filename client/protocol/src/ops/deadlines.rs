@@ -24,6 +24,7 @@ impl<T> Default for Deadlines<T> {
 
 impl<T: Ord + Copy> Deadlines<T> {
     /// Moves a deadline. One that is not set is at [`NEVER`].
+    #[inline(always)]
     pub fn set(&mut self, owner: T, before: Micros, time: Micros) {
         if before < self.horizon {
             self.near.remove(&(before, owner));

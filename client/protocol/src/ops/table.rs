@@ -30,7 +30,7 @@ pub struct OpParams {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Condition {
     Joined,
-    /// The agent has none of our memory.
+    /// The agent has none of our memory, and it has every answer that has been given.
     Released,
     /// Every request that had arrived is answered, and every large reply is fetched.
     Drained,
@@ -42,7 +42,7 @@ pub enum OpKind {
     /// No layer has it yet.
     New,
     Wait(Condition),
-    FindPeer(PeerQuery),
+    FindPeer(Box<PeerQuery>),
     Transfer {
         owner: Incarnation,
     },
@@ -60,14 +60,13 @@ pub struct Op {
     pub verb: Verb,
     pub kind: OpKind,
     pub started: Micros,
-    pub timeout: Duration,
     pub deadline: Micros,
     /// When it is next looked at, which may be before or after its deadline.
     timer: Micros,
     /// The program's, which goes back with the result.
     pub memory: Option<LocalMemory>,
     /// Set when it has been aborted: the error that it ends with once the agent has given the memory back.
-    pub pending_error: Option<Error>,
+    pub pending_error: Option<Box<Error>>,
     /// Part of it has had its effect.
     pub may_have_run: bool,
     /// Of a read or write: the bytes of the pieces that have been finished, and of all.
@@ -89,6 +88,7 @@ pub struct Ops {
 }
 
 impl Ops {
+    #[inline]
     pub fn start(
         &mut self,
         verb: Verb,
@@ -103,7 +103,6 @@ impl Ops {
             verb,
             kind: OpKind::New,
             started: now,
-            timeout,
             deadline,
             timer: deadline,
             memory,
@@ -159,6 +158,7 @@ impl Ops {
     }
 
     /// No timer is due before this.
+    #[inline]
     pub fn next_timeout(&self) -> Micros {
         self.deadlines.next()
     }
@@ -170,6 +170,7 @@ impl Ops {
         Some(id)
     }
 
+    #[inline]
     pub fn complete(&mut self, id: OpId, mut result: Result<Output, Error>) {
         let Some(op) = self.table.remove(id) else { return };
         self.deadlines.set(id, op.timer, NEVER);
@@ -186,7 +187,7 @@ impl Ops {
     pub fn abort(&mut self, id: OpId, error: Error, lent: bool, now: Micros) {
         let Some(op) = self.table.get_mut(id) else { return };
         if lent {
-            op.pending_error = Some(error);
+            op.pending_error = Some(Box::new(error));
             self.set_timer(id, now + FENCE_TIMEOUT);
         } else {
             self.complete(id, Err(error));

@@ -37,7 +37,7 @@ pub(super) fn cause(kind: &OpKind, base: &Base, rpc: &Rpc, tagged: &TagMatcher) 
     };
     let Some((key, peer)) = key.and_then(|key| Some((key, base.roster.get(key)?))) else {
         return match kind {
-            OpKind::FindPeer(PeerQuery::Rank { role, rank }) => {
+            OpKind::FindPeer(query) if let PeerQuery::Rank { role, rank } = &**query => {
                 format!("{role}-{rank} has not joined, or is not paired with us; {ADVICE}")
             }
             _ => format!("the peer has not joined; {ADVICE}"),

@@ -27,7 +27,10 @@ impl OnDemand {
     }
 
     pub fn note_use(&mut self, key: PeerKey, peer: Incarnation, now: Micros, agent: &mut Agent) {
-        if self.wanted.insert(key, (peer, now)).is_none() {
+        if let Some((_, last_use)) = self.wanted.get_mut(key) {
+            *last_use = now;
+        } else {
+            self.wanted.insert(key, (peer, now));
             agent.send(ToAgent::Want { peer, wanted: true }, None);
             self.next_sweep = self.next_sweep.min(now + IDLE);
         }

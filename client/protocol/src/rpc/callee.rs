@@ -6,19 +6,20 @@
 //! Answering hands the slot back to the caller, so a request whose bytes are lent to a handler is never answered on
 //! that handler's behalf.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use laneway_ipc::descriptor::Turn;
 use laneway_ipc::{Cell, SlotIndex};
 
 use super::header::{Header, Kind};
+use super::pack::{self, OpenPack};
 use super::reorder::{Numbered, ReorderBuffer};
 use super::skew::Skew;
 use super::slots::{Effects, OutgoingBody, Slots};
 use super::types::{Answer, Backpressure, InboundMessage, Incoming, RemoteBody};
 use crate::memory::{Body, Pool};
 use crate::seq_queue::{Seq, SeqQueue};
-use crate::{CallId, Error, Micros};
+use crate::{CallId, Error, Micros, NEVER};
 
 /// How many large requests are fetched ahead of the handlers.
 const FETCH_AHEAD: u32 = 4;
@@ -50,6 +51,8 @@ enum State {
         reading: bool,
         writing: bool,
     },
+    /// With its place in the queue of requests, where it is while none of its calls runs.
+    Pack(Box<OpenPack>, Seq),
     /// The library itself is serving it. It is answered soon, so it cannot be cancelled and holds up no drain.
     Staged,
     /// A message or a skip, which gets this answer when the member has taken the messages up to it.
@@ -92,7 +95,7 @@ struct Counts {
 
 impl Counts {
     /// `change` is 1 for a call that enters `state`, and -1 for one that leaves it.
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, state: &State, change: i32) {
         let apply = |count: &mut u32| *count = count.wrapping_add_signed(change);
         match state {
@@ -110,7 +113,7 @@ impl Counts {
         apply(&mut self.unfinished);
     }
 
-    #[inline]
+    #[inline(always)]
     fn replace(&mut self, state: &mut State, next: State) -> State {
         self.add(state, -1);
         self.add(&next, 1);
@@ -125,6 +128,12 @@ pub(super) struct Callee {
     /// The last call on each slot.
     by_slot: Vec<Option<CallId>>,
     requests: SeqQueue<CallId>,
+    /// The packs in the order of their arrival, and when each must be answered. The first is open.
+    packs: VecDeque<(Micros, CallId)>,
+    /// The calls whose handlers have outlasted their packs, by the packs' ids, which those handlers know them by.
+    renamed: BTreeMap<CallId, CallId>,
+    /// Such calls, until the caller has resumed them.
+    unresumed: BTreeSet<CallId>,
     /// The calls to the library itself that it has yet to take.
     staged: VecDeque<(CallId, Body)>,
     /// The bodies to fetch. Those of messages and of the library's own calls must not wait behind requests that nobody takes.
@@ -149,7 +158,19 @@ impl Callee {
 
     /// Whether any request waits for a handler, for its answer, or for that to be fetched.
     pub fn is_serving(&self) -> bool {
-        self.counts.unfinished > 0
+        self.counts.unfinished > 0 || !self.unresumed.is_empty()
+    }
+
+    /// Whether an answer waits for the caller to resume a call that has outlasted its pack.
+    pub fn holds_answers(&self) -> bool {
+        let is_answered = |call: &Call| matches!(call.state, State::Answered { .. });
+        self.unresumed.iter().any(|&id| self.calls.get(id.into()).is_some_and(is_answered))
+    }
+
+    /// When [`Self::close_packs`] must be called.
+    #[inline]
+    pub fn next_timeout(&self) -> Micros {
+        self.packs.front().map_or(NEVER, |&(time, _)| time)
     }
 
     pub fn backpressure(&self) -> Option<Backpressure> {
@@ -165,19 +186,42 @@ impl Callee {
         self.by_slot = vec![None; slots as usize];
     }
 
-    pub fn detach(&mut self) {
+    pub fn detach(&mut self, effects: &mut Effects) {
+        self.close_packs(None, NEVER, effects);
         self.by_slot.clear();
+        let mut packed = Vec::new();
         for (_, call) in self.calls.iter_mut() {
             call.slot = None;
             call.our_turn = false;
             match &mut call.state {
                 State::Queued(incoming, _) => incoming.body.leave_cell(),
+                State::Answered { kind: Kind::Answers, outgoing, .. } => {
+                    packed.push(std::mem::take(&mut outgoing.body))
+                }
                 State::Answered { outgoing, .. } => outgoing.body.leave_cell(),
                 State::Running { .. } => {
                     self.counts.replace(&mut call.state, State::Running { reading: false, writing: false });
                 }
-                State::Unfetched(..) | State::Fetching(_) | State::Undelivered(_) | State::Staged => {}
+                State::Unfetched(..) | State::Fetching(_) | State::Undelivered(_) | State::Staged | State::Pack(..) => {
+                }
             }
+        }
+        // The next region's slots may be too small for a pack's answers together.
+        for mut answers in packed.iter().map(|body| &**body) {
+            while let Some(entry) = pack::Entry::take_from(&mut answers) {
+                let outgoing = Body::copied(&[entry.body]).into();
+                let kind = entry.kind().unwrap_or(Kind::Dropped);
+                self.remember(entry.call, State::Answered { kind, code: entry.code, outgoing }, false);
+            }
+        }
+    }
+
+    /// Adds a call that has no slot yet. A caller that keeps to the protocol never sends one that we hold.
+    #[inline(always)]
+    fn remember(&mut self, id: CallId, state: State, is_staged: bool) {
+        if self.calls.get(id.into()).is_none() {
+            self.counts.add(&state, 1);
+            self.calls.insert(id.into(), Call { state, slot: None, our_turn: false, is_staged });
         }
     }
 
@@ -195,13 +239,16 @@ impl Callee {
         }
         self.counts.add(&call.state, -1);
         self.dequeue(id, &call.state);
+        if !self.unresumed.is_empty() {
+            self.unresumed.remove(&id);
+        }
     }
 
     /// Takes a call that will not run out of its queue. A message becomes a skip, and then this tells whether its
     /// answer must wait.
     fn dequeue(&mut self, id: CallId, state: &State) -> bool {
         match *state {
-            State::Queued(_, seq) => _ = self.requests.remove(seq),
+            State::Queued(_, seq) | State::Pack(_, seq) => _ = self.requests.remove(seq),
             State::Unfetched(Envelope::Request { .. }, seq) => _ = self.request_fetches.remove(seq),
             State::Unfetched(Envelope::Message { .. } | Envelope::Staged, seq) => _ = self.message_fetches.remove(seq),
             _ => {}
@@ -236,24 +283,31 @@ impl Callee {
         {
             self.forget(first.into());
         }
-        // A caller that keeps to the protocol never sends a request that we hold.
         if self.calls.get(id.into()).is_none() {
-            let state = self.admit(id, &header, body, now);
-            self.counts.add(&state, 1);
-            self.calls.insert(
-                id.into(),
-                Call { state, slot: None, our_turn: false, is_staged: header.kind() == Some(Kind::Staged) },
-            );
+            let state = self.admit(slots, id, &header, body, now);
+            self.remember(id, state, header.kind() == Some(Kind::Staged));
         }
         self.on_resume(slots, slot, id, effects);
     }
 
     /// The first state of a call that has just arrived.
-    fn admit(&mut self, id: CallId, header: &Header, body: Body, now: Micros) -> State {
+    fn admit(&mut self, slots: &Slots, id: CallId, header: &Header, body: Body, now: Micros) -> State {
         let code = header.code.get();
         let envelope = match header.kind() {
             Some(Kind::Request) if self.draining => return State::answered(Kind::Draining),
-            Some(Kind::Request) => Envelope::Request { op: code, deadline: self.skew.deadline(header, now) },
+            Some(Kind::Request) => {
+                Envelope::Request { op: code, deadline: self.skew.offset(header, now).apply(header.deadline.get()) }
+            }
+            // The second bounds what a caller that resumes nothing can make us keep.
+            Some(Kind::Pack) if self.draining || self.unresumed.len() >= self.by_slot.len() => {
+                return State::answered(Kind::Answers);
+            }
+            Some(Kind::Pack) => {
+                let room = slots.region.geometry.incoming.response as usize;
+                self.packs.push_back((now + pack::HOLD, id));
+                let pack = OpenPack::new(body, self.skew.offset(header, now), room);
+                return State::Pack(Box::new(pack), self.requests.push(id));
+            }
             Some(Kind::Message) => {
                 Envelope::Message { tag: Some(header.word.get()), number: self.messages.widen(code) }
             }
@@ -367,12 +421,40 @@ impl Callee {
         self.by_slot[slot.index()] = Some(id);
         call.our_turn = true;
         respond(Some(slots), id, call, &mut self.counts, effects);
+        if !self.unresumed.is_empty() {
+            self.unresumed.remove(&id);
+        }
+    }
+
+    /// Answers the packs that are due by `time`, with what they have.
+    pub fn close_packs(&mut self, slots: Option<&Slots>, time: Micros, effects: &mut Effects) {
+        while let Some((_, id)) = self.packs.pop_front_if(|(due, _)| *due <= time) {
+            self.close_pack(slots, id, effects);
+        }
+    }
+
+    /// Answers a pack, if it is open. A call of it that is running goes on as one by itself.
+    #[inline(never)]
+    fn close_pack(&mut self, slots: Option<&Slots>, id: CallId, effects: &mut Effects) {
+        let Some(Call { state: State::Pack(pack, seq), .. }) = self.calls.get_mut(id.into()) else { return };
+        let (running, outgoing) = (pack.running, Body::Owned(std::mem::take(&mut pack.answers)).into());
+        let answered = State::Answered { kind: Kind::Answers, code: pack.started, outgoing };
+        self.requests.remove(*seq);
+        self.set_state(slots, id, answered, effects);
+        if let Some(call) = running {
+            self.remember(call, State::Running { reading: false, writing: false }, false);
+            self.renamed.insert(id, call);
+            self.unresumed.insert(call);
+        }
+        let is_open = |id: CallId| matches!(self.calls.get(id.into()), Some(Call { state: State::Pack(..), .. }));
+        while self.packs.pop_front_if(|(_, id)| !is_open(*id)).is_some() {}
     }
 
     pub fn on_cancel(&mut self, slots: &Slots, id: CallId, effects: &mut Effects) {
         let kind = match self.calls.get(id.into()).map(|call| &call.state) {
             Some(State::Unfetched(..) | State::Fetching(_) | State::Queued(..)) => Kind::Expired,
             Some(State::Running { reading: false, writing: false }) => Kind::Abandoned,
+            Some(State::Pack(..)) => return self.close_pack(Some(slots), id, effects),
             _ => return,
         };
         self.refuse(Some(slots), id, kind, effects);
@@ -408,6 +490,13 @@ impl Callee {
         loop {
             let id = self.requests.pop()?;
             let call = self.calls.get_mut(id.into())?;
+            if let State::Pack(pack, _) = &mut call.state {
+                match pack.start_next(id, now) {
+                    None => self.close_pack(slots, id, effects),
+                    request => return request,
+                }
+                continue;
+            }
             match self.counts.replace(&mut call.state, State::answered(Kind::Expired)) {
                 State::Queued(mut incoming, _) if now < incoming.deadline => {
                     let reading = slots.is_some_and(|slots| slots.may_lend(&incoming.body, self.counts.lent));
@@ -424,6 +513,7 @@ impl Callee {
 
     /// Room for a reply of `len` bytes, in its slot if it can be, to fill and pass to [`Self::answer`].
     pub fn reserve(&mut self, slots: Option<&Slots>, id: CallId, len: usize, pool: &Pool) -> Result<Body, Error> {
+        let id = self.renamed.get(&id).copied().unwrap_or(id);
         if let Some(slots) = slots
             && let Some(Call { state: State::Running { writing, .. }, slot: Some(slot), .. }) =
                 self.calls.get_mut(id.into())
@@ -435,17 +525,35 @@ impl Callee {
         Body::with_len(pool, len)
     }
 
-    pub fn answer(&mut self, slots: Option<&Slots>, id: CallId, answer: Answer, effects: &mut Effects) {
-        let Some(call @ Call { state: State::Running { .. } | State::Staged, .. }) = self.calls.get_mut(id.into())
-        else {
-            return;
-        };
+    pub fn answer(&mut self, slots: Option<&Slots>, mut id: CallId, answer: Answer, effects: &mut Effects) {
         let (kind, code, body) = match answer {
             Answer::Reply(body) => (Kind::Reply, 0, body),
             Answer::Failed { code, text } => (Kind::Failed, code, Body::Owned(text.into_bytes())),
             Answer::TooLarge => (Kind::TooLarge, 0, Body::default()),
             Answer::Dropped => (Kind::Dropped, 0, Body::default()),
         };
+        let mut call = self.calls.get_mut(id.into());
+        if let Some(Call { state: State::Pack(pack, seq), .. }) = &mut call
+            && pack.running.is_some()
+        {
+            if pack.has_room(body.len()) {
+                pack.answer(kind, code, &body);
+                return if pack.has_next() {
+                    self.requests.insert(*seq, id)
+                } else {
+                    self.close_pack(slots, id, effects)
+                };
+            }
+            self.close_pack(slots, id, effects);
+            call = None;
+        }
+        if !self.renamed.is_empty()
+            && let Some(own) = self.renamed.remove(&id)
+        {
+            id = own;
+            call = self.calls.get_mut(id.into());
+        }
+        let Some(call @ Call { state: State::Running { .. } | State::Staged, .. }) = call else { return };
         self.counts.replace(&mut call.state, State::Answered { kind, code, outgoing: body.into() });
         respond(slots, id, call, &mut self.counts, effects);
     }

@@ -16,9 +16,10 @@ use laneway_ipc::descriptor::Turn;
 use laneway_ipc::{Cell, SlotIndex};
 
 use super::header::{Header, Kind};
+use super::packer::{Added, Fate, Pack, Packer, Response};
 use super::slots::{Effects, OutgoingBody, Slots};
 use super::types::{Backpressure, CallSpec, Payload, Purpose, Reply};
-use super::{batch, failure};
+use super::{batch, failure, pack};
 use crate::memory::{Body, total_len};
 use crate::seq_queue::SeqQueue;
 use crate::{CallId, Error, Micros, NEVER, OpId};
@@ -28,6 +29,8 @@ enum CallKind {
     Request {
         op: u32,
     },
+    /// Its calls are with the [`Packer`].
+    Pack,
     /// It gets its number when there is a credit for it. A batch has no tag of its own.
     Message {
         tag: Option<u64>,
@@ -64,6 +67,7 @@ struct Call {
     outgoing: OutgoingBody,
     /// The peer may hold it.
     sent: bool,
+    sent_at: Micros,
     /// What the peer may hold is no longer wanted.
     cancelled: bool,
     slot: Option<SlotIndex>,
@@ -79,6 +83,7 @@ impl Call {
             deadline,
             outgoing: body.into(),
             sent: false,
+            sent_at: 0,
             cancelled: false,
             slot: None,
         }
@@ -109,6 +114,7 @@ impl Call {
     fn header(&self, id: CallId, floor: CallId, now: Micros) -> Header {
         let (kind, code, word) = match self.kind {
             CallKind::Request { op } => (Kind::Request, op, 0),
+            CallKind::Pack => (Kind::Pack, 0, 0),
             CallKind::Message { tag: Some(tag), number } => (Kind::Message, number.unwrap_or(0) as u32, tag),
             CallKind::Message { tag: None, number } => (Kind::Batch, number.unwrap_or(0) as u32, 0),
             CallKind::Skip { number } => (Kind::Skip, number as u32, 0),
@@ -126,6 +132,12 @@ impl Call {
     }
 }
 
+#[inline]
+fn next_id(last: &mut u64) -> CallId {
+    *last += 1;
+    CallId(*last)
+}
+
 fn batch_room(slots: Option<&Slots>) -> usize {
     slots.map_or(usize::MAX, |slots| slots.region.geometry.outgoing.request as usize).min(batch::MOST_BYTES)
 }
@@ -138,6 +150,7 @@ pub(super) struct Caller {
     calls: SeqQueue<Call>,
     /// The calls that wait for a slot, oldest first.
     waiting: BTreeSet<CallId>,
+    packer: Packer,
     /// The library's own calls go ahead of those, since a receipt frees the peer's memory.
     urgent: BTreeSet<CallId>,
     /// The calls that wait to open a piece of a staged export.
@@ -243,6 +256,12 @@ impl Caller {
             Purpose::Stage => CallKind::Stage,
             Purpose::Release => CallKind::Release,
         };
+        if let (CallKind::Request { op: code }, Payload::Parts(parts), Some(slots)) = (kind, &spec.payload, slots)
+            && (self.packer.is_busy() || self.slot_at_hand(slots, kind).is_none())
+            && self.packer.takes(total_len(parts), batch_room(Some(slots)))
+        {
+            return self.add_to_pack(slots, op, (code, deadline, parts), now, effects);
+        }
         let body = match spec.payload {
             Payload::Whole(body) => body,
             // With a slot at hand, the one copy goes straight into it.
@@ -271,20 +290,14 @@ impl Caller {
         now: Micros,
         effects: &mut Effects,
     ) -> CallId {
-        let id = self.next_id();
+        let id = next_id(&mut self.last_id);
         let header = call.header(id, self.floor(), now);
         let len = slots.write_header(Cell::Request(slot), &header, call.outgoing.body.len());
         slots.take_turn(slot, Turn::Request { len }, effects);
         self.free.pop();
         self.by_slot[slot.index()] = Some(id);
-        self.calls.insert(id.into(), Call { sent: true, slot: Some(slot), ..call });
+        self.calls.insert(id.into(), Call { sent: true, sent_at: now, slot: Some(slot), ..call });
         id
-    }
-
-    #[inline]
-    fn next_id(&mut self) -> CallId {
-        self.last_id += 1;
-        CallId(self.last_id)
     }
 
     /// We have seen the end of every call below this. The newest has not ended.
@@ -317,6 +330,26 @@ impl Caller {
         id
     }
 
+    #[inline]
+    fn add_to_pack(
+        &mut self,
+        slots: &Slots,
+        op: OpId,
+        request: (u32, Micros, &[&[u8]]),
+        now: Micros,
+        effects: &mut Effects,
+    ) -> CallId {
+        let Added { call, new, is_full } =
+            self.packer.add(op, request, batch_room(Some(slots)), || next_id(&mut self.last_id));
+        if let Some(pack) = new {
+            self.queue(pack, Call::new(None, CallKind::Pack, NEVER, Body::default()));
+        }
+        if is_full || new.is_some() {
+            self.assign_slots(Some(slots), now, effects);
+        }
+        call
+    }
+
     /// The slot that a new call would get, if it need not wait for one.
     #[inline]
     fn slot_at_hand(&self, slots: &Slots, kind: CallKind) -> Option<SlotIndex> {
@@ -327,15 +360,19 @@ impl Caller {
     }
 
     fn add(&mut self, op: Option<OpId>, kind: CallKind, deadline: Micros, body: Body) -> CallId {
-        let id = self.next_id();
-        self.calls.insert(id.into(), Call::new(op, kind, deadline, body));
-        self.queue_for(kind).insert(id);
+        let id = next_id(&mut self.last_id);
+        self.queue(id, Call::new(op, kind, deadline, body));
         id
+    }
+
+    fn queue(&mut self, id: CallId, call: Call) {
+        self.queue_for(call.kind).insert(id);
+        self.calls.insert(id.into(), call);
     }
 
     fn queue_for(&mut self, kind: CallKind) -> &mut BTreeSet<CallId> {
         match kind {
-            CallKind::Request { .. } => &mut self.waiting,
+            CallKind::Request { .. } | CallKind::Pack => &mut self.waiting,
             CallKind::Message { .. } | CallKind::Skip { .. } => &mut self.without_credit,
             CallKind::Receipt { .. } | CallKind::Backpressure(_) | CallKind::Release => &mut self.urgent,
             CallKind::Stage => &mut self.stages,
@@ -388,10 +425,78 @@ impl Caller {
         while let Some(&slot) = self.free.last()
             && let Some(id) = self.next_for_a_slot()
         {
-            self.free.pop();
-            self.by_slot[slot.index()] = Some(id);
-            self.staged_slots += usize::from(self.calls.get(id.into()).is_some_and(|call| call.kind.is_staged()));
-            self.take_turn(slots, slot, id, now, effects);
+            if let Some(call @ Call { kind: CallKind::Pack, sent: false, .. }) = self.calls.get_mut(id.into()) {
+                let Some(body) = self.packer.seal(id).and_then(|pack| slots.gather_into(Cell::Request(slot), &[pack]))
+                else {
+                    self.calls.remove(id.into());
+                    self.unpack(id, Response::UNSENT, effects);
+                    continue;
+                };
+                call.outgoing.body = body;
+            }
+            self.take_free_slot(slots, id, now, effects);
+        }
+    }
+
+    fn take_free_slot(&mut self, slots: &Slots, id: CallId, now: Micros, effects: &mut Effects) {
+        let slot = self.free.pop().expect("one is free");
+        self.by_slot[slot.index()] = Some(id);
+        self.staged_slots += usize::from(self.calls.get(id.into()).is_some_and(|call| call.kind.is_staged()));
+        self.take_turn(slots, slot, id, now, effects);
+    }
+
+    /// Ends the calls of a pack that are answered, and makes each of the others a call by itself. Gives the one that may be
+    /// running.
+    #[inline(never)]
+    fn unpack(&mut self, id: CallId, response: Response, effects: &mut Effects) -> Option<CallId> {
+        let pack = self.packer.remove(id)?;
+        let mut running = None;
+        for (request, op, fate) in pack.calls(response) {
+            let result = match fate {
+                Fate::Answered(answer) => match answer.kind() {
+                    Some(Kind::Reply) => Ok(Reply::Local(Body::copied(&[answer.body]), None)),
+                    kind => Err(failure::to_error(&self.peer, kind, answer.code, answer.body)),
+                },
+                Fate::Unknown => Err(failure::to_error(&self.peer, None, 0, &[])),
+                Fate::NotStarted if op.is_none() => continue,
+                Fate::NotStarted | Fate::Started { .. } => {
+                    let kind = CallKind::Request { op: request.code };
+                    let call = Call::new(op, kind, request.word, Body::copied(&[request.body]));
+                    let sent = !matches!(fate, Fate::NotStarted);
+                    self.queue(request.call, Call { sent, cancelled: op.is_none(), ..call });
+                    running = running.or(matches!(fate, Fate::Started { is_last: true }).then_some(request.call));
+                    continue;
+                }
+            };
+            if let Some(op) = op {
+                effects.finished.push_back((op, result));
+            }
+        }
+        running
+    }
+
+    fn on_pack_response(
+        &mut self,
+        slots: &Slots,
+        id: CallId,
+        response: Response,
+        time: Micros,
+        now: Micros,
+        effects: &mut Effects,
+    ) {
+        let others = self.calls.len();
+        let running = self.unpack(id, response, effects);
+        if response.kind == Some(Kind::Unreadable) {
+            self.packer.disable();
+        } else if self.calls.len() > others {
+            self.packer.back_off();
+        } else {
+            self.packer.on_answered(response.started as usize, time, response.answers.len(), slots.response_room());
+        }
+        // It keeps the pack's slot, so that its answer waits for nothing else.
+        if let Some(id) = running {
+            self.waiting.remove(&id);
+            self.take_free_slot(slots, id, now, effects);
         }
     }
 
@@ -401,7 +506,9 @@ impl Caller {
         } else if !self.stages.is_empty() && self.staged_slots < (self.by_slot.len() / 2).max(1) {
             self.stages.pop_first()
         } else if self.may_call() {
-            self.waiting.pop_first()
+            let Some(held) = self.packer.held() else { return self.waiting.pop_first() };
+            let next = *self.waiting.iter().find(|&&id| id != held)?;
+            self.waiting.take(&next)
         } else {
             None
         }
@@ -423,6 +530,7 @@ impl Caller {
         match slots.write(Cell::Request(slot), header, &mut call.outgoing, effects) {
             Ok(len) => {
                 call.sent = true;
+                call.sent_at = now;
                 call.cancelled = false;
                 if call.kind.is_staged() {
                     slots.announce_background(effects);
@@ -444,20 +552,32 @@ impl Caller {
         let kind = header.kind().filter(|_| header.call.get() == id.0);
         let wanted = call.op.is_some();
         let is_staged = call.kind.is_staged();
+        let time = now.saturating_sub(call.sent_at);
 
         match (kind, header.remote_body()) {
+            _ if matches!(call.kind, CallKind::Pack) => {
+                self.finish(slot, Ok(Reply::Local(Body::default(), None)), effects);
+                let response = Response { kind, started: header.code.get(), answers: &body };
+                self.on_pack_response(slots, id, response, time, now, effects);
+            }
             (Some(Kind::Missing), _) if call.must_arrive() => {
                 call.sent = false;
                 self.take_turn(slots, slot, id, now, effects);
             }
             (Some(Kind::Reply), Some(remote)) => {
                 self.fetching.insert(id);
+                self.packer.back_off();
                 self.finish(slot, Ok(Reply::Remote(id, remote)), effects);
                 if !wanted {
                     self.send_receipt(Some(slots), id, now, effects);
                 }
             }
             (Some(Kind::Reply), None) => {
+                if body.len() > pack::LARGEST_BODY {
+                    self.packer.back_off();
+                } else if let CallKind::Request { .. } = call.kind {
+                    self.packer.on_answered(1, time, pack::packed_len(body.len()), slots.response_room());
+                }
                 let has_spare = 2 * (self.lent as usize + 1) < self.program_slots();
                 let lend = wanted && !is_staged && has_spare && slots.may_lend(&body, self.lent);
                 if !lend {
@@ -472,23 +592,26 @@ impl Caller {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish(&mut self, slot: SlotIndex, result: Result<Reply, Error>, effects: &mut Effects) {
         if let Ok(Reply::Local(_, Some(_))) = result {
             self.lent += 1;
         } else {
             self.free.push(slot);
         }
-        let Some(call) = self.by_slot[slot.index()].take().and_then(|id| self.calls.remove(id.into())) else { return };
-        self.staged_slots -= usize::from(call.kind.is_staged());
-        if let Some(number) = call.number() {
+        let essence =
+            |call: &mut Call| (call.op, std::mem::take(&mut call.batched), call.kind.is_staged(), call.number());
+        let call = self.by_slot[slot.index()].take().and_then(|id| self.calls.remove_with(id.into(), essence));
+        let Some((op, batched, is_staged, number)) = call else { return };
+        self.staged_slots -= usize::from(is_staged);
+        if let Some(number) = number {
             self.unacknowledged.remove(&number);
         }
-        for op in call.batched {
+        for op in batched {
             let shared = result.as_ref().map(|_| Reply::Local(Body::default(), None)).map_err(Error::clone);
             effects.finished.push_back((op, shared));
         }
-        if let Some(op) = call.op {
+        if let Some(op) = op {
             effects.finished.push_back((op, result));
         }
     }
@@ -525,7 +648,7 @@ impl Caller {
 
     /// Stops waiting for a call, and asks the peer to drop it. Tells whether it may have run.
     pub fn abort(&mut self, slots: Option<&Slots>, id: CallId, op: OpId, effects: &mut Effects) -> bool {
-        let Some(call) = self.calls.get_mut(id.into()) else { return true };
+        let Some(call) = self.calls.get_mut(id.into()) else { return self.abort_packed(slots, id, op, effects) };
         let sent = call.sent;
         if let Some(index) = call.batched.iter().position(|&batched| batched == op) {
             call.batched.remove(index);
@@ -550,10 +673,29 @@ impl Caller {
         sent
     }
 
+    /// A callee answers a pack that is cancelled at once, and starts no more of its calls.
+    fn abort_packed(&mut self, slots: Option<&Slots>, id: CallId, op: OpId, effects: &mut Effects) -> bool {
+        let Some((id, pack)) = self.packer.holding(id, op) else { return true };
+        let Some(call) = self.calls.get_mut(id.into()) else { return true };
+        pack.abort(op, call.sent);
+        if call.sent {
+            if let (Some(slots), Some(slot), false) = (slots, call.slot, std::mem::replace(&mut call.cancelled, true)) {
+                slots.take_turn(slot, Turn::Cancel { call: id.0 }, effects);
+            }
+            return true;
+        }
+        if pack.len() == 0 {
+            self.packer.remove(id);
+            self.withdraw(id);
+        }
+        false
+    }
+
     /// Ends every call with `error`, for good.
-    pub fn end(self, error: &Error, effects: &mut Effects) {
-        for mut call in self.calls.into_values() {
-            effects.finished.extend(call.give_up().map(|op| (op, Err(error.clone().ran(call.sent)))));
+    pub fn end(mut self, error: &Error, effects: &mut Effects) {
+        for (id, call) in self.calls.iter_mut() {
+            let packed = self.packer.remove(id.into()).into_iter().flat_map(Pack::into_ops);
+            effects.finished.extend(call.give_up().chain(packed).map(|op| (op, Err(error.clone().ran(call.sent)))));
         }
     }
 }

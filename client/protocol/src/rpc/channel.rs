@@ -40,18 +40,18 @@ impl RpcChannel {
     }
 
     /// Moves to a new region. Nothing moves in it before the next Up.
-    pub fn attach(&mut self, lane_set: LaneSetId, region: Arc<Deferred<Region>>) {
-        self.detach();
+    pub fn attach(&mut self, lane_set: LaneSetId, region: Arc<Deferred<Region>>, effects: &mut Effects) {
+        self.detach(effects);
         self.caller.attach(region.geometry.slots);
         self.callee.attach(region.geometry.slots);
         self.slots = Some(Slots::new(lane_set, self.peer, region));
     }
 
     /// Lets go of the region, and keeps every call.
-    pub fn detach(&mut self) {
+    pub fn detach(&mut self, effects: &mut Effects) {
         if self.slots.take().is_some() {
             self.caller.detach();
-            self.callee.detach();
+            self.callee.detach(effects);
         }
     }
 

@@ -29,7 +29,9 @@ pub(super) fn to_error(peer: &str, kind: Option<Kind>, code: u32, body: &[u8]) -
             | Kind::Skip
             | Kind::Receipt
             | Kind::Backpressure
-            | Kind::Staged,
+            | Kind::Staged
+            | Kind::Pack
+            | Kind::Answers,
         )
         | None => error(ErrorKind::Unsupported, "sent a response that this library cannot read").ran(true),
     }

@@ -14,7 +14,8 @@ pub(super) struct Header {
     pub call: U64,
     /// A [`Kind`].
     pub kind: U32,
-    /// A request's operation, a failure's code, the low bits of a message's number, or the cause of backpressure.
+    /// A request's operation, a failure's code, the low bits of a message's number, the cause of backpressure, or how
+    /// many of a pack's calls were started.
     pub code: U32,
     /// In a request: the caller has seen the end of every call below this id.
     pub floor: U64,
@@ -64,23 +65,18 @@ pub(super) enum Kind {
     Backpressure = 16,
     /// A call to the library itself, about a piece of a staged export. Only a library that knows it gives such handles.
     Staged = 17,
+    /// Several small requests. A library that does not know it answers [`Self::Unreadable`], and is sent no more.
+    Pack = 18,
+    /// The answers to a pack.
+    Answers = 19,
 }
 
-impl Header {
-    pub fn new(call: CallId, kind: Kind, code: u32) -> Self {
-        Self { call: call.0.into(), kind: (kind as u32).into(), code: code.into(), ..Self::default() }
-    }
-
-    pub fn remote_body(&self) -> Option<RemoteBody> {
-        let len = usize::try_from(self.remote_len.get()).unwrap_or(usize::MAX);
-        (len > 0).then_some(RemoteBody { token: Token(self.remote_token.get()), len })
-    }
-
+impl Kind {
     /// `None` for a kind that a later library added.
     #[inline]
-    pub fn kind(&self) -> Option<Kind> {
+    pub fn from_code(code: u32) -> Option<Self> {
         use Kind::*;
-        [
+        const ALL: [Kind; 19] = [
             Request,
             Reply,
             Failed,
@@ -98,9 +94,26 @@ impl Header {
             Batch,
             Backpressure,
             Staged,
-        ]
-        .get(self.kind.get().wrapping_sub(1) as usize)
-        .copied()
+            Pack,
+            Answers,
+        ];
+        ALL.get(code.wrapping_sub(1) as usize).copied()
+    }
+}
+
+impl Header {
+    pub fn new(call: CallId, kind: Kind, code: u32) -> Self {
+        Self { call: call.0.into(), kind: (kind as u32).into(), code: code.into(), ..Self::default() }
+    }
+
+    pub fn remote_body(&self) -> Option<RemoteBody> {
+        let len = usize::try_from(self.remote_len.get()).unwrap_or(usize::MAX);
+        (len > 0).then_some(RemoteBody { token: Token(self.remote_token.get()), len })
+    }
+
+    #[inline]
+    pub fn kind(&self) -> Option<Kind> {
+        Kind::from_code(self.kind.get())
     }
 }
 
@@ -117,9 +130,9 @@ mod tests {
         let rest = [it.floor, it.sent_at, it.deadline, it.word, it.remote_token, it.remote_len];
         assert_eq!(rest.map(U64::get), [4, 5, 6, 7, 8, 9]);
 
-        let kinds = (1..=17_u32).map(|kind| format!("{:?}", Header { kind: kind.into(), ..it }.kind().unwrap()));
+        let kinds = (1..=19_u32).map(|kind| format!("{:?}", Header { kind: kind.into(), ..it }.kind().unwrap()));
         let known = "Request Reply Failed Dropped TooLarge Abandoned Missing Expired Draining Unreadable Unfetched \
-                     Message Skip Receipt Batch Backpressure Staged";
+                     Message Skip Receipt Batch Backpressure Staged Pack Answers";
         assert_eq!(kinds.collect::<Vec<_>>().join(" "), known);
 
         let mut packed = Vec::new();

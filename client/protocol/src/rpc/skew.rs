@@ -14,14 +14,24 @@ impl Skew {
     /// A clock can also be slewed hard, or paused, so no estimate is trusted for longer than this.
     const MEMORY: Micros = 10_000_000;
 
-    pub fn deadline(&mut self, header: &Header, now: Micros) -> Micros {
+    pub fn offset(&mut self, header: &Header, now: Micros) -> Offset {
         let seen = i128::from(now) - i128::from(header.sent_at.get());
         let recent = self.0.filter(|&(_, at)| now.saturating_sub(at) < Self::MEMORY);
         let known = recent.map(|(skew, at)| skew + i128::from(now.saturating_sub(at) / Self::DRIFT));
-        let skew = known.filter(|&known| known < seen).unwrap_or_else(|| self.0.insert((seen, now)).0);
-        match header.deadline.get() {
+        Offset(known.filter(|&known| known < seen).unwrap_or_else(|| self.0.insert((seen, now)).0))
+    }
+}
+
+/// The estimate for one request, or for those of one pack.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Offset(i128);
+
+impl Offset {
+    #[inline]
+    pub fn apply(self, deadline: Micros) -> Micros {
+        match deadline {
             NEVER => NEVER,
-            deadline => Micros::try_from((i128::from(deadline) + skew).max(0)).unwrap_or(NEVER),
+            _ => Micros::try_from((i128::from(deadline) + self.0).max(0)).unwrap_or(NEVER),
         }
     }
 }

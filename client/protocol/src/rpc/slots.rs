@@ -65,6 +65,11 @@ impl Slots {
         self.up_seq.is_some()
     }
 
+    /// The longest answer to a call of ours that fits a slot.
+    pub fn response_room(&self) -> usize {
+        self.region.geometry.outgoing.response as usize
+    }
+
     /// Where a body of `len` bytes goes in a cell of the outbox, if it fits.
     #[inline]
     fn body_range(&self, cell: Cell, len: usize) -> Option<Range<usize>> {
@@ -88,7 +93,7 @@ impl Slots {
 
     /// For a cell that holds a body of `len` bytes. Gives the message's length.
     #[expect(clippy::cast_possible_truncation, reason = "it fits a cell")]
-    #[inline]
+    #[inline(always)]
     pub fn write_header(&self, cell: Cell, header: &Header, len: usize) -> u32 {
         let start = self.sent.get(cell).expect("the slot is one of this region's").start;
         self.region.memory.fill(start..start + HEADER_SIZE, |place| place.copy_from_slice(header.as_bytes()));
@@ -129,7 +134,7 @@ impl Slots {
     }
 
     /// Reads a message of `len` bytes from a cell of the inbox.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, cell: Cell, len: u32) -> Option<(Header, Body)> {
         let range = self.received.get(cell).filter(|range| len as usize <= range.len())?;
         let end = range.start + len as usize;
@@ -137,6 +142,7 @@ impl Slots {
         Some((header, Body::InCell(self.region.clone(), range.start + HEADER_SIZE..end)))
     }
 
+    #[inline]
     pub fn take_turn(&self, slot: SlotIndex, turn: Turn, effects: &mut Effects) {
         if let Some(up_seq) = self.up_seq {
             effects.agent.descriptors.push(Descriptor::Turn { lane_set: self.lane_set, up_seq, slot, turn });
@@ -155,6 +161,7 @@ impl Slots {
     }
 
     /// Each end lends fewer than half the slots, so that no holder of bodies can stall the rest.
+    #[inline]
     pub fn may_lend(&self, body: &Body, lent: u32) -> bool {
         body.len() >= LEND_FROM && 2 * (lent + 1) < self.region.geometry.slots && self.holds(body)
     }

@@ -95,6 +95,7 @@ impl HeldBack {
         hold.announced.is_some()
     }
 
+    #[inline]
     pub fn next_timeout(&self) -> Micros {
         self.timers.first().map_or(NEVER, |&(time, _)| time)
     }

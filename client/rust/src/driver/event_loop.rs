@@ -32,7 +32,7 @@ pub(super) fn iterate(shared: &Shared, exchange: impl FnOnce(&mut Locked, Micros
         warnings.extend(std::iter::from_fn(|| locked.endpoint.poll_warning()));
         news.append(&mut locked.news);
         Iteration {
-            sleep_until: shared.instant(locked.prepare_to_sleep(now)),
+            sleep_until: shared.clock.instant(locked.prepare_to_sleep(now)),
             closed: locked.is_closed(),
             ring_is_full: locked.ring_is_full(),
             socket_is_full: locked.socket_is_full,

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use tokio::process::Command;
 
 use self::callgrind::Counts;
-use self::work::PAGES;
+use self::work::{IN_FLIGHT, PAGES};
 use crate::report::Row;
 
 const CALLS: u32 = 10_000;
@@ -48,6 +48,13 @@ pub async fn measure(python: &Path) -> anyhow::Result<Vec<Row>> {
         let row = Row::new(format!("A 64 B call on `Verbs`, counted in both {whose}"), result);
         rows.push(row.target("3,000 instructions; no allocation or system call", met && takes_no_lock));
     }
+    let agents = count(dir, "packed", CALLS, CALLS, AGENTS).await?;
+    let libraries = count(dir, "packed", CALLS, CALLS, LIBRARIES).await?;
+    let result = format!(
+        "{:.0} instructions in both agents and {:.0} in both libraries; {:.2} allocations, {:.2} work requests",
+        agents.instructions, libraries.instructions, libraries.allocations, agents.work_requests
+    );
+    rows.push(Row::new(format!("One of {IN_FLIGHT} such calls in flight, which are packed"), result));
     for work in ["read", "write"] {
         let page = |how: &str, parts: &[Counts]| {
             let sum = |count: fn(&Counts) -> f64| parts.iter().map(count).sum::<f64>();

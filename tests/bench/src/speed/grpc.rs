@@ -9,13 +9,12 @@ use laneway_tests::{command, wait};
 use tokio::process::Child;
 use tonic::transport::{Channel, Endpoint, Server};
 use tonic::{Request, Response, Status};
-use zerocopy::IntoBytes;
 
 pub use self::proto::Body;
 use self::proto::peer_client::PeerClient;
 use self::proto::peer_server::{Peer, PeerServer};
 use super::job::Job;
-use super::rows::{DIM, ROWS, row_of};
+use super::rows::{self, ROWS};
 use super::{Comparison, ROUNDS, Target, Unit};
 use crate::report::Row;
 
@@ -49,11 +48,7 @@ impl Peer for Service {
 /// Runs in a process of its own, in the benchmark's network namespace.
 #[tokio::main(flavor = "current_thread")]
 pub async fn serve(with_rows: bool) -> anyhow::Result<()> {
-    let mut store = Store::default();
-    let id = store.create("bench", DIM.try_into()?)?;
-    for key in (0..ROWS).filter(|_| with_rows) {
-        store.table_mut(id)?.put([key].into_iter(), row_of(key).as_bytes())?;
-    }
+    let (store, id) = rows::store(if with_rows { ROWS } else { 0 })?;
     let server = Server::builder().tcp_nodelay(true).max_frame_size(FRAME);
     let mut server = server.initial_stream_window_size(WINDOW).initial_connection_window_size(WINDOW);
     Ok(server.add_service(PeerServer::new(Service(store, id))).serve(ADDRESS.parse()?).await?)

@@ -9,7 +9,7 @@ use laneway_ps::client::Client;
 use zerocopy::IntoBytes;
 
 use super::job::{Job, NAME};
-use super::rows::{DIM, ROWS, row_of};
+use super::rows::{self, DIM, ROWS, row_of};
 use super::{Comparison, ROUNDS, Target, Unit, grpc};
 use crate::report::Row;
 
@@ -42,6 +42,8 @@ pub async fn gets() -> anyhow::Result<Vec<Row>> {
         rows.as_mut_bytes().copy_from_slice(&reply.get_ref().bytes);
         Ok(())
     };
+    let settings = |of: &str| format!("{of}; {IN_FLIGHT} gets in flight");
+    let theirs = async || Ok((load(&by_grpc).await?, settings(grpc::SETTINGS)));
     for (provider, target) in [("Tcp", 2.0), ("Local", 3.0)] {
         let job = Job::start(provider, "").await;
         let _shard = job.dev.ps("server-0", &["serve", "--transport", NAME]).stdout(Stdio::null()).spawn()?;
@@ -58,11 +60,19 @@ pub async fn gets() -> anyhow::Result<Vec<Row>> {
             unit: Unit::MillionsASecond,
             target: Target::AtLeast(target),
         };
-        let settings = |of: &str| format!("{of}; {IN_FLIGHT} gets in flight");
         let ours =
             async || Ok((load(async |keys, rows| Ok(table.get(keys, rows).await?)).await?, settings(&job.settings)));
-        rows.push(comparison.run(ROUNDS, ours, async || Ok((load(&by_grpc).await?, settings(grpc::SETTINGS)))).await?);
+        rows.push(comparison.run(ROUNDS, ours, &theirs).await?);
     }
+
+    let (store, id) = rows::store(ROWS)?;
+    let in_place = async |keys: &[u64], rows: &mut [f32]| {
+        store.table(id)?.get(keys.iter().copied())?.gather(rows.as_mut_bytes());
+        Ok(())
+    };
+    let (what, against) = ("The same gets with no transport, which is the limit", "the same store behind gRPC");
+    let limit = Comparison { what, against, unit: Unit::MillionsASecond, target: Target::AtLeast(3.0) };
+    rows.push(limit.run(ROUNDS, async || Ok((load(&in_place).await?, "one thread".into())), &theirs).await?);
     server.kill().await?;
     Ok(rows)
 }

@@ -1,3 +1,5 @@
+mod packs;
+
 use std::collections::VecDeque;
 
 use laneway_ipc::descriptor::UpSeq;
@@ -9,6 +11,7 @@ use crate::base::Base;
 use crate::memory::Body;
 use crate::rma::AgentExports;
 use crate::rpc::batch;
+use crate::rpc::header::Kind;
 use crate::rpc::types::{Answer, CallSpec, Incoming, Payload, Purpose, Reply};
 use crate::{Error, ErrorKind, NEVER, OpId, testing};
 
@@ -18,6 +21,10 @@ struct Pair {
     /// Of the caller's operations.
     names: SlotMap<OpId, &'static str>,
     up_seq: u32,
+    /// How many requests have crossed.
+    turns: usize,
+    /// The callee is made to see a kind that it does not know in each pack.
+    callee_is_old: bool,
     now: Micros,
 }
 
@@ -53,7 +60,14 @@ impl End {
 
 impl Pair {
     fn new(slots: u32) -> Self {
-        let mut pair = Self { ends: ["ps", "trainer"].map(End::new), names: SlotMap::with_key(), up_seq: 0, now: 0 };
+        let mut pair = Self {
+            ends: ["ps", "trainer"].map(End::new),
+            names: SlotMap::with_key(),
+            up_seq: 0,
+            turns: 0,
+            callee_is_old: false,
+            now: 0,
+        };
         pair.attach(CALLER, slots);
         pair.attach(CALLEE, slots);
         pair.recover();
@@ -61,9 +75,13 @@ impl Pair {
     }
 
     fn attach(&mut self, end: usize, slots: u32) {
-        let sizes = SlotSizes { request: 2048, response: 2048 };
+        self.attach_with(end, slots, 2048);
+    }
+
+    fn attach_with(&mut self, end: usize, slots: u32, size: u32) {
+        let sizes = SlotSizes { request: size, response: size };
         let (region, _) = testing::region(Geometry { slots, outgoing: sizes, incoming: sizes }).unwrap();
-        self.ends[end].channel.attach(LaneSetId(0), Arc::new(region));
+        self.ends[end].step(|channel, effects| channel.attach(LaneSetId(0), Arc::new(region), effects));
     }
 
     /// Loses whatever is on its way, and comes Up.
@@ -78,20 +96,28 @@ impl Pair {
 
     fn deliver(&mut self) {
         while let Some(from) = (0..2).find(|&end| !self.ends[end].base.agent.descriptors.is_empty()) {
-            let [from, to] = self.ends.get_disjoint_mut([from, 1 - from]).unwrap();
-            for descriptor in std::mem::take(&mut from.base.agent.descriptors) {
-                let message = match descriptor {
-                    Descriptor::Turn { slot, turn: Turn::Request { len }, .. } => Some((Cell::Request(slot), len)),
-                    Descriptor::Turn { slot, turn: Turn::Response { len }, .. } => Some((Cell::Response(slot), len)),
-                    _ => None,
-                };
-                if let Some((cell, len)) = message {
-                    let start = from.region().geometry.sent(cell).unwrap().start;
-                    let bytes = from.region().memory.view(start..start + len as usize);
-                    to.region().memory.write(to.region().geometry.received(cell).unwrap().start, bytes);
+            self.deliver_from(from);
+        }
+    }
+
+    fn deliver_from(&mut self, from: usize) {
+        let [from, to] = self.ends.get_disjoint_mut([from, 1 - from]).unwrap();
+        for descriptor in std::mem::take(&mut from.base.agent.descriptors) {
+            let message = match descriptor {
+                Descriptor::Turn { slot, turn: Turn::Request { len }, .. } => Some((Cell::Request(slot), len)),
+                Descriptor::Turn { slot, turn: Turn::Response { len }, .. } => Some((Cell::Response(slot), len)),
+                _ => None,
+            };
+            if let Some((cell, len)) = message {
+                let start = from.region().geometry.sent(cell).unwrap().start;
+                let mut bytes = from.region().memory.view(start..start + len as usize).to_vec();
+                if self.callee_is_old && bytes[8] == Kind::Pack as u8 {
+                    bytes[8] = u8::MAX;
                 }
-                to.step(|channel, effects| channel.on_descriptor(descriptor, self.now, effects));
+                self.turns += usize::from(matches!(cell, Cell::Request(_)));
+                to.region().memory.write(to.region().geometry.received(cell).unwrap().start, &bytes);
             }
+            to.step(|channel, effects| channel.on_descriptor(descriptor, self.now, effects));
         }
     }
 

@@ -5,11 +5,12 @@ use std::task::Poll;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use laneway::{Access, Operation};
+use laneway::{Access, Operation, Peer, Reply};
 
 use super::ends::{End, ROLE};
 
 pub const PAGES: u32 = 4096;
+pub const IN_FLIGHT: u32 = 250;
 const PAGE: usize = 16 << 10;
 /// The library has news once for each 16 MiB, which take the worker this many passes.
 const PASSES_FOR_A_LOOK: usize = 8;
@@ -25,10 +26,14 @@ fn counted_library<T>(step: impl FnOnce() -> T) -> T {
     black_box(step())
 }
 
-/// `work` is `call`, `read` or `write`.
+/// `work` is `call`, `packed`, `read` or `write`.
 pub fn run(work: &str, times: u32) -> anyhow::Result<()> {
     let mut ends = End::pair()?;
-    let result = if work == "call" { calls(&mut ends, times) } else { transfers(&mut ends, work == "write", times) };
+    let result = match work {
+        "call" => calls(&mut ends, times),
+        "packed" => packed_calls(&mut ends, times),
+        _ => transfers(&mut ends, work == "write", times),
+    };
     // To leave in good order, a member needs its worker to go on.
     std::mem::forget(ends);
     result
@@ -45,10 +50,15 @@ fn prepare<T>(ends: &mut [End; 2], operation: Operation<T>) -> Result<T, laneway
     operation.wait()
 }
 
-fn calls(ends: &mut [End; 2], calls: u32) -> anyhow::Result<()> {
+fn connect(ends: &mut [End; 2]) -> anyhow::Result<Peer> {
     let finding = ends[0].member.peer(ROLE, 1);
     let peer = prepare(ends, finding)?;
     prepare(ends, peer.send(0, &[]))?;
+    Ok(peer)
+}
+
+fn calls(ends: &mut [End; 2], calls: u32) -> anyhow::Result<()> {
+    let peer = connect(ends)?;
     let [caller, server] = ends;
     let requests = server.member.requests();
     let body = [7; 64];
@@ -63,6 +73,30 @@ fn calls(ends: &mut [End; 2], calls: u32) -> anyhow::Result<()> {
         counted_pass(server);
         counted_pass(caller);
         ensure!(counted_library(|| call.wait().is_ok_and(|reply| *reply == body)), "a reply is wrong");
+    }
+    Ok(())
+}
+
+fn packed_calls(ends: &mut [End; 2], calls: u32) -> anyhow::Result<()> {
+    let peer = connect(ends)?;
+    let requests = ends[1].member.requests();
+    let body = [7; 64];
+    let mut in_flight = Vec::new();
+    for _ in 0..calls / IN_FLIGHT {
+        counted_library(|| in_flight.extend((0..IN_FLIGHT).map(|_| peer.call(0, &body))));
+        // They are answered in order.
+        while !counted_library(|| in_flight.last().is_some_and(Operation::is_done)) {
+            ends.iter_mut().for_each(counted_pass);
+            counted_library(|| {
+                while let Poll::Ready(Some(request)) = requests.recv_timeout(Duration::ZERO) {
+                    request.reply(&body)?;
+                }
+                anyhow::Ok(())
+            })?;
+            ends.iter_mut().rev().for_each(counted_pass);
+        }
+        let is_right = |call: Operation<Reply>| call.wait().is_ok_and(|reply| *reply == body);
+        ensure!(counted_library(|| in_flight.drain(..).all(is_right)), "a reply is wrong");
     }
     Ok(())
 }
