@@ -21,18 +21,27 @@ async fn assert_answers(caller: &Member) {
     assert_eq!(*caller.peer("server", 0).await.unwrap().call(0, b"").await.unwrap(), *b"here");
 }
 
+/// The operator then starts anew, and so must list it.
+async fn make_unreadable(cluster: &mut Cluster, name: &str) {
+    let object = format!("transport/{name}");
+    Outcome::of(&mut cluster.api.kubectl(&["wait", &object, "--for=jsonpath={.status.active}"])).await.success();
+    let patch = json!({"status": {"active": {"fabric": {"providers": ["NotYetInvented"]}}}}).to_string();
+    let patch = ["patch", &object, "--subresource=status", "--type=merge", "--patch", &patch];
+    Outcome::of(&mut cluster.api.kubectl(&patch)).await.success();
+    cluster.restart_operator().await.unwrap();
+}
+
 #[tokio::test]
 async fn a_transport_that_does_not_parse_is_reported_and_left_alone_and_other_jobs_go_on() {
     let mut cluster = Cluster::start_with(Setup { any_ports: true, ..Setup::default() }).await.unwrap();
+    cluster.create_transport("unused", [1; 2], json!({})).await.unwrap();
+    make_unreadable(&mut cluster, "unused").await;
     let [caller, _server] = start_job(&cluster, "later").await;
     let set = cluster.ready_lane_sets("later", 1).await.remove(0);
     let dirs = |node: &str| cluster.kubelet_dir(node);
     laneway_tests::records::await_complete(cluster.client.clone(), dirs).await;
 
-    let patch = json!({"status": {"active": {"fabric": {"providers": ["NotYetInvented"]}}}}).to_string();
-    let patch = ["patch", "transport/later", "--subresource=status", "--type=merge", "--patch", &patch];
-    Outcome::of(&mut cluster.api.kubectl(&patch)).await.success();
-    cluster.restart_operator().await.unwrap();
+    make_unreadable(&mut cluster, "later").await;
     cluster.kill_agent(Role::Server).await.unwrap();
     cluster.start_agent(Role::Server).unwrap();
     wait::until("both daemons to report it", async || {

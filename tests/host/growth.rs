@@ -22,6 +22,7 @@ use laneway_tests::{Outcome, command};
 const SIZES: SlotSizes = SlotSizes { request: 64, response: 64 };
 const GEOMETRY: Geometry = Geometry { slots: 16, outgoing: SIZES, incoming: SIZES };
 const PARAMS: OpParams = OpParams { user_data: 0, timeout: None };
+const UNANSWERED: u32 = 1;
 const COUNT: &str = "LANEWAY_TEST_COUNT";
 
 /// An endpoint whose one peer is itself: what it puts in its outbox arrives in its inbox.
@@ -31,6 +32,7 @@ struct Loopback {
     peer: PeerRef,
     cells: Region,
     now: Micros,
+    step_time: Micros,
 }
 
 fn identity(rank: u32) -> Identity {
@@ -51,12 +53,12 @@ impl Loopback {
         endpoint.attach(LaneSetId(0), &identity(0), Ok((region, memfd)), 0);
         endpoint.on_descriptor(Descriptor::Up { lane_set: LaneSetId(0), up_seq: UpSeq(1) }, 0);
         let peer = endpoint.roster().ready_peers().next().unwrap();
-        Self { endpoint, pool, peer, cells, now: 0 }
+        Self { endpoint, pool, peer, cells, now: 0, step_time: 1 }
     }
 
     /// Does one thing, as the library does under its lock.
     fn step<T>(&mut self, step: impl FnOnce(&mut Endpoint, Micros) -> T) -> T {
-        self.now += 1;
+        self.now += self.step_time;
         let result = step(&mut self.endpoint, self.now);
         self.endpoint.tick(self.now);
         result
@@ -87,6 +89,9 @@ impl Loopback {
                 self.step(|endpoint, now| endpoint.on_descriptor(descriptor, now));
             }
             while let Some((peer, request)) = self.step(Endpoint::next_request) {
+                if request.op == UNANSWERED {
+                    continue;
+                }
                 self.step(|endpoint, now| endpoint.answer(peer.key, request.id, Answer::Reply(request.body), now));
             }
         }
@@ -120,6 +125,21 @@ async fn calls_in_flight() {
         for _ in 0..count {
             rig.call(Purpose::Request { op: 0 });
         }
+        assert_eq!(rig.run(), (count, count));
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn packed_calls_that_go_singly_after_all_behind_one_that_is_never_answered() {
+    assert_linear("packed_calls_that_go_singly_after_all_behind_one_that_is_never_answered", |rig, count| {
+        rig.call(Purpose::Request { op: UNANSWERED });
+        rig.call(Purpose::Request { op: 0 });
+        assert_eq!(rig.run(), (1, 1));
+        for _ in 0..count {
+            rig.call(Purpose::Request { op: 0 });
+        }
+        rig.step_time = 30;
         assert_eq!(rig.run(), (count, count));
     })
     .await;

@@ -88,7 +88,11 @@ impl Load {
             }
         };
         let callee = &entry.channel.callee;
-        recount(&mut self.serving, &mut entry.is_serving, callee.is_serving());
+        recount(
+            &mut self.serving,
+            &mut entry.is_serving,
+            callee.is_serving() || (callee.awaits_resumes() && entry.channel.is_up()),
+        );
         recount(&mut self.awaiting_bodies, &mut entry.awaits_bodies, callee.awaits_bodies());
         if callee.has_requests() && !entry.in_rotation {
             entry.in_rotation = true;

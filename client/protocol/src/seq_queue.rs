@@ -72,7 +72,8 @@ impl<T> SeqQueue<T> {
         seq
     }
 
-    /// Puts an entry in its place, under a number that no other has. That costs by its distance from the nearer end.
+    /// Puts an entry in its place, under a number that no other has. That costs by its distance from the nearer end, or
+    /// from a tombstone ahead of it.
     #[inline]
     pub fn insert(&mut self, seq: Seq, value: T) {
         if self.entries.back().is_none_or(|(last, _)| *last < seq) {
@@ -88,9 +89,18 @@ impl<T> SeqQueue<T> {
     #[inline(never)]
     fn insert_within(&mut self, seq: Seq, value: T) {
         let index = self.index_of(seq);
-        match self.entries.get_mut(index) {
-            Some((found, tombstone)) if *found == seq => *tombstone = Some(value),
-            _ => self.entries.insert(index, (seq, Some(value))),
+        if let Some((_, tombstone)) = self.entries.get_mut(index).filter(|(found, _)| *found == seq) {
+            *tombstone = Some(value);
+            return;
+        }
+        // Behind an old entry that stays, the front is far, but a tombstone is near.
+        let mut nearer_than_the_back = (0..index).rev().take(self.entries.len() - index);
+        match nearer_than_the_back.find(|&earlier| self.entries[earlier].1.is_none()) {
+            Some(tombstone) => {
+                (tombstone + 1..index).for_each(|later| self.entries.swap(later - 1, later));
+                self.entries[index - 1] = (seq, Some(value));
+            }
+            None => self.entries.insert(index, (seq, Some(value))),
         }
     }
 
@@ -214,7 +224,9 @@ mod tests {
                 }
                 _ => {
                     let Some(&seq) = random.choice(model.keys()) else { continue };
-                    assert_eq!(queue.remove(seq), model.remove(&seq));
+                    let removed =
+                        if random.bool() { queue.remove(seq) } else { queue.remove_with(seq, |value| *value) };
+                    assert_eq!(removed, model.remove(&seq));
                     absent.push(seq);
                 }
             }

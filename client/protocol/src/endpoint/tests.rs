@@ -51,6 +51,10 @@ fn carry(from: &mut (Endpoint, Region), to: &mut (Endpoint, Region), now: Micros
                 from.0.on_descriptor(ended, now);
                 continue;
             }
+            Descriptor::Turn { .. } => {
+                to.0.on_descriptor(descriptor, now);
+                continue;
+            }
             _ => continue,
         };
         let start = GEOMETRY.sent(cell).unwrap().start;

@@ -151,14 +151,18 @@ impl Callee {
         !self.requests.is_empty()
     }
 
-    /// Whether any request that has arrived still lacks its body.
+    /// Whether any request that has arrived still lacks its body, or may wait its turn in a pack.
     pub fn awaits_bodies(&self) -> bool {
-        self.counts.requests_without_body > 0
+        self.counts.requests_without_body > 0 || !self.packs.is_empty()
     }
 
     /// Whether any request waits for a handler, for its answer, or for that to be fetched.
     pub fn is_serving(&self) -> bool {
-        self.counts.unfinished > 0 || !self.unresumed.is_empty()
+        self.counts.unfinished > 0
+    }
+
+    pub fn awaits_resumes(&self) -> bool {
+        !self.unresumed.is_empty()
     }
 
     /// Whether an answer waits for the caller to resume a call that has outlasted its pack.

@@ -76,6 +76,7 @@ impl Table {
     }
 
     /// Posts what the busy connections have.
+    #[inline(always)]
     fn post(&mut self, batch: &mut ReceiveBatch, completions: &mut Vec<Completion>) {
         for &id in &self.busy {
             if let Some(Entry::Live { connection, busy, .. }) = self.entries.get_mut(id.index()) {
@@ -416,6 +417,7 @@ impl Provider for VerbsProvider {
         }
     }
 
+    #[inline(always)]
     fn flush(&mut self) {
         self.table.post(&mut self.batch, &mut self.pending);
     }

@@ -54,6 +54,7 @@ fn calls_that_wait_share_a_turn_run_one_at_a_time_and_each_gets_its_own_answer()
     for name in NAMES {
         let request = pair.request().unwrap();
         assert!(*request.body == *name.as_bytes() && pair.request().is_none());
+        assert!(pair.ends[CALLEE].channel.callee.awaits_bodies(), "a drain would end the requests");
         match name {
             "b" => pair.answer(request.id, Answer::Failed { code: 9, text: "no".into() }),
             _ => pair.echo(request),
@@ -122,7 +123,8 @@ fn no_call_of_a_pack_is_lost_or_runs_twice_whenever_the_lanes_break_or_the_slots
         let mut names = pair.names();
         names.sort_unstable();
         assert_eq!(names, NAMES);
-        assert!(!pair.ends[CALLEE].channel.callee.is_serving() && !pair.ends[CALLER].channel.caller.is_calling());
+        let callee = &pair.ends[CALLEE].channel.callee;
+        assert!(!callee.is_serving() && !callee.awaits_resumes() && !pair.ends[CALLER].channel.caller.is_calling());
     }
 }
 
