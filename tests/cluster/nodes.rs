@@ -45,9 +45,10 @@ async fn a_node_is_labelled_and_tainted_and_its_cordons_outlive_it() {
     await_node(&cluster, "gpu", json!("true"), false).await;
     kubectl(&cluster, &["taint", "node", "gpu", "theirs:NoSchedule"]).await;
 
+    let kubeconfig = cluster.api.kubeconfig();
     let laneway = async |args: &[&str]| {
         let mut laneway = laneway_tests::command(laneway_tests::binary("laneway"));
-        Outcome::of(laneway.args(args).arg("--kubeconfig").arg(cluster.api.kubeconfig())).await.success()
+        Outcome::of(laneway.args(args).arg("--kubeconfig").arg(&kubeconfig)).await.success()
     };
     laneway(&["cordon", "gpu"]).await;
     await_node(&cluster, "gpu", json!("false"), true).await;
@@ -59,9 +60,16 @@ async fn a_node_is_labelled_and_tainted_and_its_cordons_outlive_it() {
     );
     the_operator_may_change_nothing_else(&cluster).await;
 
-    // The second shows that the garbage collector has been round.
+    // The second shows that the garbage collector has been round. Its agent lives on, and must leave nothing behind.
+    cluster.remove_last_agent().await.unwrap();
     kubectl(&cluster, &["delete", "node/gpu"]).await;
     kubectl(&cluster, &["delete", "node/caller"]).await;
+    wait::until("the agent to miss its Node", async || {
+        let log = cluster.log("caller");
+        ensure!(log.contains("cannot write FabricNode caller") && log.contains("\"caller\" not found"), "{log}");
+        Ok(())
+    })
+    .await;
     await_object(&cluster, "fabricnode/caller", Value::is_null).await;
     let node = cluster.api.dir().join("node.json");
     std::fs::write(&node, json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "gpu"}}).to_string())

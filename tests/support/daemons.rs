@@ -245,6 +245,11 @@ impl Cluster {
         Ok(self.agents[role as usize].kill().await?)
     }
 
+    /// That of the node which was added last.
+    pub async fn remove_last_agent(&mut self) -> anyhow::Result<()> {
+        Ok(self.agents.pop().context("there is none")?.kill().await?)
+    }
+
     pub fn start_agent(&mut self, role: Role) -> anyhow::Result<()> {
         self.agents[role as usize] = self.agent(role.name(), role.port())?.spawn()?;
         Ok(())

@@ -1,6 +1,7 @@
 //! Renews the Lease by which the operator knows that this node's agent is alive.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
@@ -54,6 +55,9 @@ async fn renew(shared: &Shared) -> kube::Result<()> {
             Ok(())
         }
         Err(error) => Err(error),
-        Ok(_) => Ok(()),
+        Ok(lease) => {
+            shared.has_had_node.fetch_or(lease.metadata.owner_references.is_some(), Ordering::Relaxed);
+            Ok(())
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The state that the node's tasks share: the latest inventory, and the means to renew it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Api, Client, Resource};
 use laneway_crds::FabricNodeSpec;
-use laneway_k8s::with_timeout;
+use laneway_k8s::{status_code, with_timeout};
 use tokio::sync::{Mutex, watch};
 
 use super::discover::Scanner;
@@ -26,6 +27,8 @@ pub struct Shared {
     pub inventory: watch::Sender<Inventory>,
     pub spec_known: watch::Sender<bool>,
     pub control_trouble: watch::Sender<Option<String>>,
+    /// Whether there has been a Node of this name. Under `laneway dev` there never is.
+    pub has_had_node: AtomicBool,
     /// Held during a scan, so that an older reading never replaces a newer one.
     pub scanning: Mutex<Scanning>,
     /// The devices whose partition keys the next scan must read.
@@ -66,6 +69,7 @@ impl Shared {
             settings,
             spec_known: watch::Sender::new(spec.is_some()),
             control_trouble: watch::Sender::new(None),
+            has_had_node: AtomicBool::new(false),
             scanning: Mutex::new(Scanning { last_began: began, all_pkeys_read: began, scanner }),
             stale_pkeys: std::sync::Mutex::default(),
             evidence: std::sync::Mutex::default(),
@@ -123,11 +127,18 @@ impl Shared {
         }
     }
 
-    /// The Node owns what the agent creates, so that it all goes with a node that never comes back.
+    /// The Node owns what the agent creates, so that it all goes with a node that never comes back. An agent outlives its
+    /// Node for a while, and then this fails, since nothing would ever delete what it created.
     pub async fn owners(&self) -> kube::Result<Option<Vec<OwnerReference>>> {
         let nodes = Api::<core::Node>::all(self.client.clone());
-        let node = with_timeout(nodes.get_opt(&self.settings.name)).await?;
-        Ok(node.and_then(|node| node.owner_ref(&())).map(|owner| vec![owner]))
+        match with_timeout(nodes.get(&self.settings.name)).await {
+            Err(error) if status_code(&error) == Some(404) && !self.has_had_node.load(Ordering::Relaxed) => Ok(None),
+            node => {
+                let owner = node?.owner_ref(&());
+                self.has_had_node.store(true, Ordering::Relaxed);
+                Ok(owner.map(|owner| vec![owner]))
+            }
+        }
     }
 }
 
