@@ -6,120 +6,26 @@
 //! Answering hands the slot back to the caller, so a request whose bytes are lent to a handler is never answered on
 //! that handler's behalf.
 
+mod call;
+
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use laneway_ipc::descriptor::Turn;
 use laneway_ipc::{Cell, SlotIndex};
 
+use self::call::{Call, Counts, Envelope, State};
 use super::header::{Header, Kind};
 use super::pack::{self, OpenPack};
 use super::reorder::{Numbered, ReorderBuffer};
 use super::skew::Skew;
-use super::slots::{Effects, OutgoingBody, Slots};
+use super::slots::{Effects, Slots};
 use super::types::{Answer, Backpressure, InboundMessage, Incoming, RemoteBody};
 use crate::memory::{Body, Pool};
-use crate::seq_queue::{Seq, SeqQueue};
+use crate::seq_queue::SeqQueue;
 use crate::{CallId, Error, Micros, NEVER};
 
 /// How many large requests are fetched ahead of the handlers.
 const FETCH_AHEAD: u32 = 4;
-
-/// All of a call but its body.
-#[derive(Clone, Copy, Debug)]
-enum Envelope {
-    Request {
-        op: u32,
-        deadline: Micros,
-    },
-    /// A batch has no tag of its own.
-    Message {
-        tag: Option<u64>,
-        number: u64,
-    },
-    Staged,
-}
-
-#[derive(Debug)]
-enum State {
-    /// Its body is still with the caller. It has this place in one of the queues of fetches.
-    Unfetched(Envelope, Seq),
-    Fetching(Envelope),
-    /// With its place in the queue of requests.
-    Queued(Incoming, Seq),
-    /// The handler may be using the request's cell (`reading`) or the response's (`writing`).
-    Running {
-        reading: bool,
-        writing: bool,
-    },
-    /// With its place in the queue of requests, where it is while none of its calls runs.
-    Pack(Box<OpenPack>, Seq),
-    /// The library itself is serving it. It is answered soon, so it cannot be cancelled and holds up no drain.
-    Staged,
-    /// A message or a skip, which gets this answer when the member has taken the messages up to it.
-    Undelivered(Kind),
-    Answered {
-        kind: Kind,
-        code: u32,
-        outgoing: OutgoingBody,
-    },
-}
-
-impl State {
-    /// Answered with no body.
-    fn answered(kind: Kind) -> Self {
-        Self::Answered { kind, code: 0, outgoing: OutgoingBody::default() }
-    }
-}
-
-#[derive(Debug)]
-struct Call {
-    state: State,
-    /// `None` after a change of region, until the caller resumes it.
-    slot: Option<SlotIndex>,
-    /// The caller has taken its turn since the last Up, and we have not.
-    our_turn: bool,
-    is_staged: bool,
-}
-
-/// How many calls are in the states that are asked about, so that no question needs a scan.
-#[derive(Debug, Default)]
-struct Counts {
-    /// They wait for their body, a handler or an answer, or their reply waits to be fetched.
-    unfinished: u32,
-    requests_without_body: u32,
-    /// Large requests that have room in the pool, and that no handler has yet.
-    fetched_ahead: u32,
-    /// Requests that a handler reads in their cell.
-    lent: u32,
-}
-
-impl Counts {
-    /// `change` is 1 for a call that enters `state`, and -1 for one that leaves it.
-    #[inline(always)]
-    fn add(&mut self, state: &State, change: i32) {
-        let apply = |count: &mut u32| *count = count.wrapping_add_signed(change);
-        match state {
-            State::Answered { outgoing, .. } if !matches!(outgoing.body, Body::Pooled(_)) => return,
-            State::Undelivered(_) | State::Staged => return,
-            State::Unfetched(Envelope::Request { .. }, _) => apply(&mut self.requests_without_body),
-            State::Fetching(Envelope::Request { .. }) => {
-                apply(&mut self.requests_without_body);
-                apply(&mut self.fetched_ahead);
-            }
-            State::Queued(Incoming { body: Body::Pooled(_), .. }, _) => apply(&mut self.fetched_ahead),
-            State::Running { reading: true, .. } => apply(&mut self.lent),
-            _ => {}
-        }
-        apply(&mut self.unfinished);
-    }
-
-    #[inline(always)]
-    fn replace(&mut self, state: &mut State, next: State) -> State {
-        self.add(state, -1);
-        self.add(&next, 1);
-        std::mem::replace(state, next)
-    }
-}
 
 #[derive(Debug, Default)]
 pub(super) struct Callee {
