@@ -46,6 +46,8 @@ pub(crate) struct Locked {
     pub wakers: Vec<Waker>,
     /// When a thread of the program's last read the ring.
     polled_at: Micros,
+    /// The time of the last step.
+    stepped_at: Micros,
     /// The driver wakes by this time. Work that cannot wait so long wakes it.
     driver_timeout: Micros,
     /// Set for what the driver must see at once, whatever its timeout.
@@ -76,6 +78,7 @@ impl Locked {
             servers: Vec::new(),
             wakers: Vec::new(),
             polled_at: 0,
+            stepped_at: 0,
             driver_timeout: 0,
             wake_driver: false,
             socket_is_full: false,
@@ -135,6 +138,13 @@ impl Locked {
         }
     }
 
+    /// For a poll that needed no clock. If it went unnoticed, a driver that had once been first to a reply would be woken
+    /// for every one.
+    #[inline]
+    pub fn note_poll(&mut self) {
+        self.polled_at = self.stepped_at;
+    }
+
     /// Hands the endpoint's completions, events and requests to those who wait for them.
     #[inline(always)]
     fn settle(&mut self, now: Micros) {
@@ -184,6 +194,7 @@ impl Locked {
     /// Ends a step: settles, and puts the endpoint's descriptors in the ring.
     #[inline(always)]
     pub fn flush(&mut self, now: Micros) -> Option<WakeUps> {
+        self.stepped_at = now;
         self.settle(now);
         let has_descriptors = !self.endpoint.agent().descriptors.is_empty() || self.ring_is_full();
         let agent = if has_descriptors { self.write_ring(now) } else { None };

@@ -195,6 +195,7 @@ impl Shared {
                 return Poll::Pending;
             }
         }
+        locked.note_poll();
         let completion = locked.completions.take(key);
         Poll::Ready(completion.unwrap_or_else(|| missing_completion(locked.endpoint.membership().closed.clone())))
     }
