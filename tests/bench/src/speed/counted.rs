@@ -38,9 +38,12 @@ pub async fn measure(python: &Path) -> anyhow::Result<Vec<Row>> {
     for (whose, functions) in [("agents", AGENTS), ("libraries", LIBRARIES)] {
         let counts = count(dir, "call", CALLS, CALLS, functions).await?;
         let Counts { instructions, atomics, system_calls, allocations, work_requests } = counts;
+        // A library posts none, yet the agents' may show in its profile.
+        let work_requests = if functions == AGENTS { work_requests } else { 0.0 };
+        let posted = if functions == AGENTS { format!(", {work_requests:.2} work requests") } else { String::new() };
         let result = format!(
             "{instructions:.0} instructions, {atomics:.0} of them atomic; {allocations:.2} allocations, \
-             {system_calls:.2} system calls, {work_requests:.2} work requests"
+             {system_calls:.2} system calls{posted}"
         );
         let takes_no_lock = functions != AGENTS || atomics < FENCES + 0.01;
         // The two runs' set-up differs by a few, which is no cost of any call.
