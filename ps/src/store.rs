@@ -3,17 +3,22 @@
 //! Rows go in and out as bytes of any alignment, so that they can stay in the
 //! buffer that they travel in. An operation that fails changes nothing.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hasher};
+mod index;
+mod memory;
 
-use rustix::mm::Advice;
 use zerocopy::IntoBytes;
+
+use self::index::Index;
+use self::memory::{prefetch, reserve};
 
 /// The most values in a row.
 pub const MAX_DIM: u32 = 1 << 20;
 const MAX_NAME: usize = 128;
-/// How many rows of a get are touched before they are copied.
-const LOOK_AHEAD: usize = 32;
+/// How many rows of a get are on their way from memory while one is copied.
+const LOOK_AHEAD: usize = 8;
+/// The processor finds the rest of a longer row by itself.
+const PREFETCHED_VALUES: usize = 256;
+const VALUES_IN_A_LINE: usize = 16;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Error {
@@ -54,7 +59,7 @@ impl Store {
             return Err(Error::BadDim(dim));
         }
         if !self.tables.iter().any(|table| table.name == name) {
-            self.tables.push(Table { name: name.into(), dim, index: HashMap::default(), values: Vec::new() });
+            self.tables.push(Table { name: name.into(), dim, index: Index::default(), values: Vec::new() });
         }
         let id = self.open(name)?;
         match self.table(id)?.dim {
@@ -84,7 +89,7 @@ pub struct Table {
     name: String,
     dim: u32,
     /// Where each key's row starts in `values`.
-    index: HashMap<u64, usize, BuildHasherDefault<KeyHasher>>,
+    index: Index,
     values: Vec<f32>,
 }
 
@@ -104,12 +109,8 @@ impl Table {
 
     /// Makes room for more rows, so that a load of known size allocates once.
     pub fn reserve(&mut self, rows: usize) -> Result<(), Error> {
-        let before = self.values.capacity();
-        let values = self.values.try_reserve(rows.saturating_mul(self.dim as usize));
-        if self.values.capacity() != before {
-            ask_for_huge_pages(&mut self.values);
-        }
-        values.and_then(|()| self.index.try_reserve(rows)).map_err(|_| Error::Full { table: self.name.clone(), rows })
+        let values = reserve(&mut self.values, rows.saturating_mul(self.dim as usize));
+        values.and_then(|()| self.index.reserve(rows)).map_err(|_| Error::Full { table: self.name.clone(), rows })
     }
 
     /// Finds the rows of `keys`, ready to be copied out.
@@ -120,11 +121,11 @@ impl Table {
     /// Adds or replaces one row for each key.
     pub fn put(&mut self, keys: impl ExactSizeIterator<Item = u64> + Clone, rows: &[u8]) -> Result<(), Error> {
         self.check_length(keys.len(), rows)?;
-        self.reserve(keys.clone().filter(|key| !self.index.contains_key(key)).count())?;
+        self.reserve(keys.clone().filter(|&key| self.index.get(key).is_none()).count())?;
         let dim = self.dim as usize;
         for (key, row) in keys.zip(rows.chunks_exact(self.row_bytes())) {
             let end = self.values.len();
-            match *self.index.entry(key).or_insert(end) {
+            match self.index.get_or_insert(key, end) {
                 start if start == end => self.values.extend(floats(row)),
                 start => self.values[start..start + dim].as_mut_bytes().copy_from_slice(row),
             }
@@ -152,11 +153,7 @@ impl Table {
     /// A pass of its own, so that a missing key is found before any row is
     /// touched, and so that the cache misses of the lookups overlap.
     fn locate(&self, keys: impl ExactSizeIterator<Item = u64>) -> Result<Vec<usize>, Error> {
-        let mut starts = Vec::with_capacity(keys.len());
-        for key in keys {
-            starts.push(*self.index.get(&key).ok_or_else(|| Error::MissingKey { table: self.name.clone(), key })?);
-        }
-        Ok(starts)
+        self.index.get_all(keys).map_err(|key| Error::MissingKey { table: self.name.clone(), key })
     }
 
     fn check_length(&self, keys: usize, rows: &[u8]) -> Result<(), Error> {
@@ -185,55 +182,21 @@ impl Found<'_> {
     pub fn gather(&self, out: &mut [u8]) {
         let values = &self.table.values[..];
         let dim = self.table.dim as usize;
-        let mut rows = out.chunks_exact_mut(self.table.row_bytes());
-        for starts in self.starts.chunks(LOOK_AHEAD) {
-            // Loads that depend on nothing miss the caches together, where the copies would miss in turn.
-            let ends = starts.iter().map(|&start| values[start].to_bits() ^ values[start + dim - 1].to_bits());
-            std::hint::black_box(ends.fold(0, |all, one| all ^ one));
-            for (&start, row) in starts.iter().zip(&mut rows) {
-                row.copy_from_slice(values[start..start + dim].as_bytes());
-            }
+        let fetch = |&start: &usize| {
+            let row = &values[start..start + dim.min(PREFETCHED_VALUES)];
+            row.iter().step_by(VALUES_IN_A_LINE).chain(row.last()).for_each(prefetch);
+        };
+        let mut ahead = self.starts.iter();
+        ahead.by_ref().take(LOOK_AHEAD).for_each(fetch);
+        for (&start, row) in self.starts.iter().zip(out.chunks_exact_mut(self.table.row_bytes())) {
+            ahead.next().into_iter().for_each(fetch);
+            row.copy_from_slice(values[start..start + dim].as_bytes());
         }
-    }
-}
-
-/// With ordinary pages, each row of a random get misses the TLB.
-#[allow(unsafe_code)]
-fn ask_for_huge_pages(values: &mut Vec<f32>) {
-    let bytes = values.capacity() * size_of::<f32>();
-    // From this size on glibc gives it a mapping of its own, which can still grow in place if all of it is advised.
-    if bytes >= 32 << 20 {
-        let start = values.as_mut_ptr().cast::<std::ffi::c_void>();
-        let lead = start.addr() % rustix::param::page_size();
-        // SAFETY: the pages are mapped, and the advice changes no byte.
-        let _ = unsafe { rustix::mm::madvise(start.wrapping_byte_sub(lead), lead + bytes, Advice::LinuxHugepage) };
     }
 }
 
 fn floats(bytes: &[u8]) -> impl Iterator<Item = f32> {
     bytes.as_chunks().0.iter().map(|&value| f32::from_le_bytes(value))
-}
-
-/// One folded multiplication. It is not the routing hash, whose top bits all of a shard's keys share.
-#[derive(Default)]
-struct KeyHasher(u64);
-
-impl Hasher for KeyHasher {
-    #[expect(clippy::cast_possible_truncation, reason = "both halves of the product are used")]
-    fn write_u64(&mut self, key: u64) {
-        let product = u128::from(self.0 ^ key) * 0x9e37_79b9_7f4a_7c15;
-        self.0 = product as u64 ^ (product >> 64) as u64;
-    }
-
-    fn write(&mut self, bytes: &[u8]) {
-        for &byte in bytes.iter() {
-            self.write_u64(byte.into());
-        }
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
-    }
 }
 
 #[cfg(test)]
