@@ -8,7 +8,7 @@ use laneway_tests::dev::Dev;
 use laneway_tests::wait::{self, PATIENCE};
 
 use crate::rig::{
-    Pair, SHORT, assert_echoes, echo, fails, job_of, join, joining, next_request, noise, peer, reply_in_kind,
+    Pair, SHORT, assert_echoes, echo, fails, job_of, join, joining, metric, next_request, noise, peer, reply_in_kind,
 };
 
 const ONE_SLOT: &str = "lanes: 1\n  slotsPerLane: 1";
@@ -66,6 +66,23 @@ async fn calls_far_beyond_the_slots_wait_their_turn_in_both_directions() {
     // Last first: no call may need its owner's attention to make way for the next.
     for (call, body) in calls.into_iter().rev() {
         assert!(*call.await.unwrap() == *body);
+    }
+}
+
+#[tokio::test]
+async fn the_metrics_count_each_call_though_many_share_a_slot() {
+    const CALLS: u64 = 20_000;
+    let pair = Pair::patient("lanes: 1, slotsPerLane: 2").await;
+    echo(&pair.ps);
+    join_all((0..CALLS).map(|_| pair.to_ps.call(0, b""))).await.into_iter().for_each(|reply| _ = reply.unwrap());
+    for (node, name) in [(0, "calls_served_total"), (1, "call_seconds_count")] {
+        wait::until(name, async || {
+            // A pack that was given back with nothing answered counts as one more.
+            let count = metric(&pair.dev, node, name).await;
+            anyhow::ensure!((CALLS..CALLS * 3 / 2).contains(&count), "it is {count}");
+            Ok(())
+        })
+        .await;
     }
 }
 

@@ -127,6 +127,9 @@ fn the_messages_of_version_2_keep_their_bytes() {
     assert_golden("rings-2.txt", &line(&Descriptor::Background, memory.view(256..320)));
     member.push(Descriptor::Withdraw(TOKEN));
     assert_golden("rings-2-withdraw.txt", &line(&Descriptor::Withdraw(TOKEN), memory.view(320..384)));
+    let packed = Descriptor::Packed { served: 3, answered: 5, micros: 7 };
+    member.push(packed);
+    assert_golden("rings-2-packed.txt", &line(&packed, memory.view(384..448)));
 }
 
 #[test]

@@ -187,7 +187,7 @@ impl World {
             let delay = self.delay(100);
             self.within(Process::Library(index), delay, move |world| {
                 let next = world.members[index].awaited.remove(&completion.user_data);
-                next.expect("an operation ended twice")(world, completion);
+                next.expect("an operation ended twice")(world, *completion);
             });
         }
         if wakes_copy_thread {

@@ -45,6 +45,10 @@ impl Default for Agent {
 }
 
 impl Agent {
+    pub(crate) fn reads_version_2(&self) -> bool {
+        matches!(self.state, AgentState::Connected { version: 2.. })
+    }
+
     pub fn is_connected(&self) -> bool {
         matches!(self.state, AgentState::Connected { .. })
     }

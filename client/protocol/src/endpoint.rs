@@ -100,8 +100,14 @@ impl Endpoint {
 
     /// The completion queue, by which every operation ends.
     #[inline]
-    pub fn poll_completion(&mut self) -> Option<Completion> {
+    pub fn poll_completion(&mut self) -> Option<Box<Completion>> {
         self.base.ops.poll_completion()
+    }
+
+    /// Gives a completion's result and memory, and saves the next operation an allocation.
+    #[inline(always)]
+    pub fn open(&mut self, completion: Box<Completion>) -> (Result<Output, Error>, Option<LocalMemory>) {
+        self.base.ops.open(completion)
     }
 
     #[inline]
@@ -146,7 +152,7 @@ impl Endpoint {
 
     /// Of a read or write in progress.
     pub fn bytes_moved(&self, op: OpId) -> u64 {
-        self.base.ops.get(op).map_or(0, |state| state.bytes_moved)
+        self.base.ops.get(op).map_or(0, |state| state.completion.bytes_moved)
     }
 
     /// Whether [`Self::next_copy`] has something to do.
@@ -187,7 +193,7 @@ impl Endpoint {
 
     /// False only if [`Self::settle_layers`] would do nothing, as after each step of a small call.
     #[inline]
-    fn is_unsettled(&self, now: Micros) -> bool {
+    pub fn is_unsettled(&self, now: Micros) -> bool {
         self.exports.next_timeout() <= now
             || self.rma.has_news()
             || self.rpc.has_deliveries()
@@ -656,6 +662,7 @@ impl Endpoint {
         }
     }
 
+    /// It sets no timer, so the time of the last step will do.
     pub fn answer(&mut self, peer: PeerKey, call: CallId, answer: Answer, now: Micros) {
         self.rpc.answer(peer, call, answer, below!(self, now));
     }

@@ -45,7 +45,7 @@ impl Layers<'_> {
 
     pub fn timeout(self, op: &Op) -> Error {
         let progress = match op.verb {
-            Verb::Transfer(_) => format!(", with {} of {} bytes moved", op.bytes_moved, op.bytes_total),
+            Verb::Transfer(_) => format!(", with {} of {} bytes moved", op.completion.bytes_moved, op.bytes_total),
             _ => String::new(),
         };
         let timeout = Duration::from_micros(op.deadline - op.started);
@@ -58,7 +58,7 @@ impl Layers<'_> {
             verb: op.verb,
             peer: peer_of(&op.kind, self.base).and_then(|key| self.base.roster.peer_ref(key)),
             age: Duration::from_micros(now.saturating_sub(op.started)),
-            bytes_moved: op.bytes_moved,
+            bytes_moved: op.completion.bytes_moved,
             bytes_total: op.bytes_total,
             cause: self.cause(op),
         };

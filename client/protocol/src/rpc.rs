@@ -266,7 +266,11 @@ impl Rpc {
         }
         self.load.serving -= usize::from(is_serving);
         self.load.awaiting_bodies -= usize::from(awaits_bodies);
-        channel.caller.end(&Error::peer_gone(peer), &mut effects(below, &mut self.finished));
+        channel.caller.end(
+            &channel.callee.late_answers,
+            &Error::peer_gone(peer),
+            &mut effects(below, &mut self.finished),
+        );
         self.complete_finished(below);
         channel.callee.into_messages()
     }
@@ -282,6 +286,10 @@ impl Rpc {
     pub fn begin_close(&mut self, below: &mut Below) {
         self.closing = true;
         self.close_packs(NEVER, below);
+        let now = below.now;
+        for peer in Vec::from_iter(self.channels.keys()) {
+            self.step(peer, below, |channel, effects| channel.send_late_answers(now, effects));
+        }
     }
 
     pub fn attach(&mut self, peer: PeerKey, lane_set: LaneSetId, region: Deferred<Region>, below: &mut Below) {

@@ -213,7 +213,7 @@ impl Transfers {
             if let Err(error) = result {
                 return self.abort(piece.op, error, rpc, below);
             }
-            state.bytes_moved += piece.len as u64;
+            state.completion.bytes_moved += piece.len as u64;
             state.may_have_run |= piece.len > 0;
         }
         self.finish(piece.op, rpc, below);

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use laneway_protocol::ops::{Completion, OpParams};
 use laneway_protocol::{Endpoint, OpId};
-use slotmap::{Key, KeyData, SecondaryMap, SlotMap};
+use slotmap::{Key, KeyData, SlotMap};
 
 use crate::blocking::is_nobody;
 
@@ -21,16 +21,12 @@ enum Entry {
     Pending(OpId, Option<Waker>),
     /// In progress, and nobody will take its completion.
     Detached,
-    Done {
-        succeeded: bool,
-    },
+    Done(Box<Completion>),
 }
 
 #[derive(Default)]
 pub(crate) struct Completions {
     entries: SlotMap<CompletionKey, Entry>,
-    /// Of the entries that are done. These are large, and would make each change to an entry a long copy.
-    done: SecondaryMap<CompletionKey, Completion>,
     /// How many entries have a waker.
     sleepers: usize,
 }
@@ -51,30 +47,28 @@ impl Completions {
     pub fn op(&self, key: CompletionKey) -> Option<OpId> {
         match self.entries.get(key)? {
             Entry::Pending(op, _) => Some(*op),
-            Entry::Detached | Entry::Done { .. } => None,
+            Entry::Detached | Entry::Done(_) => None,
         }
     }
 
     pub fn bytes_moved(&self, key: CompletionKey, endpoint: &Endpoint) -> u64 {
         match self.entries.get(key) {
             Some(Entry::Pending(op, _)) => endpoint.bytes_moved(*op),
-            Some(Entry::Done { .. }) => self.done[key].bytes_moved,
+            Some(Entry::Done(completion)) => completion.bytes_moved,
             Some(Entry::Detached) | None => 0,
         }
     }
 
     /// Empties the completion queue, up to the first completion that nobody will take, which it gives.
     #[inline]
-    pub fn collect(&mut self, endpoint: &mut Endpoint, wakers: &mut Vec<Waker>) -> Option<Completion> {
+    pub fn collect(&mut self, endpoint: &mut Endpoint, wakers: &mut Vec<Waker>) -> Option<Box<Completion>> {
         while let Some(completion) = endpoint.poll_completion() {
             let key = KeyData::from_ffi(completion.user_data).into();
             let Some(entry @ Entry::Pending(..)) = self.entries.get_mut(key) else {
                 self.entries.remove(key);
                 return Some(completion);
             };
-            let done = Entry::Done { succeeded: completion.result.is_ok() };
-            self.done.insert(key, completion);
-            if let Entry::Pending(_, Some(waker)) = std::mem::replace(entry, done) {
+            if let Entry::Pending(_, Some(waker)) = std::mem::replace(entry, Entry::Done(completion)) {
                 self.sleepers -= 1;
                 wakers.push(waker);
             }
@@ -86,7 +80,7 @@ impl Completions {
     #[inline]
     pub fn poll(&mut self, key: CompletionKey, waker: &Waker) -> Poll<bool> {
         match self.entries.get_mut(key) {
-            Some(Entry::Done { succeeded }) => Poll::Ready(*succeeded),
+            Some(Entry::Done(completion)) => Poll::Ready(completion.result.is_ok()),
             Some(Entry::Pending(_, sleeper)) => {
                 if !is_nobody(waker) && sleeper.replace(waker.clone()).is_none() {
                     self.sleepers += 1;
@@ -99,12 +93,12 @@ impl Completions {
 
     /// Gives the completion if there is one. If not, the operation runs on with nobody waiting for it.
     #[inline]
-    pub fn take(&mut self, key: CompletionKey) -> Option<Completion> {
+    pub fn take(&mut self, key: CompletionKey) -> Option<Box<Completion>> {
         let entry = self.entries.get_mut(key)?;
         match std::mem::replace(entry, Entry::Detached) {
-            Entry::Done { .. } => {
+            Entry::Done(completion) => {
                 self.entries.remove(key);
-                self.done.remove(key)
+                Some(completion)
             }
             Entry::Pending(_, sleeper) => {
                 self.sleepers -= usize::from(sleeper.is_some());
@@ -141,6 +135,6 @@ mod tests {
         assert_eq!(std::iter::from_fn(|| completions.collect(&mut endpoint, &mut wakers)).count(), 1);
         assert!(wakers.len() == 1 && !completions.has_sleepers());
         assert!(completions.take(asleep).is_some() && completions.take(polled).is_some());
-        assert!(completions.entries.is_empty() && completions.done.is_empty());
+        assert!(completions.entries.is_empty());
     }
 }

@@ -47,7 +47,7 @@ pub(crate) struct Locked {
     /// When a thread of the program's last read the ring.
     polled_at: Micros,
     /// The time of the last step.
-    stepped_at: Micros,
+    pub stepped_at: Micros,
     /// The driver wakes by this time. Work that cannot wait so long wakes it.
     driver_timeout: Micros,
     /// Set for what the driver must see at once, whatever its timeout.
@@ -178,8 +178,8 @@ impl Locked {
     }
 
     /// For a completion that nobody will look at.
-    pub fn discard(&mut self, completion: Completion, now: Micros) {
-        if let Ok(output) = completion.result {
+    pub fn discard(&mut self, completion: Box<Completion>, now: Micros) {
+        if let (Ok(output), _) = self.endpoint.open(completion) {
             self.endpoint.discard(output, now);
         }
     }

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
 use laneway_protocol::memory::LocalMemory;
-use laneway_protocol::ops::{Completion, OpParams, Output};
+use laneway_protocol::ops::{OpParams, Output};
 use laneway_protocol::{self as protocol, Endpoint, Micros, OpId};
 
 use crate::blocking::{NOBODY, block_on};
@@ -84,7 +84,7 @@ impl<T> Operation<T> {
     }
 
     fn poll_result(&mut self, waker: &Waker) -> Poll<Result<T, Error>> {
-        let Completion { result, memory, .. } = ready!(self.shared.poll_completion(self.key, waker));
+        let (result, memory) = ready!(self.shared.poll_completion(self.key, waker));
         self.done_with = true;
         Poll::Ready(match result {
             // Only in a forked child does something else still hold the memory.

@@ -15,6 +15,9 @@ use crate::operation::{self, Convert};
 use crate::shared::Shared;
 use crate::{Buffer, MemberId, Operation};
 
+/// A body of up to this size is copied under the lock, whether or not it fits a slot.
+const ALWAYS_COPIED: usize = 4096;
+
 /// One incarnation of another member. Once that is gone, every call fails with
 /// [`PeerGone`](crate::ErrorKind::PeerGone), even if a new one has taken its rank.
 #[derive(Clone)]
@@ -110,6 +113,11 @@ impl Peer {
     }
 
     fn start<T>(&self, purpose: Purpose, parts: &[&[u8]], into: Option<Extent>, convert: Convert<T>) -> Operation<T> {
+        if into.is_none() && total_len(parts) <= ALWAYS_COPIED {
+            return Operation::start(&self.shared, self.timeout, convert, |endpoint, params, now| {
+                endpoint.call(params, &self.peer, CallSpec { purpose, payload: Payload::Parts(parts) }, None, now)
+            });
+        }
         let verb = if matches!(purpose, Purpose::Message { .. }) { Verb::Send } else { Verb::Call };
         let payload = self.payload(parts, into.as_ref());
         Operation::start(&self.shared, self.timeout, convert, |endpoint, params, now| match payload {
@@ -125,7 +133,7 @@ impl Peer {
             self.shared.check_owner(into)?;
         }
         let len = total_len(parts);
-        if len > 4096 && len > self.request_slot_size() {
+        if len > ALWAYS_COPIED && len > self.request_slot_size() {
             return Body::pooled(&self.shared.pool, parts).map(Payload::Whole);
         }
         Ok(Payload::Parts(parts))

@@ -134,7 +134,9 @@ impl Request {
 
     fn answer(&mut self, answer: Answer) {
         self.answered = true;
-        self.peer.shared.with(|endpoint, now| endpoint.answer(self.peer.key(), self.incoming.id, answer, now));
+        self.peer
+            .shared
+            .with_last_time(|endpoint, now| endpoint.answer(self.peer.key(), self.incoming.id, answer, now));
     }
 }
 

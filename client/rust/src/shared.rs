@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use laneway_ipc::message::{Incarnation, Phase};
 use laneway_protocol::memory::{Disposer, Extent, LocalMemory, Pool};
-use laneway_protocol::ops::Completion;
+use laneway_protocol::ops::Output;
 use laneway_protocol::{Endpoint, Error, ErrorKind, Micros};
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -175,13 +175,22 @@ impl Shared {
         self.lock(|locked, now| step(&mut locked.endpoint, now))
     }
 
+    /// Like [`Self::with`], for a step that is as well off with the time of the last. That saves reading the clock.
+    #[inline]
+    pub fn with_last_time(&self, step: impl FnOnce(&mut Endpoint, Micros)) {
+        let Some(mut locked) = self.guard() else { return };
+        let last = locked.stepped_at;
+        step(&mut locked.endpoint, last);
+        let now = if locked.endpoint.is_unsettled(last) { self.clock.now() } else { last };
+        self.unlock(locked, now);
+    }
+
     pub fn poll<T>(&self, waker: &Waker, poll: impl FnMut(&mut Locked, Micros) -> Poll<T>) -> Poll<T> {
         self.lock(|locked, now| locked.poll(waker, now, poll))
     }
 
     /// Takes an operation's completion. One that is there already needs no clock, and gives nobody work.
-    #[inline]
-    pub fn poll_completion(&self, key: CompletionKey, waker: &Waker) -> Poll<Completion> {
+    pub fn poll_completion(&self, key: CompletionKey, waker: &Waker) -> Poll<Ended> {
         let Some(mut locked) = self.guard() else { return Poll::Ready(missing_completion(Some(Error::forked()))) };
         if locked.completions.poll(key, NOBODY).is_pending() {
             let now = self.clock.now();
@@ -196,16 +205,21 @@ impl Shared {
             }
         }
         locked.note_poll();
-        let completion = locked.completions.take(key);
-        Poll::Ready(completion.unwrap_or_else(|| missing_completion(locked.endpoint.membership().closed.clone())))
+        Poll::Ready(match locked.completions.take(key) {
+            Some(completion) => locked.endpoint.open(completion),
+            None => missing_completion(locked.endpoint.membership().closed.clone()),
+        })
     }
 }
 
+/// An operation's result, and the memory that it gives back.
+type Ended = (Result<Output, Error>, Option<LocalMemory>);
+
 /// For a future that is polled after its end, or in a forked child.
 #[cold]
-fn missing_completion(closed: Option<Error>) -> Completion {
+fn missing_completion(closed: Option<Error>) -> Ended {
     let error = closed.unwrap_or_else(|| Error::new(ErrorKind::Cancelled, "the result was taken"));
-    Completion { user_data: 0, result: Err(error.ran(true)), memory: None, bytes_moved: 0 }
+    (Err(error.ran(true)), None)
 }
 
 /// A waker is the program's code. If one panics, the others are still woken, or they would sleep for good.

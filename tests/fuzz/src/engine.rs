@@ -194,6 +194,7 @@ fn descriptor(input: &mut Input) -> Descriptor {
             let to = input.flag().then(|| Incarnation(input.u64()));
             Descriptor::Export(Export { token, block, offset, len, writable: input.flag(), to })
         }
+        4 if input.flag() => Descriptor::Packed { served: u8::MAX, answered: u8::MAX, micros: input.u32() },
         4 => Descriptor::Stop { lane_set, id },
         5 if input.flag() => Descriptor::Withdraw(token),
         5 => Descriptor::Revoke(token),

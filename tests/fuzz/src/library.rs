@@ -136,7 +136,7 @@ fn fill(region: &Region, cell: Cell, len: u32, input: &mut Input) -> u32 {
     let place = GEOMETRY.received(cell).unwrap();
     let mut words: [u64; 13] = std::array::from_fn(|_| input.u64());
     // The kind and the code.
-    words[1] = (words[1] % 20) | (input.u64() << 32);
+    words[1] = (words[1] % 22) | (input.u64() << 32);
     // The length of a body to fetch: large ones would only use up the machine's memory.
     words[7] = if input.flag() || (1 << 16..=MAX_BODY as u64).contains(&words[7]) { 0 } else { words[7] };
     // As a call about a staged piece: its verb, its number of ranges and its token.

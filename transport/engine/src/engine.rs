@@ -229,6 +229,11 @@ impl<P: Provider> Engine<P> {
                 self.with_lane_set(lane_set, |set, shared| set.stop_transfer(id, &mut shared.env));
             }
             Descriptor::Background => self.next_turn_is_background = true,
+            Descriptor::Packed { served, answered, micros } => {
+                let traffic = &mut self.shared.env.traffic;
+                traffic.calls_served += u64::from(served);
+                traffic.calls.record_many(Duration::from_micros(micros.into()), answered);
+            }
             Descriptor::Export(export) => result = self.shared.exports.add(export, &mut self.shared.env),
             Descriptor::Revoke(token) => self.shared.exports.revoke(token, true, &mut self.shared.env),
             Descriptor::Withdraw(token) => self.shared.exports.revoke(token, false, &mut self.shared.env),

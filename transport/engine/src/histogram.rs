@@ -21,10 +21,15 @@ impl Histogram {
 
     #[inline]
     pub fn record(&mut self, time: Duration) {
+        self.record_many(time, 1);
+    }
+
+    #[inline]
+    pub fn record_many(&mut self, time: Duration, count: u8) {
         let nanos = time.as_secs().wrapping_mul(1_000_000_000).wrapping_add(time.subsec_nanos().into());
         let doublings = u64::BITS - (nanos.saturating_sub(1) / Self::FIRST_NANOS).leading_zeros();
-        self.counts[Self::BOUNDS.min(doublings as usize)] += 1;
-        self.sum_nanos = self.sum_nanos.wrapping_add(nanos);
+        self.counts[Self::BOUNDS.min(doublings as usize)] += u64::from(count);
+        self.sum_nanos = self.sum_nanos.wrapping_add(nanos.wrapping_mul(count.into()));
     }
 }
 

@@ -55,6 +55,9 @@ pub enum Descriptor {
     /// From the member, from version 2: its next turn is of a call that is part of a transfer. Unlike the program's
     /// calls, that is no reason to keep few bytes in flight, or to leave it a processor.
     Background,
+    /// From the member, from version 2, for the metrics: so many more calls than one have shared a response. It has
+    /// `served` them, or they were `answered` after `micros`.
+    Packed { served: u8, answered: u8, micros: u32 },
 }
 
 impl Descriptor {
@@ -74,7 +77,8 @@ impl Descriptor {
             | Self::Withdraw(_)
             | Self::Revoked(_)
             | Self::Ask(_)
-            | Self::Background => None,
+            | Self::Background
+            | Self::Packed { .. } => None,
         }
     }
 }

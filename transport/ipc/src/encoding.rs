@@ -105,6 +105,9 @@ pub(crate) fn encode(descriptor: &Descriptor) -> Words {
         Descriptor::Revoked(token) => words(14, PLAIN, NONE, [token.0]),
         Descriptor::Ask(token) => words(15, PLAIN, NONE, [token.0]),
         Descriptor::Background => words(16, PLAIN, NONE, []),
+        Descriptor::Packed { served, answered, micros } => {
+            words(17, PLAIN, NONE, [pack(served.into(), answered.into()), micros.into()])
+        }
     }
 }
 
@@ -166,6 +169,11 @@ fn decode_other(words: Words) -> Option<Descriptor> {
         14 => Descriptor::Revoked(Token(words[1])),
         15 => Descriptor::Ask(Token(words[1])),
         16 => Descriptor::Background,
+        17 => Descriptor::Packed {
+            served: high.try_into().ok()?,
+            answered: low.try_into().ok()?,
+            micros: words[2].try_into().ok()?,
+        },
         _ => return None,
     })
 }
@@ -187,6 +195,6 @@ mod tests {
                 kinds |= 1 << kind;
             }
         }
-        assert_eq!(kinds, 0x1_fffe);
+        assert_eq!(kinds, 0x3_fffe);
     }
 }

@@ -136,39 +136,50 @@ fn the_version_of_the_socket_is_kept_for_as_long_as_its_agent() {
     assert_eq!(endpoint.agent().state, AgentState::Connected { version: 2 });
 }
 
-#[test]
-fn an_answer_that_was_given_in_a_pack_arrives_before_a_close_or_a_drain_ends() {
-    for (condition, handler_time) in [(Condition::Released, 0), (Condition::Released, 2000), (Condition::Drained, 2000)]
-    {
-        let mut pair = Pair::new();
-        let peer = pair.sender.0.roster().ready_peers().next().unwrap();
-        let call = |pair: &mut Pair| {
-            let spec = CallSpec { purpose: Purpose::Request { op: 0 }, payload: Payload::Parts(&[]) };
-            pair.sender.0.call(PARAMS, &peer, spec, None, pair.now);
-        };
-        let serve = |pair: &mut Pair, count| {
-            for _ in 0..count {
-                let (caller, request) = pair.receiver.0.next_request(pair.now).unwrap();
-                pair.receiver.0.answer(caller.key, request.id, Answer::Reply(Body::default()), pair.now);
-            }
-            pair.run_for(0).len()
-        };
-        call(&mut pair);
-        assert_eq!((serve(&mut pair, 0), serve(&mut pair, 1)), (0, 1));
-        (0..GEOMETRY.slots + 2).for_each(|_| call(&mut pair));
-        assert_eq!((serve(&mut pair, 0), serve(&mut pair, GEOMETRY.slots)), (0, 8));
-
-        let receiver = &mut pair.receiver.0;
-        let (caller, request) = receiver.next_request(0).unwrap();
-        assert!(receiver.next_request(0).is_none(), "the two that are left are not in one pack");
-        pair.now += handler_time;
-        receiver.tick(pair.now);
-        receiver.answer(caller.key, request.id, Answer::Reply(Body::default()), pair.now);
-        if condition == Condition::Released {
-            receiver.begin_close(pair.now)
-        } else {
-            receiver.advance(Phase::Draining)
+/// The receiver has answered the first call of a pack after `handler_time`, with `len` bytes.
+fn with_a_packed_call_answered(handler_time: Micros, len: usize) -> Pair {
+    let mut pair = Pair::new();
+    let peer = pair.sender.0.roster().ready_peers().next().unwrap();
+    let call = |pair: &mut Pair| {
+        let spec = CallSpec { purpose: Purpose::Request { op: 0 }, payload: Payload::Parts(&[]) };
+        pair.sender.0.call(PARAMS, &peer, spec, None, pair.now);
+    };
+    let serve = |pair: &mut Pair, count| {
+        for _ in 0..count {
+            let (caller, request) = pair.receiver.0.next_request(pair.now).unwrap();
+            pair.receiver.0.answer(caller.key, request.id, Answer::Reply(Body::default()), pair.now);
         }
+        pair.run_for(0).len()
+    };
+    call(&mut pair);
+    assert_eq!((serve(&mut pair, 0), serve(&mut pair, 1)), (0, 1));
+    (0..GEOMETRY.slots + 2).for_each(|_| call(&mut pair));
+    assert_eq!((serve(&mut pair, 0), serve(&mut pair, GEOMETRY.slots)), (0, 8));
+
+    let receiver = &mut pair.receiver.0;
+    let (caller, request) = receiver.next_request(0).unwrap();
+    assert!(receiver.next_request(0).is_none(), "the two that are left are not in one pack");
+    pair.now += handler_time;
+    receiver.tick(pair.now);
+    receiver.answer(caller.key, request.id, Answer::Reply(Body::Owned(vec![7; len])), pair.now);
+    pair
+}
+
+#[test]
+fn an_answer_that_was_given_in_a_pack_arrives_before_a_drain_ends_or_a_close_that_has_no_slot_for_it() {
+    for condition in [Condition::Drained, Condition::Released] {
+        let mut pair = with_a_packed_call_answered(2000, 0);
+        let receiver = &mut pair.receiver.0;
+        let peer = receiver.roster().ready_peers().next().unwrap();
+        for _ in 0..GEOMETRY.slots {
+            let spec = CallSpec { purpose: Purpose::Request { op: 0 }, payload: Payload::Parts(&[]) };
+            receiver.call(PARAMS, &peer, spec, None, pair.now);
+        }
+        match condition {
+            Condition::Released => receiver.begin_close(pair.now),
+            _ => receiver.advance(Phase::Draining),
+        }
+        while receiver.poll_completion().is_some() {}
         receiver.wait_until(PARAMS, condition, pair.now);
         receiver.settle(pair.now);
         while pair.receiver.0.poll_completion().is_none() {
@@ -180,7 +191,27 @@ fn an_answer_that_was_given_in_a_pack_arrives_before_a_close_or_a_drain_ends() {
         }
         // Only what its agent has by now goes out.
         carry(&mut pair.receiver, &mut pair.sender, pair.now);
-        assert!(pair.sender.0.poll_completion().unwrap().result.is_ok(), "{condition:?} after {handler_time}");
+        assert!(pair.sender.0.poll_completion().unwrap().result.is_ok(), "{condition:?}");
+    }
+}
+
+#[test]
+fn an_answer_that_was_given_in_a_pack_outlives_a_close_that_hears_nothing_more_of_its_caller() {
+    for (handler_time, len, overtakes) in [(0, 8, false), (2000, 8, false), (2000, 8, true), (0, 64, false)] {
+        let mut pair = with_a_packed_call_answered(handler_time, len);
+        let receiver = &mut pair.receiver.0;
+        receiver.begin_close(pair.now);
+        receiver.wait_until(PARAMS, Condition::Released, pair.now);
+        receiver.settle(pair.now);
+        assert!(receiver.poll_completion().unwrap().result.is_ok());
+        if overtakes {
+            receiver.agent().descriptors.reverse();
+        }
+        carry(&mut pair.receiver, &mut pair.sender, pair.now);
+        pair.sender.0.on_descriptor(Descriptor::Left { lane_set: LANE_SET }, pair.now);
+        let [answered, other] = [(); 2].map(|()| pair.sender.0.poll_completion().unwrap().result);
+        assert!(matches!(&answered, Ok(Output::Reply(body, _)) if **body == vec![7; len]), "{answered:?}");
+        assert_eq!(other.unwrap_err().kind, ErrorKind::PeerGone);
     }
 }
 

@@ -6,7 +6,7 @@ use crate::memory::{Body, LocalMemory};
 use crate::seq_queue::Seq;
 use crate::{Error, PeerKey, PeerRef};
 
-/// The end of an operation. Each operation has exactly one.
+/// The end of an operation. Each operation has exactly one, in a box that is used again, since it is long to move.
 #[derive(Debug)]
 pub struct Completion {
     /// What the operation was started with, like a work request's id.
@@ -16,6 +16,12 @@ pub struct Completion {
     pub memory: Option<LocalMemory>,
     /// How much of a read or write was finished.
     pub bytes_moved: u64,
+}
+
+impl Default for Completion {
+    fn default() -> Self {
+        Self { user_data: 0, result: Ok(Output::Nothing), memory: None, bytes_moved: 0 }
+    }
 }
 
 #[derive(Debug)]

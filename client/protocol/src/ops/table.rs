@@ -16,6 +16,8 @@ use crate::{CallId, Error, ErrorKind, Micros, NEVER, OpId, PeerKey, PeerQuery, m
 
 /// How long the agent has to give memory back. It uses force well before this.
 const FENCE_TIMEOUT: Micros = 2_000_000;
+/// The completions beyond this many, which a burst has needed, are freed after it.
+const MOST_SPARE: usize = 8192;
 
 /// What every operation is started with.
 #[derive(Clone, Copy, Debug)]
@@ -56,7 +58,8 @@ pub enum OpKind {
 }
 
 pub struct Op {
-    user_data: u64,
+    /// It gets its result and its memory at the end.
+    pub completion: Box<Completion>,
     pub verb: Verb,
     pub kind: OpKind,
     pub started: Micros,
@@ -69,8 +72,7 @@ pub struct Op {
     pub pending_error: Option<Box<Error>>,
     /// Part of it has had its effect.
     pub may_have_run: bool,
-    /// Of a read or write: the bytes of the pieces that have been finished, and of all.
-    pub bytes_moved: u64,
+    /// Of a read or write.
     pub bytes_total: u64,
 }
 
@@ -79,9 +81,11 @@ pub struct Ops {
     /// Dense, so that going through it costs by what is in progress, and not by the most that ever was.
     table: DenseSlotMap<OpId, Op>,
     deadlines: Deadlines<OpId>,
-    completion_queue: VecDeque<Completion>,
+    completion_queue: VecDeque<Box<Completion>>,
     /// The ends of the library's own calls, which the program must not see.
-    own_calls: VecDeque<Completion>,
+    own_calls: VecDeque<Box<Completion>>,
+    #[expect(clippy::vec_box, reason = "the boxes are what is kept")]
+    spare: Vec<Box<Completion>>,
     pub counters: Counters,
     /// For a program that has no way to leave memory alone once its operation has ended.
     pub waits_for_fences: bool,
@@ -98,8 +102,10 @@ impl Ops {
         now: Micros,
     ) -> OpId {
         let deadline = now.saturating_add(micros(timeout));
+        let mut completion = self.spare.pop().unwrap_or_default();
+        (completion.user_data, completion.bytes_moved) = (user_data, 0);
         let id = self.table.insert(Op {
-            user_data,
+            completion,
             verb,
             kind: OpKind::New,
             started: now,
@@ -108,7 +114,6 @@ impl Ops {
             memory,
             pending_error: None,
             may_have_run: false,
-            bytes_moved: 0,
             bytes_total: 0,
         });
         self.deadlines.set(id, NEVER, deadline);
@@ -172,15 +177,27 @@ impl Ops {
 
     #[inline]
     pub fn complete(&mut self, id: OpId, mut result: Result<Output, Error>) {
-        let Some(op) = self.table.remove(id) else { return };
-        self.deadlines.set(id, op.timer, NEVER);
+        let Some(Op { mut completion, verb, timer, memory, may_have_run, .. }) = self.table.remove(id) else { return };
+        self.deadlines.set(id, timer, NEVER);
         if let Err(error) = &mut result {
-            error.may_have_run |= op.may_have_run;
-            error.bytes_moved = op.bytes_moved;
+            error.may_have_run |= may_have_run;
+            error.bytes_moved = completion.bytes_moved;
         }
-        self.counters.count(op.verb, op.bytes_moved, result.as_ref().err());
-        let queue = if op.verb == Verb::Stage { &mut self.own_calls } else { &mut self.completion_queue };
-        queue.push_back(Completion { user_data: op.user_data, result, memory: op.memory, bytes_moved: op.bytes_moved });
+        self.counters.count(verb, completion.bytes_moved, result.as_ref().err());
+        completion.result = result;
+        completion.memory = memory;
+        let queue = if verb == Verb::Stage { &mut self.own_calls } else { &mut self.completion_queue };
+        queue.push_back(completion);
+    }
+
+    /// Takes a completion apart, and keeps its box for another operation.
+    #[inline(always)]
+    pub fn open(&mut self, mut completion: Box<Completion>) -> (Result<Output, Error>, Option<LocalMemory>) {
+        let parts = (std::mem::replace(&mut completion.result, Ok(Output::Nothing)), completion.memory.take());
+        if self.spare.len() < MOST_SPARE {
+            self.spare.push(completion);
+        }
+        parts
     }
 
     /// Fails an operation: at once, or if its memory is `lent`, when a layer sees that come back.
@@ -233,13 +250,16 @@ impl Ops {
     }
 
     #[inline]
-    pub fn poll_completion(&mut self) -> Option<Completion> {
+    pub fn poll_completion(&mut self) -> Option<Box<Completion>> {
         self.completion_queue.pop_front()
     }
 
     #[inline]
     pub fn poll_own_call(&mut self) -> Option<Completion> {
-        self.own_calls.pop_front()
+        let completion = self.own_calls.pop_front()?;
+        let Completion { user_data, bytes_moved, .. } = *completion;
+        let (result, memory) = self.open(completion);
+        Some(Completion { user_data, result, memory, bytes_moved })
     }
 }
 

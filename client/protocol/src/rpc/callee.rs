@@ -40,6 +40,8 @@ pub(super) struct Callee {
     renamed: BTreeMap<CallId, CallId>,
     /// Such calls, until the caller has resumed them.
     unresumed: BTreeSet<CallId>,
+    /// What the peer has sent, as it left, for such calls of ours.
+    pub late_answers: Vec<Body>,
     /// The calls to the library itself that it has yet to take.
     staged: VecDeque<(CallId, Body)>,
     /// The bodies to fetch. Those of messages and of the library's own calls must not wait behind requests that nobody takes.
@@ -75,6 +77,23 @@ impl Callee {
     pub fn holds_answers(&self) -> bool {
         let is_answered = |call: &Call| matches!(call.state, State::Answered { .. });
         self.unresumed.iter().any(|&id| self.calls.get(id.into()).is_some_and(is_answered))
+    }
+
+    /// At most so many of those answers that fit `room`, each as an entry of a pack. They can still be resumed too.
+    pub fn take_late_answers(&mut self, most: usize, room: usize) -> Vec<Vec<u8>> {
+        let mut entries = Vec::new();
+        self.unresumed.retain(|&id| match self.calls.get(id.into()).map(|call| &call.state) {
+            Some(State::Answered { kind, code, outgoing })
+                if entries.len() < most && pack::packed_len(outgoing.body.len()) <= room =>
+            {
+                let mut entry = Vec::new();
+                pack::append(&mut entry, id, *kind as u64, *code, &[&outgoing.body]);
+                entries.push(entry);
+                false
+            }
+            _ => true,
+        });
+        entries
     }
 
     /// When [`Self::close_packs`] must be called.
@@ -228,6 +247,11 @@ impl Callee {
                 self.forget(CallId(header.word.get()));
                 return State::answered(Kind::Reply);
             }
+            // Each pack leaves at most one, and no more are opened while a call for each slot is not resumed.
+            Some(Kind::LateAnswer) if self.late_answers.len() < 2 * self.by_slot.len() => {
+                self.late_answers.push(Body::copied(&[&body]));
+                return State::answered(Kind::Reply);
+            }
             Some(Kind::Backpressure) => {
                 if self.backpressure.is_none_or(|(last, _)| last < id) {
                     self.backpressure = Some((id, Backpressure::from_code(code)));
@@ -349,6 +373,9 @@ impl Callee {
         let Some(Call { state: State::Pack(pack, seq), .. }) = self.calls.get_mut(id.into()) else { return };
         let (running, outgoing) = (pack.running, Body::Owned(std::mem::take(&mut pack.answers)).into());
         let answered = State::Answered { kind: Kind::Answers, code: pack.started, outgoing };
+        if let Some(slots) = slots {
+            slots.count_packed(pack.started as usize - usize::from(running.is_some()), 0, 0, effects);
+        }
         self.requests.remove(*seq);
         self.set_state(slots, id, answered, effects);
         if let Some(call) = running {

@@ -269,7 +269,9 @@ impl Caller {
         match kind {
             CallKind::Request { .. } | CallKind::Pack => &mut self.waiting,
             CallKind::Message { .. } | CallKind::Skip { .. } => &mut self.without_credit,
-            CallKind::Receipt { .. } | CallKind::Backpressure(_) | CallKind::Release => &mut self.urgent,
+            CallKind::Receipt { .. } | CallKind::Backpressure(_) | CallKind::LateAnswer | CallKind::Release => {
+                &mut self.urgent
+            }
             CallKind::Stage => &mut self.stages,
         }
     }
@@ -348,10 +350,7 @@ impl Caller {
         let mut running = None;
         for (request, op, fate) in pack.calls(response) {
             let result = match fate {
-                Fate::Answered(answer) => match answer.kind() {
-                    Some(Kind::Reply) => Ok(Reply::Local(Body::copied(&[answer.body]), None)),
-                    kind => Err(failure::to_error(&self.peer, kind, answer.code, answer.body)),
-                },
+                Fate::Answered(answer) => answer.to_result(&self.peer),
                 Fate::Unknown => Err(failure::to_error(&self.peer, None, 0, &[])),
                 Fate::NotStarted if op.is_none() => continue,
                 Fate::NotStarted | Fate::Started { .. } => {
@@ -379,8 +378,9 @@ impl Caller {
         now: Micros,
         effects: &mut Effects,
     ) {
-        let others = self.calls.len();
+        let (others, finished) = (self.calls.len(), effects.finished.len());
         let running = self.unpack(id, response, effects);
+        slots.count_packed(0, effects.finished.len() - finished, time, effects);
         if response.kind == Some(Kind::Unreadable) {
             self.packer.disable();
         } else if self.calls.len() > others {
@@ -525,6 +525,15 @@ impl Caller {
         self.assign_slots(slots, now, effects);
     }
 
+    pub fn send_late_answer(&mut self, slots: &Slots, answer: Vec<u8>, now: Micros, effects: &mut Effects) {
+        self.add(None, CallKind::LateAnswer, NEVER, Body::Owned(answer));
+        self.assign_slots(Some(slots), now, effects);
+    }
+
+    pub fn free_slots(&self) -> usize {
+        self.free.len()
+    }
+
     pub fn send_backpressure(
         &mut self,
         slots: Option<&Slots>,
@@ -586,8 +595,13 @@ impl Caller {
         false
     }
 
-    /// Ends every call with `error`, for good.
-    pub fn end(mut self, error: &Error, effects: &mut Effects) {
+    /// Ends every call for good: with one of the answers that the peer sent as it left, or else with `error`.
+    pub fn end(mut self, late_answers: &[Body], error: &Error, effects: &mut Effects) {
+        for answer in late_answers.iter().filter_map(|body| pack::Entry::take_from(&mut &**body)) {
+            if let Some(Call { kind: CallKind::Request { .. }, op, .. }) = self.calls.get_mut(answer.call.into()) {
+                effects.finished.extend(op.take().map(|op| (op, answer.to_result(&self.peer))));
+            }
+        }
         for (id, call) in self.calls.iter_mut() {
             let packed = self.packer.remove(id.into()).into_iter().flat_map(Pack::into_ops);
             effects.finished.extend(call.give_up().chain(packed).map(|op| (op, Err(error.clone().ran(call.sent)))));

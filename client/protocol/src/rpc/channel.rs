@@ -55,6 +55,15 @@ impl RpcChannel {
         }
     }
 
+    /// For a member that is about to leave.
+    pub fn send_late_answers(&mut self, now: Micros, effects: &mut Effects) {
+        let Some(slots) = self.slots.as_ref().filter(|slots| slots.is_up()) else { return };
+        let room = slots.region.geometry.outgoing.request as usize;
+        for answer in self.callee.take_late_answers(self.caller.free_slots(), room) {
+            self.caller.send_late_answer(slots, answer, now, effects);
+        }
+    }
+
     /// Takes a descriptor of this channel's lane set.
     pub fn on_descriptor(&mut self, descriptor: Descriptor, now: Micros, effects: &mut Effects) {
         let Some(slots) = &mut self.slots else { return };

@@ -31,7 +31,8 @@ pub(super) fn to_error(peer: &str, kind: Option<Kind>, code: u32, body: &[u8]) -
             | Kind::Backpressure
             | Kind::Staged
             | Kind::Pack
-            | Kind::Answers,
+            | Kind::Answers
+            | Kind::LateAnswer,
         )
         | None => error(ErrorKind::Unsupported, "sent a response that this library cannot read").ran(true),
     }

@@ -69,6 +69,8 @@ pub(super) enum Kind {
     Pack = 18,
     /// The answers to a pack.
     Answers = 19,
+    /// From a callee that is leaving: the answer to a call that outlasted its pack, and has not been resumed.
+    LateAnswer = 20,
 }
 
 impl Kind {
@@ -76,7 +78,7 @@ impl Kind {
     #[inline]
     pub fn from_code(code: u32) -> Option<Self> {
         use Kind::*;
-        const ALL: [Kind; 19] = [
+        const ALL: [Kind; 20] = [
             Request,
             Reply,
             Failed,
@@ -96,6 +98,7 @@ impl Kind {
             Staged,
             Pack,
             Answers,
+            LateAnswer,
         ];
         ALL.get(code.wrapping_sub(1) as usize).copied()
     }
@@ -130,9 +133,9 @@ mod tests {
         let rest = [it.floor, it.sent_at, it.deadline, it.word, it.remote_token, it.remote_len];
         assert_eq!(rest.map(U64::get), [4, 5, 6, 7, 8, 9]);
 
-        let kinds = (1..=19_u32).map(|kind| format!("{:?}", Header { kind: kind.into(), ..it }.kind().unwrap()));
+        let kinds = (1..=20_u32).map(|kind| format!("{:?}", Header { kind: kind.into(), ..it }.kind().unwrap()));
         let known = "Request Reply Failed Dropped TooLarge Abandoned Missing Expired Draining Unreadable Unfetched \
-                     Message Skip Receipt Batch Backpressure Staged Pack Answers";
+                     Message Skip Receipt Batch Backpressure Staged Pack Answers LateAnswer";
         assert_eq!(kinds.collect::<Vec<_>>().join(" "), known);
 
         let mut packed = Vec::new();

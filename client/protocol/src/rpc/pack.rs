@@ -3,15 +3,19 @@
 //! A pack is a call like any other, and is resumed like one. The callee gives its calls to the handlers in order and one at
 //! a time, so a slot still stands for one running request. The response tells how many were started, and holds the
 //! answers. A call that was started and has no answer there is resumed by its own id. The others are sent again.
+//!
+//! A callee that leaves cannot count on that resume, since the caller may be stopped. It sends such a *late answer* as a
+//! call of its own, which the caller looks at only when the callee has gone.
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::failure;
 use super::header::Kind;
 use super::skew::Offset;
-use super::types::Incoming;
+use super::types::{Incoming, Reply};
 use crate::memory::{Body, total_len};
-use crate::{CallId, Micros};
+use crate::{CallId, Error, Micros};
 
 /// A longer request or answer goes alone.
 pub(super) const LARGEST_BODY: usize = 1024;
@@ -44,7 +48,7 @@ pub(super) fn packed_len(body: usize) -> usize {
 }
 
 /// Appends an [`Entry`] whose body is given in parts.
-#[expect(clippy::cast_possible_truncation, reason = "it is at most LARGEST_BODY")]
+#[expect(clippy::cast_possible_truncation, reason = "it fits a slot")]
 #[inline]
 pub(super) fn append(pack: &mut Vec<u8>, call: CallId, word: u64, code: u32, parts: &[&[u8]]) {
     let len = total_len(parts) as u32;
@@ -68,6 +72,15 @@ impl<'a> Entry<'a> {
     #[inline]
     pub fn kind(self) -> Option<Kind> {
         Kind::from_code(self.word.try_into().ok()?)
+    }
+
+    /// Of an answer from `peer`.
+    #[inline(always)]
+    pub fn to_result(self, peer: &str) -> Result<Reply, Error> {
+        match self.kind() {
+            Some(Kind::Reply) => Ok(Reply::Local(Body::copied(&[self.body]), None)),
+            kind => Err(failure::to_error(peer, kind, self.code, self.body)),
+        }
     }
 }
 

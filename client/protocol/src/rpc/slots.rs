@@ -14,10 +14,10 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::header::Header;
 use super::types::Reply;
-use crate::agent::{Agent, AgentState};
+use crate::agent::Agent;
 use crate::memory::{Body, Deferred, Pool, gather, total_len};
 use crate::rma::{AgentExports, ExportGuard, Rights, Use};
-use crate::{Error, OpId};
+use crate::{Error, Micros, OpId};
 
 /// A shorter body is copied out of its cell, which costs less than lending it.
 const LEND_FROM: usize = 1024;
@@ -151,8 +151,17 @@ impl Slots {
 
     /// Tells an agent that knows of such calls that the next turn is part of a transfer.
     pub fn announce_background(&self, effects: &mut Effects) {
-        if self.is_up() && matches!(effects.agent.state, AgentState::Connected { version: 2.. }) {
+        if self.is_up() && effects.agent.reads_version_2() {
             effects.agent.descriptors.push(Descriptor::Background);
+        }
+    }
+
+    /// Tells such an agent of a pack's answers beyond the one that it counts for the turn: ours, or the peer's after `time`.
+    pub fn count_packed(&self, served: usize, answered: usize, time: Micros, effects: &mut Effects) {
+        let [served, answered] = [served, answered].map(|calls| calls.saturating_sub(1).try_into().unwrap_or(0));
+        if (served, answered) != (0, 0) && self.is_up() && effects.agent.reads_version_2() {
+            let micros = time.try_into().unwrap_or(u32::MAX);
+            effects.agent.descriptors.push(Descriptor::Packed { served, answered, micros });
         }
     }
 

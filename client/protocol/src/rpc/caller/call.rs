@@ -30,6 +30,7 @@ pub(super) enum CallKind {
     },
     /// Says why we take no more of the peer's messages, or that we take them again.
     Backpressure(Option<Backpressure>),
+    LateAnswer,
     Stage,
     Release,
 }
@@ -104,6 +105,7 @@ impl Call {
             CallKind::Skip { number } => (Kind::Skip, number as u32, 0),
             CallKind::Receipt { call } => (Kind::Receipt, 0, call.0),
             CallKind::Backpressure(cause) => (Kind::Backpressure, cause.map_or(0, |cause| cause as u32), 0),
+            CallKind::LateAnswer => (Kind::LateAnswer, 0, 0),
             CallKind::Stage | CallKind::Release => (Kind::Staged, 0, 0),
         };
         Header {

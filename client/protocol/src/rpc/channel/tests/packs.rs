@@ -193,7 +193,7 @@ fn a_library_that_cannot_read_a_pack_is_sent_only_one() {
 fn when_the_peer_goes_a_packed_call_may_have_run_only_if_it_had_left() {
     for ((pair, _), has_left) in [(Pair::with_a_pack(), false), (Pair::with_a_pack_sent(), true)] {
         let [mut end, _] = pair.ends;
-        end.step(|channel, effects| std::mem::take(&mut channel.caller).end(&Error::peer_gone("ps"), effects));
+        end.step(|channel, effects| std::mem::take(&mut channel.caller).end(&[], &Error::peer_gone("ps"), effects));
         let packed = end.finished.into_iter().filter(|(op, _)| pair.names[*op] != "first");
         assert_eq!(Vec::from_iter(packed.map(|(_, result)| result.unwrap_err().may_have_run)), [has_left; 4]);
     }
