@@ -72,7 +72,7 @@ async fn calls_far_beyond_the_slots_wait_their_turn_in_both_directions() {
 #[tokio::test]
 async fn the_metrics_count_each_call_though_many_share_a_slot() {
     const CALLS: u64 = 20_000;
-    let pair = Pair::patient("lanes: 1, slotsPerLane: 2").await;
+    let pair = Pair::patient("slotsPerLane: 2").await;
     echo(&pair.ps);
     join_all((0..CALLS).map(|_| pair.to_ps.call(0, b""))).await.into_iter().for_each(|reply| _ = reply.unwrap());
     for (node, name) in [(0, "calls_served_total"), (1, "call_seconds_count")] {
