@@ -6,7 +6,10 @@ use std::sync::Arc;
 use fastrand::Rng;
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
-use laneway_crds::{LaneRecords, LaneSet, LaneState, LaneSummary, Transport, TransportMember, TransportSpec};
+use laneway_crds::{
+    LaneRecords, LaneSet, LaneState, LaneSummary, REBUILD_ANNOTATION, RESTART_ANNOTATION, Transport, TransportMember,
+    TransportSpec,
+};
 use serde_json::json;
 
 use crate::world::{MS, Process, Queue, Time, World};
@@ -109,6 +112,8 @@ impl Api {
             *active == TransportSpec { lane_records, ..self.transport.spec.clone() }
         };
         status.active.as_ref().is_some_and(is_adopted)
+            && status.restart_request == self.transport.request(RESTART_ANNOTATION)
+            && status.rebuild_request == self.transport.request(REBUILD_ANNOTATION)
             && (self.members.len(), sets.len()) == (members, members * (members - 1) / 2)
             && sets.iter().all(is_ready)
             && status.ready_lanes as usize == sets.iter().map(|set| set.spec.lanes.len()).sum::<usize>()

@@ -158,6 +158,7 @@ impl World {
         let index = self.some_member()?;
         let duration = self.outage();
         let process = self.rng.choice([Process::Agent(index), Process::Library(index), Process::Operator(0)])?;
+        trace!(self, "{process:?} is stopped for {duration}");
         self.stop(process, duration);
         Some(())
     }
